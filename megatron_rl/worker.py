@@ -20,6 +20,7 @@ from megatron_rl.sample import Sample, TopK
 from megatron_rl.weights.export import BUCKET_BYTES
 
 if TYPE_CHECKING:
+    from megatron_rl.engine.outputs import Outputs
     from megatron_rl.engine.state import RankState
     from megatron_rl.rollout import RolloutEngine
 
@@ -47,7 +48,7 @@ class MegatronWorker:
     @property
     def weight_version(self) -> int:
         """How many optimizer steps have changed the weights."""
-        return self._state.version
+        return self._open_state.version
 
     @property
     def model_chunks(self) -> list[torch.nn.Module]:
@@ -155,22 +156,35 @@ class MegatronWorker:
         rank iterates; any of them may stop early. A LoRA adapter is merged, or with `adapter_only` is all that is
         yielded, under peft's names.
         """
-        return self._state.outputs.stream(bucket_bytes, adapter_only)
+        return self._outputs.stream(bucket_bytes, adapter_only)
 
     def update_weights(self, engine: "RolloutEngine") -> None:
         """Give a rollout engine in this process the current weights."""
         with closing(self.export_weights()) as buckets:
             engine.load_weights(buckets, version=self.weight_version)
 
+    @dispatch_collect("broadcast", "first")
+    def offload_to_cpu(self, *, keep_weights: bool = False) -> None:
+        """Free the device: move the weights, gradients, optimizer, reference and teacher to host memory.
+
+        With `keep_weights` the weights stay, so that they can still be exported or sent. Safe to call twice.
+        """
+        self._open_state.offload(keep_weights)
+
+    @dispatch_collect("broadcast", "first")
+    def reload_to_gpu(self) -> None:
+        """Undo `offload_to_cpu`. Safe to call twice."""
+        self._open_state.reload()
+
     @dispatch_collect("_path", "first")
     def save_hf(self, path: str | os.PathLike[str]) -> None:
         """Have rank 0 write a folder that transformers loads, in the worker's dtype and with the tokenizer files."""
-        self._state.outputs.save_hf(Path(path))
+        self._outputs.save_hf(Path(path))
 
     @dispatch_collect("_path", "first")
     def save_adapter(self, path: str | os.PathLike[str]) -> None:
         """Have rank 0 write the LoRA adapter as a folder that peft loads, and that the `lora` option accepts."""
-        self._state.outputs.save_adapter(Path(path))
+        self._outputs.save_adapter(Path(path))
 
     @dispatch_collect("broadcast", "all")
     def get_parallel_info(self) -> ParallelInfo:
@@ -197,9 +211,19 @@ class MegatronWorker:
             self.shutdown()
 
     @property
-    def _state(self) -> "RankState":
+    def _open_state(self) -> "RankState":
         self._check_open()
         return cast("RankState", self._live)
+
+    @property
+    def _state(self) -> "RankState":
+        if self._open_state.offloaded:
+            raise InputError("The worker is offloaded to the CPU. Call reload_to_gpu() first.")
+        return self._open_state
+
+    @property
+    def _outputs(self) -> "Outputs":
+        return (self._state if self._open_state.offloaded == "all" else self._open_state).outputs
 
     def _check_open(self) -> None:
         if self._live is None:

@@ -4,10 +4,12 @@ Gradients stay local until `step`, which reduces them once. When it returns, eve
 """
 
 import math
+from collections.abc import Iterator
 
 import torch
 from megatron.core import optimizer as megatron_optimizer
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+from torch import Tensor
 
 from megatron_rl.compat.megatron import quiet, replace_inner_optimizers
 from megatron_rl.config import OptimizerConfig
@@ -51,6 +53,17 @@ class Optimizer:
             replace_inner_optimizers(self._optimizer, torch.optim.SGD, momentum=config.momentum)
         self._steps_done = 0
         self.zero_grad()
+
+    def gradient_buffers(self) -> list[Tensor]:
+        return [one.grad_data for chunk in self.wrapped for one in (*chunk.buffers, *chunk.expert_parallel_buffers)]
+
+    def tensors(self) -> Iterator[Tensor]:
+        """Yield the moments and the master weights. In fp32 the second are views of the model's own."""
+        for part in self._optimizer.chained_optimizers:
+            if not part.is_stub_optimizer:
+                for parameter in (one for group in part.optimizer.param_groups for one in group["params"]):
+                    state = part.optimizer.state.get(parameter, {})
+                    yield from (value for value in (parameter, *state.values()) if isinstance(value, Tensor))
 
     def zero_grad(self) -> None:
         with megatron_scope(self._device):

@@ -26,6 +26,9 @@ class CopiedReference:
         self.model = self.model or self._empty_twin()
         self.model.copy_from(self._policy)
 
+    def tensors(self) -> list[Tensor]:
+        return [] if self.model is None else self.model.tensors()
+
     def _empty_twin(self) -> Model:
         return Model(self._policy.family, self._policy.checkpoint, self._policy.config, self._policy.device)
 
@@ -43,3 +46,6 @@ class AdapterReference:
 
     def reset(self) -> None:
         self.factors = self._adapter.snapshot()
+
+    def tensors(self) -> list[Tensor]:
+        return [factor for pair in (self.factors or {}).values() for factor in pair]

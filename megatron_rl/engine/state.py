@@ -9,6 +9,7 @@ import itertools
 import math
 from contextlib import ExitStack
 from functools import cached_property
+from typing import Literal
 
 from torch import Tensor
 
@@ -22,6 +23,7 @@ from megatron_rl.engine.lora import LoraAdapter
 from megatron_rl.engine.metrics import Totals
 from megatron_rl.engine.model import Model
 from megatron_rl.engine.objective import accumulate_gradients
+from megatron_rl.engine.offload import HostStore
 from megatron_rl.engine.optimizer import Optimizer
 from megatron_rl.engine.options import check_moe_options, choose_kernels
 from megatron_rl.engine.outputs import Outputs
@@ -42,6 +44,7 @@ class RankState:
     def __init__(self, config: WorkerConfig) -> None:
         self.config, self.version = config, 0
         self.failure: str | None = None
+        self.offloaded: Literal["all", "all but the weights"] | None = None
         self._calls = itertools.count()
         self._step: Totals | None = None
         self._step_loss: LossBase | None = None
@@ -60,10 +63,17 @@ class RankState:
             self.adapter = None if peft is None else LoraAdapter(self.policy, peft)
             self._cleanup = cleanup.pop_all()
         self._reference = AdapterReference(self.policy, self.adapter) if self.adapter else CopiedReference(self.policy)
-        self.outputs = Outputs(self.policy, self.adapter, lambda: self.version)
+        self.outputs = Outputs(self.policy, self.adapter, self._readable_version)
+        self._host = HostStore(device)
 
     def close(self) -> None:
         self._cleanup.close()
+
+    def _readable_version(self) -> int:
+        """An export asks before each bucket."""
+        if self.offloaded == "all":
+            raise InputError("The worker was offloaded in the middle of an export.")
+        return self.version
 
     @property
     def costs(self) -> ModelCosts:
@@ -78,6 +88,25 @@ class RankState:
     @cached_property
     def _optimizer(self) -> Optimizer:
         return Optimizer(self.policy)
+
+    def offload(self, keep_weights: bool) -> None:
+        keep_weights &= self.offloaded != "all"
+        weights = self.policy.tensors() + [one for chunk in self.policy.chunks for one in chunk.parameters()]
+        rest = self._reference.tensors() + (self._teacher.tensors() if self._teacher else [])
+        self.offloaded = "all but the weights" if keep_weights else "all"
+        with together():
+            if "_optimizer" in vars(self):
+                self._host.park(self._optimizer.gradient_buffers(), are_zero=self._step is None)
+                rest += self._optimizer.tensors()
+            kept = {tensor.untyped_storage().data_ptr() for tensor in weights}
+            self._host.park([tensor for tensor in rest if tensor.untyped_storage().data_ptr() not in kept])
+            if not keep_weights:
+                self._host.park(weights)
+
+    def reload(self) -> None:
+        with together():
+            self._host.restore()
+        self.offloaded = None
 
     def logprobs(self, shard: Shard) -> list[Tensor]:
         self._check_head("lm", "compute_logps")

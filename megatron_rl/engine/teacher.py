@@ -46,6 +46,10 @@ class Teacher:
     def _head(self) -> Head:
         return self._student.head()
 
+    def tensors(self) -> list[Tensor]:
+        """Return what the teacher holds beyond the student's own weights."""
+        return []
+
     def logprobs(self, shard: Shard) -> list[Tensor]:
         with self._model(shard) as model:
             return compute_logprobs(model, shard.for_teacher())
@@ -153,6 +157,10 @@ class LoadedTeacher(Teacher):
 
     def _head(self) -> Head:
         return replace(self._student.head(), weight=self._weight, vocab_size=self.vocab_size)
+
+    def tensors(self) -> list[Tensor]:
+        head = [self._weight] if self._student.chunks[-1].post_process else []
+        return head + ([] if self._loaded is None else self._loaded.tensors())
 
 
 def _release(model: Model) -> None:

@@ -6,23 +6,8 @@ from typing import Any, Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from megatron_rl.config import MoEConfig, OptimizerConfig, ParallelConfig, Section, WorkerConfig
-
-
-class DataConfig(Section):
-    path: Path
-    """A JSONL file with one object a line, or a JSON file with a list of them."""
-    prompt_key: str | None = None
-    """The column of the prompt, as text or chat messages; dots reach into objects. Found by name if not given."""
-    label_key: str | None = None
-    """The column of the right answer. Found by name if not given."""
-    response_key: str | None = None
-    """The column of a ready-made response, for `sft` and `rollout.on_policy_fraction`. Found by name if not given."""
-    teacher_prompt_key: str | None = None
-    """The column of a prompt that the teacher reads in place of the student's."""
-    system_prompt: str | None = None
-    """Put before each prompt that has no system message."""
-    chat_template: bool = True
-    """Whether to render prompts with the tokenizer's chat template. If not, the text is tokenized as it is."""
+from megatron_rl.trainer.data import DataConfig
+from megatron_rl.trainer.rewards import RewardConfig
 
 
 class RolloutConfig(Section):
@@ -35,12 +20,6 @@ class RolloutConfig(Section):
     """Train a MoE on the experts that the sampler chose (R3)."""
     on_policy_fraction: float = Field(default=1.0, ge=0, le=1)
     """The chance that a prompt is sampled from. Otherwise its ready-made response is used. For distillation."""
-
-
-class RewardConfig(Section):
-    name: str = "auto"
-    """`last_number`, `none`, or `module:function` from an `Attempt` to a number. `auto` is the first if the rows have
-    labels, and otherwise `none`."""
 
 
 _ESTIMATOR_OPTIONS = {

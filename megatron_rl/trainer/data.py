@@ -7,14 +7,31 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from megatron_rl.config import Section
 from megatron_rl.errors import InputError
-from megatron_rl.trainer.config import DataConfig
 
 PROMPT_KEYS = ("prompt", "messages", "question", "problem")
 LABEL_KEYS = ("answer", "label", "ground_truth", "reward_model.ground_truth")
 RESPONSE_KEYS = ("response", "completion")
 Prompt = str | list[dict[str, Any]]
 Records = list[tuple[str, dict[str, Any]]]  # each with its place in the file
+
+
+class DataConfig(Section):
+    path: Path
+    """A JSONL file with one object a line, or a JSON file with a list of them."""
+    prompt_key: str | None = None
+    """The column of the prompt, as text or chat messages; dots reach into objects. Found by name if not given."""
+    label_key: str | None = None
+    """The column of the right answer. Found by name if not given."""
+    response_key: str | None = None
+    """The column of a ready-made response, for `sft` and `rollout.on_policy_fraction`. Found by name if not given."""
+    teacher_prompt_key: str | None = None
+    """The column of a prompt that the teacher reads in place of the student's."""
+    system_prompt: str | None = None
+    """Put before each prompt that has no system message."""
+    chat_template: bool = True
+    """Whether to render prompts with the tokenizer's chat template. If not, the text is tokenized as it is."""
 
 
 @dataclass(frozen=True)

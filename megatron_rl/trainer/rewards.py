@@ -6,7 +6,15 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
+from megatron_rl.config import Section
+
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?")
+
+
+class RewardConfig(Section):
+    name: str = "auto"
+    """`last_number`, `none`, or `module:function` from an `Attempt` to a number. `auto` is the first if the rows have
+    labels, and otherwise `none`."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,55 @@
+"""Move tensors' memory to the host and back, with every tensor and every view of it staying the same object.
+
+Megatron's parameters, gradients and optimizer shards are views of a few flat buffers, so what moves is the storage
+under them. On a CPU the same code runs, and gains nothing.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from megatron_rl.device import Device
+
+
+class _Parked(NamedTuple):
+    storage: UntypedStorage
+    size: int
+    copy: Tensor | None  # None for one that held only zeros
+
+
+class HostStore:
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._parked: list[_Parked] = []
+
+    def park(self, tensors: Iterable[Tensor], *, are_zero: bool = False) -> None:
+        """Free the device's memory under these tensors. Reading one before `restore` would crash the process."""
+        on_gpu = self._device.place.type == "cuda"
+        for tensor in tensors:
+            storage = tensor.untyped_storage()
+            # An empty storage has been parked through another of its views. A fixed one is shared with NumPy.
+            if storage.device == self._device.place and (size := storage.nbytes()) and storage.resizable():
+                copy = None if are_zero else torch.empty(size, dtype=torch.uint8, pin_memory=on_gpu)
+                if copy is not None:
+                    copy.copy_(_as_bytes(storage))
+                self._parked.append(_Parked(storage, size, copy))
+                storage.resize_(0)
+        if on_gpu:
+            torch.cuda.empty_cache()
+
+    def restore(self) -> None:
+        """If the device runs out of memory, the rest stays parked and a later call goes on from there."""
+        while self._parked:
+            storage, size, copy = self._parked[-1]
+            storage.resize_(size)
+            if copy is None:
+                _as_bytes(storage).zero_()
+            else:
+                _as_bytes(storage).copy_(copy)
+            self._parked.pop()
+
+
+def _as_bytes(storage: UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
