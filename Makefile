@@ -1,9 +1,12 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
-PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+SGLANG_VENV ?= $(VENV)-sglang
+SGLANG_PYTHON := $(abspath $(SGLANG_VENV))/bin/python
+PIP := -m pip install --quiet $(PIP_FLAGS)
+PIP_INSTALL := $(BIN)/python $(PIP) --constraint constraints.txt
 
-.PHONY: install demo test test-slow lint bench bench-gkd
+.PHONY: install install-sglang demo demo-sglang test test-sglang test-slow lint bench bench-gkd bench-sync
 
 install: $(VENV)/.installed
 
@@ -16,12 +19,27 @@ $(VENV)/.bench-installed: $(VENV)/.installed
 	$(PIP_INSTALL) --editable '.[bench]'
 	touch $@
 
+# SGLang for a CPU. Its own dependencies would bring in CUDA, so the first file lists those that it needs here.
+install-sglang: $(SGLANG_VENV)/.installed
+
+$(SGLANG_VENV)/.installed: requirements/sglang-cpu.txt requirements/sglang-cpu-no-deps.txt
+	test -x $(SGLANG_PYTHON) || $(PYTHON) -m venv $(SGLANG_VENV)
+	$(SGLANG_PYTHON) $(PIP) --requirement requirements/sglang-cpu.txt
+	$(SGLANG_PYTHON) $(PIP) --no-deps --requirement requirements/sglang-cpu-no-deps.txt
+	touch $@
+
+demo-sglang: install install-sglang
+	$(BIN)/megatron-rl train examples/demo_sglang.yaml rollout.sglang.python=$(SGLANG_PYTHON)
+
 demo: install
 	$(BIN)/megatron-rl train examples/demo.yaml
 
 # Ranks spend much of a test waiting for each other, so two files run at a time.
 test: install
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
+test-sglang: install install-sglang
+	SGLANG_PYTHON=$(SGLANG_PYTHON) $(BIN)/python -m pytest -m sglang tests/sglang
 
 test-slow: install
 	$(BIN)/python -m pytest -m slow
@@ -40,3 +58,6 @@ bench: $(VENV)/.bench-installed
 
 bench-gkd: install
 	$(BIN)/python -m benchmarks.gkd_memory
+
+bench-sync: install install-sglang
+	$(BIN)/python -m benchmarks.weight_sync --python $(SGLANG_PYTHON)

@@ -1,7 +1,7 @@
 """Between a checkpoint's tensors and the ranks' pieces. A checkpoint that does not fit its config is refused."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -10,18 +10,24 @@ from torch import Tensor
 from megatron_rl.bridges.adapter import EMBEDDING, OUTPUT_LAYER, VALUE_HEAD, Adapter
 from megatron_rl.bridges.checkpoint import CheckpointReader
 from megatron_rl.bridges.family import Family
-from megatron_rl.bridges.fusion import cut, join, whole_shapes
+from megatron_rl.bridges.fusion import cut, spans, whole_shapes
 from megatron_rl.bridges.pieces import Piece
 from megatron_rl.errors import InputError
 
 
-def joined_parameters(parts: Mapping[Piece, Tensor], family: Family) -> Iterable[tuple[Piece, list[Tensor]]]:
-    """Yield a piece of each parameter or expert, in the order of the experts, with its whole matrices."""
-    parameters: dict[tuple[str, int | None], list[Piece]] = defaultdict(list)
-    for piece in sorted(parts, key=lambda piece: (piece.expert or 0, piece.index)):
-        parameters[piece.name, piece.expert].append(piece)
-    for pieces in parameters.values():
-        yield pieces[0], join(pieces[0], [parts[piece] for piece in pieces], family)
+class Placement(NamedTuple):
+    """A stretch of a piece, and its place in the checkpoint's tensor `name`, or in one `row` of that."""
+
+    name: str
+    row: int | None
+    dim: int
+    source: int
+    target: int
+    length: int
+
+    def copy(self, part: Tensor, tensors: Mapping[str, Tensor]) -> None:
+        whole = tensors[self.name] if self.row is None else tensors[self.name][self.row]
+        whole.narrow(self.dim, self.target, self.length).copy_(part.narrow(self.dim, self.source, self.length))
 
 
 class Converter:
@@ -64,36 +70,47 @@ class Converter:
         """Read one piece, and no more of the checkpoint than it needs."""
         if piece.name in VALUE_HEAD and piece.name not in reader.tensors:
             return torch.zeros(piece.shape, dtype=piece.dtype)  # a new critic predicts 0, in every layout
-        names, expected = self.hf_names(piece), whole_shapes(piece, self.family)
-        stored, vocabulary = [reader.stored(name) for name in names], piece.name in (EMBEDDING, OUTPUT_LAYER)
-        if vocabulary:
-            expected = [[self.family.hf.vocab_size, piece.shape[1]]]
-        elif len(names) == 1:
-            expected = [[sum(shape[0] for shape in expected), *expected[0][1:]]]
-        if stacked := self._is_stacked(piece):
-            expected = [[self.family.experts, *shape] for shape in expected]
+        names, expected = self.hf_names(piece), list(self.hf_shapes(piece).values())
+        stored, stacked = [reader.stored(name) for name in names], self._is_stacked(piece)
         if (shapes := [tensor.shape for tensor in stored]) != expected:
             raise InputError(f"{names} have shapes {shapes} in the checkpoint, but the config implies {expected}.")
-        if vocabulary:
+        if piece.name in (EMBEDDING, OUTPUT_LAYER):
             return read_rows(reader, names[0], piece.index * piece.shape[0], piece.shape[0])
         return cut(piece, [tensor.row(piece.expert or 0) for tensor in stored] if stacked else stored, self.family)
+
+    def hf_shapes(self, piece: Piece) -> dict[str, list[int]]:
+        """Return the checkpoint's tensors that hold a piece."""
+        names, shapes = self.hf_names(piece), whole_shapes(piece, self.family)
+        if piece.name in (EMBEDDING, OUTPUT_LAYER):
+            shapes = [[self.family.hf.vocab_size, piece.shape[1]]]
+        elif len(names) == 1:
+            shapes = [[sum(shape[0] for shape in shapes), *shapes[0][1:]]]
+        experts = [self.family.experts] if self._is_stacked(piece) else []
+        return {name: [*experts, *shape] for name, shape in zip(names, shapes, strict=True)}
+
+    def placements(self, piece: Piece) -> list[Placement]:
+        """Say where in those tensors the piece goes. The vocabulary's padding goes nowhere."""
+        names, shapes = self.hf_names(piece), whole_shapes(piece, self.family)
+        row, found = piece.expert if self._is_stacked(piece) else None, []
+        for matrix, source, target, length in spans(piece, self.family):
+            if len(names) == 1:  # the checkpoint has the matrices one above the other
+                matrix, target = 0, target + sum(shape[0] for shape in shapes[:matrix])
+            if piece.name in (EMBEDDING, OUTPUT_LAYER):
+                length = min(length, self.family.hf.vocab_size - target)
+            if length > 0:
+                found.append(Placement(names[matrix], row, piece.dim or 0, source, target, length))
+        return found
 
     def to_hf(self, parts: Mapping[Piece, Tensor]) -> dict[str, Tensor]:
         """Join all the pieces of some units into new tensors under their Hugging Face names."""
         tensors: dict[str, Tensor] = {}
-        stacks: dict[str, list[Tensor]] = defaultdict(list)
-        for piece, matrices in joined_parameters(parts, self.family):
-            names, vocab_size = self.hf_names(piece), self.family.hf.vocab_size
-            if piece.name in (EMBEDDING, OUTPUT_LAYER) and len(matrices[0]) > vocab_size:
-                matrices = [matrices[0][:vocab_size].clone()]  # a view would take the padding along when it is saved
-            elif len(names) < len(matrices):
-                matrices = [torch.cat(matrices)]
-            for name, matrix in zip(names, matrices, strict=True):
-                if self._is_stacked(piece):
-                    stacks[name].append(matrix)
-                else:
-                    tensors[name] = matrix
-        return tensors | {name: torch.stack(experts) for name, experts in stacks.items()}
+        for piece, part in parts.items():
+            tensors |= {
+                name: part.new_empty(shape) for name, shape in self.hf_shapes(piece).items() if name not in tensors
+            }
+            for placement in self.placements(piece):
+                placement.copy(part, tensors)
+        return tensors
 
 
 def read_rows(reader: CheckpointReader, name: str, start: int, count: int) -> Tensor:

@@ -3,7 +3,8 @@
 Q, K and V are interleaved by key-value head. Gate and up are interleaved by rank.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -44,12 +45,33 @@ def cut(piece: Piece, matrices: Sequence[Tensor | Stored], family: Family) -> Te
     return fused.flatten(0, 1).chunk(sharing)[piece.index % sharing]
 
 
-def join(piece: Piece, parts: Sequence[Tensor], family: Family) -> list[Tensor]:
-    """The reverse of `cut`: from every rank's part of one parameter, return the matrices, each in new memory."""
-    shapes = whole_shapes(piece, family)
-    if len(shapes) == 1:
-        return [torch.cat(list(parts), piece.dim or 0)]
+class Span(NamedTuple):
+    """`length` entries along a piece's `dim`, from `source` in the piece to `target` in one of its matrices."""
+
+    matrix: int
+    source: int
+    target: int
+    length: int
+
+
+def spans(piece: Piece, family: Family) -> Iterator[Span]:
+    """The reverse of `cut`: say where each stretch of a piece belongs."""
+    dim, shapes = piece.dim or 0, whole_shapes(piece, family)
     groups = family.hf.num_key_value_heads if _is_fused(piece, "linear_qkv") else piece.count
-    whole = parts[0] if len(parts) == 1 else torch.cat(list(parts))
-    matrices = whole.unflatten(0, (groups, -1)).split([shape[0] // groups for shape in shapes], 1)
-    return [matrix.clone(memory_format=torch.contiguous_format).flatten(0, 1) for matrix in matrices]
+    at = -piece.index * piece.shape[dim]  # walks the fused whole, counted from the start of the piece
+    for group in range(groups):
+        for matrix, shape in enumerate(shapes):
+            length = shape[dim] // groups
+            start, stop = max(at, 0), min(at + length, piece.shape[dim])
+            if start < stop:
+                yield Span(matrix, start, group * length + start - at, stop - start)
+            at += length
+
+
+def join(pieces: Sequence[Piece], parts: Sequence[Tensor], family: Family) -> list[Tensor]:
+    """From every rank's part of one parameter, return the matrices, each in new memory."""
+    dim, matrices = pieces[0].dim or 0, [parts[0].new_empty(shape) for shape in whole_shapes(pieces[0], family)]
+    for piece, part in zip(pieces, parts, strict=True):
+        for matrix, source, target, length in spans(piece, family):
+            matrices[matrix].narrow(dim, target, length).copy_(part.narrow(dim, source, length))
+    return matrices

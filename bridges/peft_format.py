@@ -10,8 +10,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from megatron_rl.bridges.convert import Converter, joined_parameters
-from megatron_rl.bridges.fusion import cut, whole_shapes
+from megatron_rl.bridges.convert import Converter
+from megatron_rl.bridges.fusion import cut, join, whole_shapes
 from megatron_rl.bridges.peft_targets import PeftTargets, Target, expert_target
 from megatron_rl.bridges.pieces import Piece
 
@@ -55,7 +55,11 @@ class PeftFormat:
     def to_hf(self, parts: Mapping[Piece, Tensor]) -> dict[str, Tensor]:
         """Join all the pieces of some factors into new tensors under peft's names."""
         found: dict[str, list[Tensor]] = defaultdict(list)
-        for piece, matrices in joined_parameters(parts, self._family):
+        parameters: dict[tuple[str, int | None], list[Piece]] = defaultdict(list)
+        for piece in sorted(parts, key=lambda piece: piece.expert or 0):
+            parameters[piece.name, piece.expert].append(piece)
+        for pieces in parameters.values():
+            piece, matrices = pieces[0], join(pieces, [parts[piece] for piece in pieces], self._family)
             targets, start = self.targets(piece), 0
             matrices = matrices if len(targets) > 1 else [torch.cat(matrices)]
             for at, target in enumerate(targets):

@@ -16,6 +16,10 @@ class LossError(WorkerError):
     """A loss raised or returned the wrong thing. The step's gradients are dropped; the workers remain usable."""
 
 
+class RolloutError(RuntimeError):
+    """A server refused a call or did not answer. The message names it and quotes it. The workers remain usable."""
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """Return a sentence that offers the known name nearest to `name`, or lists them all."""
     choices = sorted(known)

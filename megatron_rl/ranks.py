@@ -2,14 +2,14 @@
 
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from megatron_rl.errors import InputError, WorkerError
+from megatron_rl.errors import InputError, RolloutError, WorkerError
 
 T = TypeVar("T")
 LOOPBACK = "127.0.0.1"
@@ -55,14 +55,22 @@ def together() -> Iterator[None]:
         yield
     except Exception as error:
         failure = error
-    reports = gather(None if failure is None else (isinstance(failure, InputError), f"{failure}", f"{failure!r}"))
+    kind = next((kind for kind in (InputError, RolloutError) if isinstance(failure, kind)), None)
+    reports = gather(None if failure is None else (kind, f"{failure}", f"{failure!r}"))
     for rank, report in enumerate(reports):
         if report is not None:
-            bad_input, message, description = report
+            kind, message, description = report
             where = "" if all(other == report for other in reports) else f"rank {rank}: "
-            raise (
-                InputError(where + message) if bad_input else WorkerError(f"rank {rank}: {description}")
-            ) from failure
+            raise (kind(where + message) if kind else WorkerError(f"rank {rank}: {description}")) from failure
+
+
+def on_first_rank(function: Callable[[], T]) -> T:
+    """Call it on rank 0 alone, and give every rank its result or its error."""
+    result: Any = None
+    with together():
+        if dist.get_rank() == 0:
+            result = function()
+    return gather(result)[0]
 
 
 def loopback_interface() -> str:

@@ -3,7 +3,6 @@
 import gc
 import os
 from collections.abc import Generator, Sequence
-from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, cast, overload
 
@@ -12,12 +11,13 @@ from torch import Tensor
 
 from megatron_rl.config import WorkerConfig
 from megatron_rl.dispatch import World, dispatch_collect
-from megatron_rl.errors import InputError, LossError, WorkerError
+from megatron_rl.errors import InputError, LossError, RolloutError, WorkerError
 from megatron_rl.losses import LossBase
 from megatron_rl.packing.plan import Shard
 from megatron_rl.ranks import ParallelInfo, gather
 from megatron_rl.sample import Sample, TopK
 from megatron_rl.weights.export import BUCKET_BYTES
+from megatron_rl.weights.update import Report, Request, update_engine
 
 if TYPE_CHECKING:
     from megatron_rl.engine.outputs import Outputs
@@ -158,10 +158,16 @@ class MegatronWorker:
         """
         return self._outputs.stream(bucket_bytes, adapter_only)
 
-    def update_weights(self, engine: "RolloutEngine") -> None:
-        """Give a rollout engine in this process the current weights."""
-        with closing(self.export_weights()) as buckets:
-            engine.load_weights(buckets, version=self.weight_version)
+    def update_weights(self, engine: "RolloutEngine", adapter_only: bool = False) -> dict[str, float]:
+        """Give a rollout engine the current weights, and return the `sync/*` metrics.
+
+        A LoRA adapter is merged in, or with `adapter_only` is all that an SGLang server gets.
+        """
+        return update_engine(self, engine, adapter_only)
+
+    @dispatch_collect("broadcast", "first")
+    def _sync_servers(self, request: Request) -> Report:
+        return self._outputs.sync(request, self._world)
 
     @dispatch_collect("broadcast", "first")
     def offload_to_cpu(self, *, keep_weights: bool = False) -> None:
@@ -195,6 +201,7 @@ class MegatronWorker:
         """Free the models, and destroy Megatron's process groups. Safe to call twice."""
         state, self._live = self._live, None
         if state is not None:
+            state.outputs.close()
             state.close()
             del state
             # The models are in reference cycles, with their groups' threads and sockets. Some come loose only after
@@ -207,7 +214,11 @@ class MegatronWorker:
 
     def __exit__(self, error_type: type | None, error: BaseException | None, traceback: object) -> None:
         # If this rank failed alone, its peers are in a collective, and destroying NCCL groups would wait for them.
-        if error is None or isinstance(error, InputError | LossError) or self.parallel_info.world_size == 1:
+        if (
+            error is None
+            or isinstance(error, InputError | LossError | RolloutError)
+            or self.parallel_info.world_size == 1
+        ):
             self.shutdown()
 
     @property

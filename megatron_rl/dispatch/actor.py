@@ -20,7 +20,7 @@ from megatron_rl.bridges import register_family
 from megatron_rl.config import WorkerConfig
 from megatron_rl.device import select_device
 from megatron_rl.dispatch.modes import Call
-from megatron_rl.errors import InputError, LossError
+from megatron_rl.errors import InputError, LossError, RolloutError
 from megatron_rl.ranks import LOOPBACK, loopback_interface
 
 
@@ -71,7 +71,7 @@ class RankActor:
         try:
             return getattr(self, f"_{action}")(*args)
         except Exception as error:
-            agreed = next((kind for kind in (InputError, LossError) if isinstance(error, kind)), None)
+            agreed = next((kind for kind in (InputError, LossError, RolloutError) if isinstance(error, kind)), None)
             summary = str(error) if agreed else f"{type(error).__name__}: {error}"
             failure = Failure(socket.gethostname(), time.time(), summary, traceback.format_exc(), agreed)
             self._failed = failures_seen, failure

@@ -36,7 +36,7 @@ class _Connection:
 
 
 @contextmanager
-def _connected() -> Iterator[None]:
+def connected() -> Iterator[None]:
     if not ray.is_initialized():
         if os.environ.get("RAY_ADDRESS", "local") == "local":
             _Connection.cleanup.enter_context(loopback_ray())
@@ -59,6 +59,7 @@ def _whereabouts() -> tuple[str, str, list[str]]:
 class Ranks:
     """Attributes:
     device: `cpu` or `cuda`.
+    places: Each rank's address, Ray node and GPUs.
     threads: The CPU threads that each rank may use.
     failure: Why the actors were stopped, once a failure has stopped them.
     """
@@ -68,7 +69,7 @@ class Ranks:
         self._actors: list[Any] = []
         self._failures_seen = 0
         with ExitStack() as cleanup:
-            cleanup.enter_context(_connected())
+            cleanup.enter_context(connected())
             offered = placement_group.bundle_specs if placement_group is not None else [ray.cluster_resources()]
             self.device = resolve(device, has_gpu=any(bundle.get("GPU") for bundle in offered))
             group = placement_group
@@ -102,6 +103,7 @@ class Ranks:
         if reorder:  # neighbouring ranks, which share a TP group, go on one machine
             order = sorted(range(size), key=places.__getitem__)
             self._actors, places = [self._actors[at] for at in order], [places[at] for at in order]
+        self.places = places
         crowd = Counter(node for _, node, _ in places)
         cpus = {node["NodeID"]: node["Resources"].get("CPU", 1) for node in ray.nodes()}
         self.threads = [max(1, int(cpus[node] // crowd[node])) for _, node, _ in places]

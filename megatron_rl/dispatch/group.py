@@ -4,7 +4,6 @@ import functools
 import itertools
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
-from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -16,6 +15,7 @@ from megatron_rl.config import WorkerConfig
 from megatron_rl.dispatch.decorator import Route
 from megatron_rl.dispatch.modes import COLLECT_MODES, DISPATCH_MODES, Call, World
 from megatron_rl.errors import WorkerError
+from megatron_rl.weights.update import update_engine
 from megatron_rl.worker import MegatronWorker
 
 if TYPE_CHECKING:
@@ -138,10 +138,9 @@ class WorkerGroup:
             if not self._closed and self._ranks.failure is None:
                 self._on_all("close_stream", key)
 
-    def update_weights(self, engine: "RolloutEngine") -> None:
-        """Give a rollout engine on the driver the current weights."""
-        with closing(self.export_weights()) as buckets:
-            engine.load_weights(buckets, version=self.weight_version)
+    def update_weights(self, engine: "RolloutEngine", adapter_only: bool = False) -> dict[str, float]:
+        """See `MegatronWorker.update_weights`. The weights for an SGLang server do not pass through the driver."""
+        return update_engine(self, engine, adapter_only)
 
     def shutdown(self) -> None:
         """Stop the workers, and whatever else this group started. Safe to call twice."""

@@ -2,27 +2,37 @@
 
 from collections.abc import Callable, Generator
 from contextlib import closing
+from dataclasses import replace
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from typing import cast
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megatron_rl.dispatch import World
 from megatron_rl.engine.lora import LoraAdapter
 from megatron_rl.engine.model import Model
+from megatron_rl.engine.rows import TrainedRows
+from megatron_rl.engine.scoring import score
 from megatron_rl.errors import InputError
-from megatron_rl.ranks import together
+from megatron_rl.packing.plan import plan
+from megatron_rl.ranks import gather, together
+from megatron_rl.sample import Sample
 from megatron_rl.weights.export import BUCKET_BYTES, Exporter
 from megatron_rl.weights.hf_folder import write_adapter_folder, write_hf_folder
+from megatron_rl.weights.sync import ServerSync, Source
+from megatron_rl.weights.update import Report, Request
 
 
 class Outputs:
-    """Every method is a collective."""
+    """Every method but `close` is a collective."""
 
     def __init__(self, model: Model, adapter: LoraAdapter | None, version: Callable[[], int]) -> None:
         self._model, self._adapter, self._version = model, adapter, version
+        self._sync: ServerSync | None = None
 
     @cached_property
     def _whole(self) -> Exporter:
@@ -57,3 +67,36 @@ class Outputs:
             if dist.get_rank() == 0:
                 config = cast(LoraAdapter, self._adapter).format.peft.config
                 write_adapter_folder(folder, buckets, config, base=self._model.config.model.path)
+
+    def sync(self, request: Request, world: World) -> Report:
+        model = self._model
+        if model.is_critic:
+            raise InputError("A critic's weights cannot be served: update_weights needs model.head='lm'.")
+        if self._sync is None:
+            source = Source(
+                exporter=self._whole,
+                converter=model.converter,
+                ranks=world.ranks,
+                lora=self._adapter.format.peft.config if self._adapter else None,
+                factors=lambda: self.stream(BUCKET_BYTES, adapter_only=True),
+                score=lambda tokens: self._score(tokens, world),
+                max_tokens=model.config.packing.max_tokens,
+                dtype=model.config.model.dtype,
+            )
+            self._sync = ServerSync(source)
+        return self._sync.run(request, self._version())
+
+    def _score(self, tokens: list[int], world: World) -> Tensor:
+        """Return the log-probs of all tokens but the first, at temperature 1, as a server scores a prompt."""
+
+        def read(rows: TrainedRows) -> Tensor:
+            head, ids = replace(self._model.head(), temperature=1.0), rows.own(torch.tensor(tokens[1:]))
+            return rows.join(head.scores(rows.hidden, ids[:, None])[0][:, 0])
+
+        shards = plan([Sample(prompt=tokens[:1], response=tokens[1:])], None, world.config, world.costs)
+        found = score(self._model, shards[world.ranks[dist.get_rank()].dp_rank], read)
+        return next(theirs[0] for theirs in gather(found) if theirs)
+
+    def close(self) -> None:
+        if self._sync is not None:
+            self._sync.close()

@@ -2,5 +2,8 @@
 
 from megatron_rl.rollout.base import Completion, RolloutEngine
 from megatron_rl.rollout.embedded import EmbeddedEngine
+from megatron_rl.rollout.episode import Episode
+from megatron_rl.rollout.sglang import SGLangEngine
+from megatron_rl.rollout.teacher import SGLangTeacher
 
-__all__ = ["Completion", "EmbeddedEngine", "RolloutEngine"]
+__all__ = ["Completion", "EmbeddedEngine", "Episode", "RolloutEngine", "SGLangEngine", "SGLangTeacher"]

@@ -1,11 +1,15 @@
 """What a trainer needs of a sampler."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
 from torch import Tensor
+
+from megatron_rl.errors import InputError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +43,39 @@ class RolloutEngine(ABC):
     ) -> list[list[Completion]]:
         """Return a list of completions for each prompt. The stop tokens default to the model's own."""
 
+    async def complete(
+        self,
+        prompt: Sequence[int],
+        *,
+        max_new_tokens: int,
+        temperature: float = 1.0,
+        stop_token_ids: Sequence[int] | None = None,
+        return_routes: bool = False,
+        affinity: int | None = None,
+    ) -> Completion:
+        """One completion, for a coroutine. Unless an engine does better, these run one at a time.
+
+        Args:
+            affinity: Calls with the same number go to the same replica, and so find each other's prefixes cached.
+        """
+        return self.generate(
+            [prompt],
+            max_new_tokens=max_new_tokens,
+            temperature=temperature,
+            stop_token_ids=stop_token_ids,
+            return_routes=return_routes,
+        )[0][0]
+
     @abstractmethod
     def load_weights(self, buckets: Iterable[Mapping[str, Tensor]], *, version: int) -> None:
         """Replace all the weights, from the stream that `export_weights` yields."""
+
+
+def check_request(prompts: Sequence[Sequence[int]], vocab_size: int, **numbers: float) -> None:
+    for name, value in numbers.items():
+        if not 0 < value < math.inf:
+            raise InputError(f"{name}={value} must be positive.")
+    for index, prompt in enumerate(prompts):
+        ids = np.asarray(prompt.cpu() if isinstance(prompt, Tensor) else prompt)
+        if ids.ndim != 1 or not ids.size or ids.dtype.kind not in "iuf" or not 0 <= ids.min() <= ids.max() < vocab_size:
+            raise InputError(f"prompts[{index}] must hold at least one token id, all from 0 to {vocab_size - 1}.")

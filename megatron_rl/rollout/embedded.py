@@ -1,6 +1,5 @@
 """A rollout engine on transformers, in the caller's process: no server and no extra dependency, for small models."""
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Literal, NamedTuple
@@ -11,7 +10,7 @@ from torch import Tensor
 from megatron_rl.bridges.checkpoint import Checkpoint
 from megatron_rl.device import resolve
 from megatron_rl.errors import InputError
-from megatron_rl.rollout.base import Completion, RolloutEngine
+from megatron_rl.rollout.base import Completion, RolloutEngine, check_request
 from megatron_rl.rollout.routes import RouteRecorder
 from megatron_rl.rollout.slots import checkpoint_slots
 
@@ -68,18 +67,8 @@ class EmbeddedEngine(RolloutEngine):
     ) -> list[list[Completion]]:
         if self._version is None:
             raise InputError("The last weight update did not finish, so the weights are mixed. Update them again.")
-        options = {
-            "samples_per_prompt": samples_per_prompt,
-            "max_new_tokens": max_new_tokens,
-            "temperature": temperature,
-        }
-        for name, value in options.items():
-            if not 0 < value < math.inf:
-                raise InputError(f"{name}={value} must be positive.")
-        vocab_size = self._model.config.vocab_size
-        for index, prompt in enumerate(prompts):
-            if not len(prompt) or not 0 <= min(prompt) <= max(prompt) < vocab_size:
-                raise InputError(f"prompts[{index}] must hold at least one token id, all from 0 to {vocab_size - 1}.")
+        numbers = {"samples_per_prompt": samples_per_prompt, "max_new_tokens": max_new_tokens}
+        check_request(prompts, self._model.config.vocab_size, temperature=temperature, **numbers)
 
         stops = set(self.stop_token_ids if stop_token_ids is None else stop_token_ids)
         rows = [tuple(map(int, prompt)) for prompt in prompts for _ in range(samples_per_prompt)]

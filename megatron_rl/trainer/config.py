@@ -8,19 +8,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from megatron_rl.config import MoEConfig, OptimizerConfig, ParallelConfig, Section, WorkerConfig
 from megatron_rl.trainer.data import DataConfig
 from megatron_rl.trainer.rewards import RewardConfig
-
-
-class RolloutConfig(Section):
-    prompts_per_step: PositiveInt = 8
-    samples_per_prompt: PositiveInt = 8
-    max_new_tokens: PositiveInt = 256
-    batch_size: PositiveInt = 64
-    """How many responses the embedded engine decodes at once."""
-    replay_routes: bool = False
-    """Train a MoE on the experts that the sampler chose (R3)."""
-    on_policy_fraction: float = Field(default=1.0, ge=0, le=1)
-    """The chance that a prompt is sampled from. Otherwise its ready-made response is used. For distillation."""
-
+from megatron_rl.trainer.rollout_config import RolloutConfig, ServedTeacherConfig
 
 _ESTIMATOR_OPTIONS = {
     "grpo": {"normalize"},
@@ -69,6 +57,8 @@ class TeacherConfig(Section):
     """Keep the teacher in host memory between its passes."""
     parallel: ParallelConfig | None = None
     """Run the teacher as a group of its own, in this layout. None puts it on the student's ranks."""
+    sglang: ServedTeacherConfig | None = None
+    """Ask running SGLang servers. `path` then only says where the teacher's config and tokenizer are."""
     advantage_coef: NonNegativeFloat = 0.0
     """Adds this times the teacher's log-prob less the student's to each token's advantage."""
 
@@ -121,7 +111,12 @@ class RunConfig(WorkerConfig):
             raise ValueError("The critic section and advantage.name='gae' need each other.")
         if teacher is None and self.data.teacher_prompt_key:
             raise ValueError("data.teacher_prompt_key needs a teacher section; `teacher: {}` is the student itself.")
-        if teacher and not teacher.path and (teacher.offload or teacher.parallel or not self.data.teacher_prompt_key):
+        if self.rollout.sglang and self.rollout.sglang.adapter_only and self.lora is None:
+            raise ValueError("rollout.sglang.adapter_only needs a lora section.")
+        if teacher and teacher.sglang:
+            if teacher.offload or teacher.parallel:
+                raise ValueError("teacher.offload and teacher.parallel have no effect on teacher.sglang. Remove them.")
+        elif teacher and not teacher.path and (teacher.offload or teacher.parallel or not self.data.teacher_prompt_key):
             raise ValueError("With no teacher.path, set data.teacher_prompt_key, and no teacher.offload or parallel.")
         if teacher and teacher.offload and teacher.parallel:
             raise ValueError("teacher.offload is for a teacher on the student's ranks. Remove it, or teacher.parallel.")

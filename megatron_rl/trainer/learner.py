@@ -9,38 +9,11 @@ import torch
 
 from megatron_rl import InputError, Sample, WorkerGroup, advantages, check_tokenizers
 from megatron_rl.losses import LossBase, ValueLoss
+from megatron_rl.rollout import SGLangTeacher
 from megatron_rl.trainer.config import RunConfig
+from megatron_rl.trainer.signals import corrects_by_ratio, served_top_k, wants_advantages
 
-_AVAILABLE = {"advantages", "old_logprobs", "rollout_logprobs", "ref_logprobs", "returns", "old_values"}
-_AVAILABLE |= {"teacher", "group", "loss_mask", "reward", "stopped"}
 _COUNTS = ("tokens/trained", "tokens/computed", "samples/skipped", "skipped_step")
-
-
-def check_signals(config: RunConfig, loss: LossBase, has_reward: bool) -> None:
-    """Refuse a run in which a part has no effect, or the loss has nothing to learn from."""
-    teacher, estimator = config.teacher, config.advantage
-    taught = bool(teacher and teacher.advantage_coef)
-    rewarded = has_reward and (config.rollout.samples_per_prompt > 1 or estimator.name not in ("grpo", "rloo"))
-    if loss.head != "lm" or (unknown := set(loss.requires) - _AVAILABLE):
-        lacking = "a language model's head" if loss.head != "lm" else f"no {sorted(unknown)} on its samples"
-        raise InputError(
-            f"{type(loss).__name__} cannot run in this trainer, which has {lacking}. Use a loop of your own."
-        )
-    if ("teacher" in loss.requires or taught) != (teacher is not None):
-        raise InputError("A teacher section goes with a loss that distills, such as gkd, or teacher.advantage_coef.")
-    if config.rollout.on_policy_fraction < 1 and (loss.uses_old_logprobs or "advantages" in loss.requires):
-        raise InputError("Ready-made responses have no advantages. rollout.on_policy_fraction needs gkd or sft.")
-    if "advantages" in loss.requires and not (rewarded or taught):
-        raise InputError(
-            "Every advantage would be 0. Give a reward (labels in the rows, or reward.name), and for "
-            f"advantage.name={estimator.name!r} at least 2 rollout.samples_per_prompt."
-        )
-    if not _wants_advantages(loss) and (taught or estimator != type(estimator)()):
-        raise InputError(f"{type(loss).__name__} reads no advantages, so the options for them would have no effect.")
-
-
-def _wants_advantages(loss: LossBase) -> bool:
-    return "advantages" in loss.requires or loss.uses_old_logprobs
 
 
 class Learner:
@@ -53,6 +26,11 @@ class Learner:
         self._penalty = advantages.KLPenalty(
             coef=estimator.kl_coef, target=estimator.kl_target, horizon=estimator.kl_horizon
         )
+        self._served: SGLangTeacher | None = None
+        if teacher and teacher.sglang:
+            options = teacher.sglang.model_dump()
+            self._served = groups.enter_context(SGLangTeacher(options.pop("urls"), model=teacher.path, **options))
+            check_tokenizers(config.model.path, self._served.model_path)
         self.actor = self._teacher = groups.enter_context(WorkerGroup(config.worker_config()))
         if teacher and teacher.parallel:
             self._teacher = groups.enter_context(
@@ -60,7 +38,7 @@ class Learner:
             )
             self._teacher.init_teacher_model()
             self.actor.init_teacher_model(teacher.path, head_only=True)
-        elif teacher:
+        elif teacher and not teacher.sglang:
             self.actor.init_teacher_model(teacher.path, offload=teacher.offload)
         if critic:
             sections = {"parallel": critic.parallel, "optimizer": critic.optimizer}
@@ -79,12 +57,14 @@ class Learner:
         self._rollouts += 1
         if config.updates_per_rollout > 1 or self._penalty.coef or (config.teacher and config.teacher.advantage_coef):
             samples = _attach(samples, "old_logprobs", self.actor.compute_logps(samples))
-        if _wants_advantages(self._loss):
+        if wants_advantages(self._loss):
             samples = self._with_advantages(samples)
         if self._penalty.coef:
             metrics |= {"reward/kl": self._penalty.last_kl, "reward/kl_coef": self._penalty.coef}
         if self._teacher is not self.actor and "teacher" in self._loss.requires:
             samples = _attach(samples, "teacher_hidden", self._teacher.compute_teacher_hidden(samples))
+        if self._served and (k := served_top_k(self._loss)):
+            samples = _attach(samples, "teacher_topk", self._served.compute_teacher_topk(samples, k))
 
         if config.critic:
             updates = self._update(self._critic, samples, ValueLoss(clip=config.critic.clip))
@@ -94,10 +74,19 @@ class Learner:
         # A step measures the gap itself, unless it skips every sample or an earlier update has moved the weights.
         unmeasured = config.updates_per_rollout > 1 or all(map(self._loss.adds_no_gradient, samples))
         gap = self._sampler_gap(samples) if unmeasured else {}
+        if config.rollout.max_staleness and self._loss.uses_old_logprobs:
+            # An importance weight starts from the current log-probs, which the step finds with no further pass.
+            change = corrects_by_ratio(self._loss)
+            samples = [
+                one.replace(old_logprobs=one.rollout_logprobs) if change else one.replace(weight_version=None)
+                for one in samples
+            ]
         return metrics | self._update(self.actor, samples, self._loss) | gap
 
     def _with_advantages(self, samples: list[Sample]) -> list[Sample]:
         options, teacher = self._config.advantage, self._config.teacher
+        if "advantages" in self._loss.requires and not teacher and any("reward" not in s.extra for s in samples):
+            raise InputError("A sample has no reward. Set reward.name, or return episode.sample(reward=...).")
         rewards: Sequence[Any] = [sample.extra.get("reward", 0.0) for sample in samples]
         if self._penalty.coef:
             samples = _attach(samples, "ref_logprobs", self.actor.compute_ref_logps(samples))
@@ -123,7 +112,11 @@ class Learner:
                 values = advantages.whiten(samples, values) if options.normalize else values
         samples = _attach(samples, "advantages", values)
         if teacher and teacher.advantage_coef:
-            taught = self._teacher.compute_teacher_logps(samples)
+            taught = (
+                self._served.compute_teacher_logps(samples, temperature=self._config.temperature)
+                if self._served
+                else self._teacher.compute_teacher_logps(samples)
+            )
             values = advantages.distillation_advantages(samples, taught, coef=teacher.advantage_coef)
             samples = _attach(samples, "advantages", values)
         return samples
@@ -146,7 +139,7 @@ class Learner:
             samples = samples[-self._config.rollout.samples_per_prompt :]
             samples = _attach(samples, "old_logprobs", self.actor.compute_logps(samples))
         gaps = [
-            (sample.old_logprobs - sample.rollout_logprobs).abs()
+            (sample.old_logprobs - sample.rollout_logprobs).abs()[sample.trained]
             for sample in samples
             if sample.old_logprobs is not None and sample.rollout_logprobs is not None
         ]

@@ -10,10 +10,12 @@ from megatron_rl.bridges import register_family
 from megatron_rl.losses import SFTLoss
 from megatron_rl.trainer.config import RunConfig
 from megatron_rl.trainer.data import PromptFile
-from megatron_rl.trainer.learner import Learner, check_signals
+from megatron_rl.trainer.learner import Learner
 from megatron_rl.trainer.log import RunLog
 from megatron_rl.trainer.plugins import build_loss, find
+from megatron_rl.trainer.rollouts import Rollouts
 from megatron_rl.trainer.sampler import Sampler
+from megatron_rl.trainer.signals import check_signals
 
 
 def train(config: RunConfig) -> None:
@@ -23,12 +25,13 @@ def train(config: RunConfig) -> None:
     data = PromptFile(config.data, with_responses=config.sft is not None or config.rollout.on_policy_fraction < 1)
     log, sampler, draws = RunLog(config), Sampler(config, data), data.draws(config.seed)
     if config.steps:
-        check_signals(config, loss, has_reward=sampler.reward is not None)
+        check_signals(config, loss, has_reward=sampler.reward is not None or bool(config.rollout.function))
     log.say(str(data))
 
     with ExitStack() as groups:
         learner = Learner(config, loss, groups)
         actor = learner.actor
+        rollouts = Rollouts(config, sampler, actor, groups, log.say) if config.steps else None
         log.start()
         if config.sft:
             for _ in range(config.sft.steps):
@@ -37,10 +40,8 @@ def train(config: RunConfig) -> None:
                 )
                 log.write("sft", {**actor.optimizer_step(config.sft.lr), "data/rows": len(data.rows)})
             learner.begin_new_phase()
-        for _ in range(config.steps):
-            actor.update_weights(sampler.engine)
-            samples = sampler.sample(list(islice(draws, config.rollout.prompts_per_step)))
-            log.write("rl", {**learner.learn(samples), **_describe(samples), "data/rows": len(data.rows)})
+        for samples, sync in rollouts.batches(draws, config.steps) if rollouts else ():
+            log.write("rl", {**learner.learn(samples), **sync, **_describe(samples), "data/rows": len(data.rows)})
         actor.save_hf(log.model_folder)
         if config.lora is not None:
             actor.save_adapter(log.adapter_folder)

@@ -1,1 +1,1 @@
-"""Weights on their way out of the workers: as a stream of buckets, and as a Hugging Face folder."""
+"""Weights on their way out of the workers: as a stream of buckets, as a Hugging Face folder, and to SGLang servers."""

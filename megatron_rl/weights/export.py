@@ -29,6 +29,10 @@ class Naming(Protocol):
         """Join all the pieces of some units into new tensors."""
 
 
+def piece_bytes(piece: "Piece") -> int:
+    return math.prod(piece.shape) * piece.dtype.itemsize
+
+
 def plan_buckets(sizes: Mapping[str, int], limit: int) -> list[list[str]]:
     """Cut the names, in order, into buckets of at most `limit` bytes. One that is larger goes alone."""
     buckets: list[list[str]] = []
@@ -47,17 +51,22 @@ class Exporter:
 
     Args:
         pieces: Those that this rank holds, whose current values `read` returns.
+
+    Attributes:
+        holders: For each unit, its pieces and the ranks that hold each.
     """
 
     def __init__(
         self, pieces: Iterable["Piece"], read: Callable[["Piece"], Tensor], naming: Naming, device: torch.device
     ) -> None:
-        self._read, self._naming, self._device = read, naming, device
-        # For each unit, its pieces and the first rank that holds each.
-        self._holders: dict[str, dict[Piece, int]] = defaultdict(dict)
+        self.read, self._naming, self.device = read, naming, device
+        self.holders: dict[str, dict[Piece, list[int]]] = defaultdict(dict)
         for rank, theirs in enumerate(gather([(naming.unit(piece), piece) for piece in pieces])):
             for unit, piece in theirs:
-                self._holders[unit].setdefault(piece, rank)
+                self.holders[unit].setdefault(piece, []).append(rank)
+
+    def unit_bytes(self, unit: str) -> int:
+        return sum(map(piece_bytes, self.holders[unit]))
 
     def stream(self, bucket_bytes: int, version: Callable[[], int]) -> Generator[dict[str, Tensor], None, None]:
         """Yield every bucket on every rank. A rank that closes the stream goes on serving those that have not."""
@@ -66,10 +75,7 @@ class Exporter:
         return buckets
 
     def _buckets(self, bucket_bytes: int, version: Callable[[], int]) -> Generator[dict[str, Tensor], None, None]:
-        sizes = {
-            name: sum(math.prod(piece.shape) * piece.dtype.itemsize for piece in pieces)
-            for name, pieces in self._holders.items()
-        }
+        sizes = {unit: self.unit_bytes(unit) for unit in self.holders}
         wanted, first_version = True, version()
         for names in [[], *plan_buckets(sizes, bucket_bytes)]:
             if names and not (dist.is_initialized() and any(gather(wanted))):
@@ -89,15 +95,15 @@ class Exporter:
         """One broadcast from each rank that has something to send, however many tensors that is."""
         sends: dict[tuple[int, torch.dtype], list[Piece]] = defaultdict(list)
         for name in names:
-            for piece, rank in self._holders[name].items():
-                sends[rank, piece.dtype].append(piece)
+            for piece, ranks in self.holders[name].items():
+                sends[ranks[0], piece.dtype].append(piece)
         received: dict[Piece, Tensor] = {}
         for (rank, dtype), pieces in sends.items():
             counts = [math.prod(piece.shape) for piece in pieces]
             if rank == dist.get_rank():
-                flat = torch.cat([self._read(piece).flatten() for piece in pieces])
+                flat = torch.cat([self.read(piece).flatten() for piece in pieces])
             else:
-                flat = torch.empty(sum(counts), dtype=dtype, device=self._device)
+                flat = torch.empty(sum(counts), dtype=dtype, device=self.device)
             dist.broadcast(flat, rank)
             received.update(
                 (piece, part.view(piece.shape)) for piece, part in zip(pieces, flat.split(counts), strict=True)

@@ -4,10 +4,12 @@ import json
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
+from megatron_rl import MegatronWorker, WorkerGroup
 from tests.support.models import VOCAB, save_model
 
 RUN = """\
@@ -61,3 +63,12 @@ def torchrun(folder, *arguments):
     command += ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={folder / 'store'}"]
     environment = {**os.environ, "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
     return subprocess.check_output([*command, *arguments], cwd=folder, env=environment, text=True, timeout=200)
+
+
+def in_this_process():
+    """Have the trainer build a worker of one rank here, and so spare Ray's ten seconds of imports."""
+
+    def build(config):
+        return (MegatronWorker if config.parallel.world_size == 1 else WorkerGroup)(config)
+
+    return mock.patch("megatron_rl.trainer.learner.WorkerGroup", build)

@@ -1,0 +1,1 @@
+"""What runs in SGLang's own environment. Nothing here imports megatron_rl."""

@@ -1,0 +1,89 @@
+"""Let unmodified SGLang (0.5.20 to 1.0.1) run on a CPU, without its compiled kernels.
+
+Its HTTP layer, scheduler, prefix cache, models and weight loaders are its own. This patches torch and fakes modules,
+which is why the server has an environment and a process of its own.
+"""
+
+import importlib.abc
+import importlib.machinery
+import importlib.util
+import multiprocessing
+import os
+import sys
+import types
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+# The user's own flags come after these, and so win.
+_FLAGS = ["--attention-backend", "torch_native", "--lora-backend", "torch_native", "--grammar-backend", "none"]
+_FLAGS += ["--dtype", "float32", "--max-total-tokens", "8192", "--sleep-on-idle"]
+# SGLang imports every model that it ships, which is slow, and some of them need the kernels.
+_MODELS = {"llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "granitemoe", "glm4_moe"}
+_MODELS |= {"deepseek_v2"}
+# Imported at start-up, and never used by a text model on a CPU.
+_ABSENT = ("sgl_kernel", "torchvision", "sglang.srt.multimodal.exact_gpu_image_preprocess")
+
+
+class _Placeholder(type):
+    def __getattr__(cls, name: str) -> type:
+        return _placeholder(cls.__name__, name)
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> None:
+        raise RuntimeError(f"{cls.__name__} is not available on a CPU.")
+
+
+def _placeholder(owner: str, name: str) -> type:
+    if name.startswith("__"):
+        raise AttributeError(name)
+    return _Placeholder(f"{owner}.{name}", (), {})
+
+
+class _AbsentModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    def find_spec(self, name: str, *details: Any, **more: Any) -> importlib.machinery.ModuleSpec | None:
+        is_absent = name in _ABSENT or name.partition(".")[0] in _ABSENT
+        return importlib.machinery.ModuleSpec(name, self, is_package=True) if is_absent else None
+
+    def exec_module(self, module: types.ModuleType) -> None:
+        vars(module)["__getattr__"] = lambda name: _placeholder(module.__name__, name)
+
+
+def prepare(arguments: list[str], ranks: int) -> list[str]:
+    """Patch this process, and return the server's arguments."""
+    if (package := importlib.util.find_spec("sglang")) is None:
+        raise SystemExit(f"{sys.executable} has no SGLang. `make install-sglang` makes an environment that has.")
+    models = (Path(str(package.origin)).parent / "srt" / "models").glob("*.py")
+    cores = ",".join(map(str, sorted(os.sched_getaffinity(0))))
+    for name, value in {
+        "SGLANG_USE_CPU_ENGINE": "1",
+        "SGLANG_CPU_OMP_THREADS_BIND": "|".join([cores] * ranks),  # otherwise each rank wants a NUMA node of its own
+        "SGLANG_DISABLED_MODEL_ARCHS": ",".join(file.stem for file in models if file.stem not in _MODELS),
+        "TORCHDYNAMO_DISABLE": "1",
+    }.items():
+        os.environ.setdefault(name, value)
+
+    import transformers.utils.import_utils
+
+    transformers.utils.import_utils.is_torchvision_available()  # it remembers the true answer
+    sys.meta_path.insert(0, _AbsentModules())
+    _without_pinned_memory()
+    # Forked children inherit these patches, and need not import everything again. Only CUDA needs them spawned.
+    multiprocessing.set_start_method("fork", force=True)
+    vars(multiprocessing)["set_start_method"] = lambda *args, **kwargs: None
+    return [*_FLAGS, *arguments]
+
+
+def _without_pinned_memory() -> None:
+    """The record of routes and the LoRA code ask for page-locked memory, which needs CUDA."""
+    import torch
+
+    def unpinned(make: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, pin_memory=False, **kwargs: make(*args, **kwargs)
+
+    from sglang.srt.mem_cache.pool_host.common import ALLOC_MEMORY_FUNCS
+
+    ALLOC_MEMORY_FUNCS["cpu"] = lambda dims, dtype, **_: torch.empty(dims, dtype=dtype)
+    if "--enable-lora" in sys.argv:
+        for name in ("tensor", "empty", "zeros", "ones", "full", "arange", "zeros_like"):
+            setattr(torch, name, unpinned(getattr(torch, name)))
+        torch.Tensor.pin_memory = lambda self, *args, **kwargs: self  # type: ignore[method-assign]

@@ -1,0 +1,55 @@
+"""Start SGLang's HTTP server, with its own flags. With `--device cpu` it runs on a machine that has no GPU.
+
+Run this file with the interpreter that has SGLang. It also takes the API key from $SGLANG_API_KEY.
+"""
+
+import argparse
+import os
+import signal
+import sys
+import tempfile
+import threading
+
+
+def end_with_stdin() -> None:
+    """The launcher holds the other end of the pipe, so this holds even if the launcher is killed."""
+    while os.read(0, 1):
+        pass
+    os.killpg(os.getpid(), signal.SIGKILL)  # the launcher made this process the leader of a group of its own
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--device")
+    parser.add_argument("--host", default="127.0.0.1")
+    parser.add_argument("--tp-size", "--tp", type=int, default=1)
+    parser.add_argument("--nnodes", type=int, default=1)
+    known, arguments = parser.parse_known_args()[0], sys.argv[1:]
+    if os.environ.pop("MEGATRON_RL_END_WITH_STDIN", None):
+        threading.Thread(target=end_with_stdin, daemon=True).start()
+    if key := os.environ.pop("SGLANG_API_KEY", None):
+        arguments += ["--api-key", key]
+    # SGLang would find its address by opening a socket toward a public one.
+    os.environ.setdefault("SGLANG_HOST_IP", known.host)
+    if known.host == "127.0.0.1":
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    if known.nnodes == 1:  # torch's TCP store listens on every interface, whatever the host
+        store = f"file://{tempfile.mkdtemp(prefix='sglang-')}/store"
+        os.environ.setdefault("SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE", store)
+    if known.device == "cpu":
+        import on_cpu  # type: ignore[import-not-found]
+
+        arguments = on_cpu.prepare(arguments, known.tp_size)
+
+    from sglang.launch_server import run_server
+    from sglang.srt.server_args import prepare_server_args
+    from sglang.srt.utils import kill_process_tree
+
+    try:
+        run_server(prepare_server_args(arguments))
+    finally:
+        kill_process_tree(os.getpid(), include_parent=False)
+
+
+if __name__ == "__main__":
+    main()

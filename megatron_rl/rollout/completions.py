@@ -1,0 +1,48 @@
+"""The body and the reply of SGLang's /generate, for sampling."""
+
+import base64
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from megatron_rl.errors import RolloutError
+from megatron_rl.rollout.base import Completion
+from megatron_rl.sample import narrow_integers
+
+# Spelled out, since the server would otherwise take them from the model's generation_config.json.
+_WHOLE_DISTRIBUTION = {"top_p": 1.0, "top_k": -1, "min_p": 0.0}
+_WHOLE_DISTRIBUTION |= {"repetition_penalty": 1.0, "frequency_penalty": 0.0, "presence_penalty": 0.0}
+
+
+def sampling_params(count: int, max_new_tokens: int, temperature: float, stops: Sequence[int]) -> dict[str, Any]:
+    given = {"n": count, "max_new_tokens": max_new_tokens, "temperature": temperature}
+    return {**given, **_WHOLE_DISTRIBUTION, "stop_token_ids": list(stops), "ignore_eos": not stops}
+
+
+def read_completion(url: str, reply: Any, prompt_tokens: int, routes: tuple[int, int] | None) -> Completion:
+    """Args:
+    routes: The model's layers and top k, if routes were asked for.
+    """
+    meta, tokens = reply["meta_info"], reply["output_ids"]
+    if (reason := meta["finish_reason"])["type"] not in ("stop", "length"):
+        raise RolloutError(f"{url} did not finish a response: {reason}.")
+    logprobs, scored = ([entry[at] for entry in meta["output_token_logprobs"]] for at in (0, 1))
+    if scored != tokens or not np.isfinite(np.array(logprobs, dtype=float)).all():
+        raise RolloutError(f"{url} did not give a finite log-prob for each token that it sampled.")
+    routed = None
+    if routes is not None:
+        flat = np.frombuffer(base64.b64decode(meta.get("routed_experts") or ""), dtype="<i4")
+        shape = (prompt_tokens + len(tokens) - 1, *routes)
+        if flat.size != np.prod(shape):
+            raise RolloutError(f"{url} gave {flat.size} routed experts, for a shape of {list(shape)}.")
+        routed = narrow_integers(torch.from_numpy(flat.reshape(shape).copy()))
+    version = str(meta["weight_version"])
+    return Completion(
+        tokens=tokens,
+        logprobs=logprobs,
+        stop_reason=reason["type"],
+        weight_version=int(version) if version.isdigit() else 0,  # a server starts at "default"
+        routed_experts=routed,
+    )

@@ -1,0 +1,85 @@
+"""Build a sample turn by turn. What the model sampled is never decoded and encoded again."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from megatron_rl.errors import InputError
+from megatron_rl.rollout.base import Completion, RolloutEngine
+from megatron_rl.sample import Sample
+
+
+class Episode:
+    """Args:
+    max_new_tokens: For the whole response, with what is observed.
+    group: The sample's. Episodes of one group go to one replica.
+    stop_token_ids: The default of each turn.
+    """
+
+    def __init__(
+        self,
+        engine: RolloutEngine,
+        prompt: Sequence[int],
+        *,
+        max_new_tokens: int,
+        group: int | None = None,
+        temperature: float = 1.0,
+        stop_token_ids: Sequence[int] | None = None,
+        return_routes: bool = False,
+    ) -> None:
+        self._engine, self._prompt, self._limit, self._group = engine, list(map(int, prompt)), max_new_tokens, group
+        self._temperature, self._stops, self._return_routes = temperature, stop_token_ids, return_routes
+        self._tokens: list[int] = []
+        self._logprobs: list[float | None] = []  # None where a token was observed
+        self._turns: list[Completion] = []
+
+    @property
+    def tokens_left(self) -> int:
+        return max(self._limit - len(self._tokens), 0)
+
+    async def generate(
+        self, *, max_new_tokens: int | None = None, stop_token_ids: Sequence[int] | None = None
+    ) -> Completion:
+        """Let the model take a turn, on everything so far."""
+        if not self.tokens_left:
+            raise InputError(f"The episode has used its {self._limit} tokens. Check tokens_left before each turn.")
+        before = len(self._tokens)
+        turn = await self._engine.complete(
+            self._prompt + self._tokens,
+            max_new_tokens=self.tokens_left if max_new_tokens is None else min(max_new_tokens, self.tokens_left),
+            temperature=self._temperature,
+            stop_token_ids=self._stops if stop_token_ids is None else stop_token_ids,
+            return_routes=self._return_routes,
+            affinity=self._group,
+        )
+        if len(self._tokens) != before:
+            raise InputError("The episode changed while the model took its turn. Await each turn before the next.")
+        self._tokens += turn.tokens
+        self._logprobs += turn.logprobs
+        self._turns.append(turn)
+        return turn
+
+    def observe(self, tokens: Sequence[int]) -> None:
+        """Add a tool's output or a user's turn. The model reads it, and is not trained on it."""
+        if isinstance(tokens, str):
+            raise InputError("observe takes token ids. Encode the new text alone, without special tokens.")
+        self._tokens += map(int, tokens)
+        self._logprobs += [None] * len(tokens)
+
+    def sample(self, **extra: Any) -> Sample:
+        """Return all up to the model's last token, under the oldest weight version that took a turn.
+
+        Its `extra` has the keywords, and whether the last turn `stopped`.
+        """
+        if not self._turns:
+            raise InputError("The model has taken no turn in this episode, so there is nothing to train on.")
+        end = 1 + max(at for at, logprob in enumerate(self._logprobs) if logprob is not None)
+        return Sample(
+            prompt=self._prompt,
+            response=self._tokens[:end],
+            loss_mask=[logprob is not None for logprob in self._logprobs[:end]],
+            rollout_logprobs=[logprob or 0.0 for logprob in self._logprobs[:end]],
+            routed_experts=self._turns[-1].routed_experts,  # they cover the turn's prompt too
+            weight_version=min(turn.weight_version for turn in self._turns),
+            group=self._group,
+            extra={"stopped": self._turns[-1].stop_reason == "stop", **extra},
+        )

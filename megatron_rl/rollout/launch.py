@@ -1,0 +1,117 @@
+"""Place SGLang servers on Ray: on a worker group's GPUs, or on GPUs of their own."""
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from megatron_rl.device import resolve
+from megatron_rl.dispatch.cluster import connected
+from megatron_rl.errors import InputError, RolloutError
+from megatron_rl.ranks import LOOPBACK
+from megatron_rl.rollout.flags import check_flags, check_memory_saver
+from megatron_rl.rollout.process import ServerProcess
+
+if TYPE_CHECKING:
+    from megatron_rl.dispatch.group import WorkerGroup
+
+_PLACEMENT_SECONDS = 120
+
+
+class Launch(NamedTuple):
+    model: str
+    replicas: int
+    tp: int
+    flags: dict[str, Any]
+    python: str | None
+    api_key: str | None
+
+
+class _Keeper:
+    """An actor that holds a server's resources, and is its parent."""
+
+    def placed(self) -> None: ...
+
+    def start(self, python: str | None, flags: dict[str, Any], environment: dict[str, str], local: bool) -> None:
+        if flags.get("enable_memory_saver"):
+            check_memory_saver()
+        self._server = ServerProcess(python, flags, environment, LOOPBACK if local else ray.util.get_node_ip_address())
+
+    def wait(self, timeout: float) -> str:
+        return self._server.wait(timeout)
+
+    def stop(self) -> None:
+        self._server.close()
+
+
+@contextmanager
+def launched(
+    wanted: Launch, beside: "WorkerGroup | None", device: str, timeout: float
+) -> Iterator[tuple[list[str], str]]:
+    """Yield the servers' URLs and their admin key."""
+    flags, key = check_flags(wanted.flags), secrets.token_urlsafe(32)
+    if min(wanted.replicas, wanted.tp) < 1:
+        raise InputError(f"replicas={wanted.replicas} and tp={wanted.tp} must be positive.")
+    with connected(), ExitStack() as cleanup:
+        device = beside._ranks.device if beside else resolve(device, has_gpu=bool(ray.cluster_resources().get("GPU")))
+        places = _beside(wanted, beside) if beside else _apart(wanted, device)
+        keepers = [ray.remote(_Keeper).options(**options).remote() for options, _ in places]
+        cleanup.callback(_stop, keepers)
+        placed = [keeper.placed.remote() for keeper in keepers]
+        if ray.wait(placed, num_returns=len(placed), timeout=_PLACEMENT_SECONDS)[1]:
+            raise RolloutError(
+                f"Ray could not place {wanted.replicas} servers of {wanted.tp} GPUs within {_PLACEMENT_SECONDS} s: "
+                f"it has {ray.available_resources().get('GPU', 0):g} free. To share the trainer's, colocate them."
+            )
+        folder = Path(wanted.model).expanduser()
+        flags |= {"model_path": str(folder.absolute()) if folder.is_dir() else wanted.model, "tp_size": wanted.tp}
+        flags |= {"device": device, **({"enable_memory_saver": True} if beside and device == "cuda" else {})}
+        keys = {"SGLANG_ADMIN_API_KEY": key, **({"SGLANG_API_KEY": wanted.api_key} if wanted.api_key else {})}
+        python = os.path.abspath(wanted.python) if wanted.python and os.sep in wanted.python else wanted.python
+        local = len({node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]}) == 1
+        # Replicas with one seed would draw the same responses.
+        seeds = [{"random_seed": flags.get("random_seed", 0) * wanted.replicas + at} for at in range(wanted.replicas)]
+        starts = zip(keepers, seeds, places, strict=True)
+        _results([one.start.remote(python, flags | seed, keys | gpus, local) for one, seed, (_, gpus) in starts])
+        yield _results([keeper.wait.remote(timeout) for keeper in keepers]), key
+
+
+_Place = tuple[dict[str, Any], dict[str, str]]  # the actor's options, and the server's environment
+
+
+def _apart(wanted: Launch, device: str) -> list[_Place]:
+    return [({"num_cpus": 0, "num_gpus": wanted.tp if device == "cuda" else 0}, {})] * wanted.replicas
+
+
+def _beside(wanted: Launch, workers: "WorkerGroup") -> list[_Place]:
+    """Replica `i` is on the GPUs of ranks `i * tp` and up."""
+    ranks, found = workers._ranks.places, []
+    if wanted.replicas * wanted.tp > len(ranks):
+        raise InputError(f"{wanted.replicas} replicas of tp={wanted.tp} do not fit beside {len(ranks)} ranks.")
+    for start in range(0, wanted.replicas * wanted.tp, wanted.tp):
+        _, nodes, gpus = zip(*ranks[start : start + wanted.tp], strict=True)
+        if len(set(nodes)) > 1:
+            raise InputError(f"tp={wanted.tp} would put a replica on several machines. Choose one that divides them.")
+        options = {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(nodes[0], soft=False)}
+        found.append((options, {"CUDA_VISIBLE_DEVICES": ",".join(gpu for own in gpus for gpu in own)}))
+    return found
+
+
+def _results(references: list[Any]) -> list[Any]:
+    try:
+        return ray.get(references)
+    except ray.exceptions.RayTaskError as error:
+        raise error.cause from None
+
+
+def _stop(keepers: list[Any]) -> None:
+    if ray.is_initialized():
+        with suppress(ray.exceptions.RayError):  # a server also ends with its keeper
+            ray.wait([keeper.stop.remote() for keeper in keepers], num_returns=len(keepers), timeout=10)
+        for keeper in keepers:
+            ray.kill(keeper)

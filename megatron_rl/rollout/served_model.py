@@ -1,0 +1,51 @@
+"""What a client must know of a served model, and SGLang does not tell: it is read from the model's config.json."""
+
+from functools import cached_property
+
+import torch
+
+from megatron_rl.bridges.checkpoint import locate
+from megatron_rl.errors import InputError
+from megatron_rl.rollout.slots import checkpoint_slots
+from megatron_rl.weights.server import Server
+
+
+class ServedModel:
+    """Args:
+    path: A hub name or a folder. None takes the one that the servers were started from.
+    """
+
+    def __init__(self, servers: list[Server], path: str | None) -> None:
+        from transformers import AutoConfig
+
+        self.path = path or servers[0].facts["tokenizer_path"]
+        try:
+            self.folder = locate(self.path, ["config.json"])
+            self.config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+        except (OSError, ValueError) as error:
+            raise InputError(
+                f"The served model's config.json cannot be read. Pass model=... to say where: {error}"
+            ) from error
+        for server in servers:
+            info = server.call("/model_info", admin=False)
+            if (served := info.get("model_type")) not in (None, self.config.model_type):
+                raise InputError(f"{server.url} serves a {served}, but {self.path} is a {self.config.model_type}.")
+
+    @cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of the checkpoint's tensors, by name."""
+        from transformers import AutoModelForCausalLM
+
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(self.config)
+        return {name: tuple(slot.shape) for name, slot in checkpoint_slots(model).items()}
+
+    @cached_property
+    def stop_token_ids(self) -> list[int]:
+        from transformers import GenerationConfig
+
+        try:
+            ids = GenerationConfig.from_pretrained(self.path).eos_token_id
+        except OSError:  # it has no generation_config.json
+            ids = self.config.eos_token_id
+        return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)

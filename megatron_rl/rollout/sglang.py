@@ -1,0 +1,237 @@
+"""A rollout engine on SGLang servers. It reaches them over HTTP, and does not import SGLang."""
+
+import asyncio
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+from torch import Tensor
+
+from megatron_rl.errors import InputError, RolloutError
+from megatron_rl.rollout.base import Completion, RolloutEngine, check_request
+from megatron_rl.rollout.completions import read_completion, sampling_params
+from megatron_rl.rollout.replicas import Ask, Replicas, RequestOptions, connect
+from megatron_rl.rollout.served_model import ServedModel
+from megatron_rl.weights.server import Server, each
+from megatron_rl.weights.stream import load_stream
+from megatron_rl.weights.update import Report, Request, ServedEngine, SyncOptions
+
+if TYPE_CHECKING:
+    from megatron_rl.dispatch.group import WorkerGroup
+
+_LENGTHS = ("max_req_input_len", "max_req_len")
+_GREEDY = 1e-6  # below this temperature SGLang takes the likeliest token, and reports log-probs at temperature 1
+
+
+class EngineOptions(SyncOptions, RequestOptions):
+    """The keyword options of `SGLangEngine`."""
+
+
+class SGLangEngine(RolloutEngine, ServedEngine):
+    """Connects to running servers, each a replica of one model. It is safe to use from several threads.
+
+    Args:
+        api_key: For generation. Defaults to `$SGLANG_API_KEY`.
+        admin_api_key: For weight updates. Defaults to `$SGLANG_ADMIN_API_KEY`.
+        model: Where the served model's config.json is, if this machine cannot read it where the servers did.
+        options: Those of `EngineOptions`.
+    """
+
+    def __init__(
+        self,
+        url: str | Sequence[str],
+        *,
+        api_key: str | None = None,
+        admin_api_key: str | None = None,
+        model: str | os.PathLike[str] | None = None,
+        **options: Any,
+    ) -> None:
+        self._options = EngineOptions(**options)
+        if self._options.folder is not None:
+            self._options = self._options.model_copy(update={"folder": self._options.folder.expanduser().absolute()})
+        servers = connect(url, api_key, admin_api_key, self._options.timeout)
+        self._model = ServedModel(servers, None if model is None else os.fspath(model))
+        self._version: int | None = None
+        self._adapter: str | None = None
+        self._unready: str | None = None  # why generation is refused
+        self._released = False
+        self._replicas = Replicas(servers, self._options)
+        self._cleanup = ExitStack()
+
+    @classmethod
+    def launch(
+        cls,
+        model: str | os.PathLike[str],
+        *,
+        replicas: int = 1,
+        tp: int = 1,
+        beside: "WorkerGroup | None" = None,
+        flags: Mapping[str, Any] | None = None,
+        python: str | os.PathLike[str] | None = None,
+        device: Literal["auto", "cpu", "cuda"] = "auto",
+        api_key: str | None = None,
+        **options: Any,
+    ) -> Self:
+        """Start servers on Ray, with a fresh admin key. They end at `shutdown`, or with this process.
+
+        Args:
+            tp: The GPUs of each replica, which must fit on one machine.
+            beside: Run on these workers' GPUs, in turn with them. None takes GPUs of their own.
+            flags: SGLang's own, such as `{"mem_fraction_static": 0.7, "enable_return_routed_experts": True}`.
+            python: The interpreter that has SGLang installed. Defaults to this one.
+        """
+        from megatron_rl.rollout.launch import Launch, launched
+
+        timeout = EngineOptions(**options).timeout
+        interpreter = None if python is None else os.fspath(python)
+        wanted = Launch(os.fspath(model), replicas, tp, dict(flags or {}), interpreter, api_key)
+        with ExitStack() as cleanup:
+            urls, key = cleanup.enter_context(launched(wanted, beside, device, timeout))
+            engine = cls(urls, api_key=api_key, admin_api_key=key, model=model, **options)
+            if beside is not None:
+                servers = enumerate(engine._replicas.servers)
+                engine._replicas.servers = [replace(server, beside=at * tp) for at, server in servers]
+            engine._cleanup = cleanup.pop_all()
+        return engine
+
+    @property
+    def urls(self) -> list[str]:
+        return [server.url for server in self._replicas.servers]
+
+    @property
+    def stop_token_ids(self) -> list[int]:
+        """The model's own end-of-sequence tokens. SGLang stops at them too, unless it is given no stop token at all."""
+        return self._model.stop_token_ids
+
+    def generate(
+        self,
+        prompts: Sequence[Sequence[int]],
+        *,
+        samples_per_prompt: int = 1,
+        max_new_tokens: int,
+        temperature: float = 1.0,
+        stop_token_ids: Sequence[int] | None = None,
+        return_routes: bool = False,
+    ) -> list[list[Completion]]:
+        asks = self._asks(prompts, samples_per_prompt, max_new_tokens, temperature, stop_token_ids, return_routes)
+        return self._replicas.ask_all(asks)
+
+    async def complete(
+        self,
+        prompt: Sequence[int],
+        *,
+        max_new_tokens: int,
+        temperature: float = 1.0,
+        stop_token_ids: Sequence[int] | None = None,
+        return_routes: bool = False,
+        affinity: int | None = None,
+    ) -> Completion:
+        asks = self._asks([prompt], 1, max_new_tokens, temperature, stop_token_ids, return_routes)
+        return (await asyncio.wrap_future(self._replicas.submit(asks, affinity)))[0][0]
+
+    def _asks(
+        self,
+        prompts: Sequence[Sequence[int]],
+        count: int,
+        limit: int,
+        temperature: float,
+        stop_token_ids: Sequence[int] | None,
+        return_routes: bool,
+    ) -> list[Ask[list[Completion]]]:
+        """Check everything first: an id outside the vocabulary kills a server."""
+        config, servers = self._model.config, self._replicas.servers
+        stops = list(map(int, self.stop_token_ids if stop_token_ids is None else stop_token_ids))
+        check_request(
+            prompts, config.vocab_size, samples_per_prompt=count, max_new_tokens=limit, temperature=temperature
+        )
+        if temperature < _GREEDY or not all(0 <= token < config.vocab_size for token in stops):
+            raise InputError(f"temperature must be at least {_GREEDY}, and stop_token_ids below {config.vocab_size}.")
+        if return_routes and not all(server.facts["enable_return_routed_experts"] for server in servers):
+            raise InputError("return_routes needs a MoE, served with --enable-return-routed-experts.")
+        routes = (config.num_hidden_layers, config.num_experts_per_tok) if return_routes else None
+        longest, context = (min(server.facts[name] for server in servers) for name in _LENGTHS)
+
+        def ask_for(index: int, prompt: list[int]) -> Ask[list[Completion]]:
+            if len(prompt) > longest:
+                raise InputError(f"prompts[{index}] has {len(prompt)} tokens, but the servers take at most {longest}.")
+            params = sampling_params(count, min(limit, context - len(prompt)), temperature, stops)
+            body = {"input_ids": prompt, "sampling_params": params, "return_logprob": True}
+
+            async def ask(server: Server) -> list[Completion]:
+                self._check_ready()
+                found = await server.generate(
+                    {**body, "return_routed_experts": return_routes, "lora_path": self._adapter}
+                )
+                replies = found if isinstance(found, list) else [found]
+                versions = {str(reply["meta_info"]["weight_version"]) for reply in replies}
+                if self._version is not None and versions != {str(self._version)}:
+                    raise RolloutError(
+                        f"{server.url} sampled at weight version {min(versions)}, not {self._version}. "
+                        "It has restarted, or someone else updates it."
+                    )
+                return [read_completion(server.url, reply, len(prompt), routes) for reply in replies]
+
+            return ask
+
+        return [ask_for(index, list(map(int, prompt))) for index, prompt in enumerate(prompts)]
+
+    def _check_ready(self) -> None:
+        if self._released:
+            raise InputError("The servers have released their memory. Call resume_memory() and update_weights().")
+        if self._unready:
+            raise InputError(f"{self._unready} Call update_weights() first.")
+
+    def load_weights(self, buckets: Iterable[Mapping[str, Tensor]], *, version: int) -> None:
+        """Send a stream from this process, inside the requests. `update_weights` is far faster, and verifies."""
+        self._update(lambda request: load_stream(request, buckets, version), adapter_only=False)
+
+    def _update(self, sync: Callable[[Request], Report], adapter_only: bool) -> Report:
+        request = Request(
+            servers=self._replicas.servers,
+            options=self._options,
+            shapes=self._model.shapes,
+            model_folder=self._model.folder,
+            adapter_only=adapter_only,
+        )
+        with self._replicas.held():
+            if self._released:
+                self._check_ready()
+            earlier, self._unready = self._unready, "The last weight update failed, so the servers are paused."
+            try:
+                report = sync(request)
+            except InputError:  # no server was touched
+                self._unready = earlier
+                raise
+            self._version, self._adapter, self._unready = report.version, report.adapter, None
+            self._replicas.usable = report.urls
+        return report
+
+    def release_memory(self) -> None:
+        """Have the servers give up their GPUs' memory, for a trainer beside them. Safe to call twice."""
+        with self._replicas.held():
+            self._released, self._unready = True, "The servers dropped their weights when they released their memory."
+            self._on_usable("/release_memory_occupation")
+
+    def resume_memory(self) -> None:
+        """Undo `release_memory`. The weights must then be sent again. Safe to call twice."""
+        with self._replicas.held():
+            if self._released:
+                self._on_usable("/resume_memory_occupation")
+                self._released = False
+
+    def _on_usable(self, route: str) -> None:
+        usable = [server for server in self._replicas.servers if server.url in self._replicas.usable]
+        each(usable, lambda server: server.call(route, {}))
+
+    def shutdown(self) -> None:
+        """Stop the servers that `launch` started, and no others. Safe to call twice."""
+        self._replicas.close()
+        self._cleanup.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self.shutdown()

@@ -1,0 +1,76 @@
+"""What a run's loss learns from, checked before anything starts."""
+
+from megatron_rl import InputError
+from megatron_rl.losses import OPSM, GKDLoss, ImportanceSampling, LossBase, WeightedSum
+from megatron_rl.rollout.teacher import check_teacher_temperature
+from megatron_rl.trainer.config import RunConfig
+
+_AVAILABLE = {"advantages", "old_logprobs", "rollout_logprobs", "ref_logprobs", "returns", "old_values"}
+_AVAILABLE |= {"teacher", "group", "loss_mask", "reward", "stopped"}
+
+
+def check_signals(config: RunConfig, loss: LossBase, has_reward: bool) -> None:
+    """Refuse a run in which a part has no effect, or the loss has nothing to learn from."""
+    teacher, estimator = config.teacher, config.advantage
+    taught = bool(teacher and teacher.advantage_coef)
+    rewarded = has_reward and (config.rollout.samples_per_prompt > 1 or estimator.name not in ("grpo", "rloo"))
+    if loss.head != "lm" or (unknown := set(loss.requires) - _AVAILABLE):
+        lacking = "a language model's head" if loss.head != "lm" else f"no {sorted(unknown)} on its samples"
+        raise InputError(
+            f"{type(loss).__name__} cannot run in this trainer, which has {lacking}. Use a loop of your own."
+        )
+    if ("teacher" in loss.requires or taught) != (teacher is not None):
+        raise InputError("A teacher section goes with a loss that distills, such as gkd, or teacher.advantage_coef.")
+    if config.rollout.on_policy_fraction < 1 and (loss.uses_old_logprobs or "advantages" in loss.requires):
+        raise InputError("Ready-made responses have no advantages. rollout.on_policy_fraction needs gkd or sft.")
+    if "advantages" in loss.requires and not (rewarded or taught):
+        raise InputError(
+            "Every advantage would be 0. Give a reward (labels in the rows, or reward.name), and for "
+            f"advantage.name={estimator.name!r} at least 2 rollout.samples_per_prompt."
+        )
+    if not wants_advantages(loss) and (taught or estimator != type(estimator)()):
+        raise InputError(f"{type(loss).__name__} reads no advantages, so the options for them would have no effect.")
+    if teacher and teacher.sglang:
+        if taught:
+            check_teacher_temperature("For teacher.advantage_coef, temperature", config.temperature)
+        served_top_k(loss)
+    if config.rollout.max_staleness and loss.uses_old_logprobs:
+        corrects_by_ratio(loss)
+
+
+def wants_advantages(loss: LossBase) -> bool:
+    return "advantages" in loss.requires or loss.uses_old_logprobs
+
+
+def _terms(loss: LossBase) -> list[LossBase]:
+    return [term for _, term in loss.terms] if isinstance(loss, WeightedSum) else [loss]
+
+
+def served_top_k(loss: LossBase) -> int:
+    """Return how many tokens to ask a served teacher for, or 0 if the loss reads none."""
+    most = 0
+    for term in (term for term in _terms(loss) if "teacher" in term.requires):
+        if not isinstance(term, GKDLoss) or term.top_k is None:
+            raise InputError("teacher.sglang gives only the likeliest tokens, so it needs the loss gkd with a top_k.")
+        check_teacher_temperature("loss.temperature", term.temperature)
+        most = max(most, term.top_k)
+    return most
+
+
+def corrects_by_ratio(loss: LossBase) -> bool:
+    """Whether stale samples need the sampler's log-probs as `old_logprobs`, since no importance weight covers the gap.
+
+    With both, the gap would count twice.
+    """
+    ways = set()
+    for term in (term for term in _terms(loss) if term.uses_old_logprobs):
+        corrections = vars(term).get("corrections", ())
+        if not any(isinstance(one, OPSM | ImportanceSampling) for one in corrections):
+            raise InputError(
+                f"rollout.max_staleness trains {type(term).__name__} on older weights' samples. "
+                "Add opsm or importance_sampling to loss.corrections."
+            )
+        ways.add(not any(isinstance(one, ImportanceSampling) for one in corrections))
+    if len(ways) > 1:
+        raise InputError("With rollout.max_staleness, all terms of the loss must have importance_sampling, or none.")
+    return ways == {True}

@@ -1,0 +1,76 @@
+"""Proof that an update fits a server, and that the server took it.
+
+A wrong shape kills a server, and a name that it does not know is dropped with a reply of 200.
+"""
+
+import random
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from megatron_rl.errors import InputError, RolloutError
+from megatron_rl.weights.server import Refused, Server
+
+_PROBE_TOKENS = 32
+# The mean gap, as a share of the log-probs' own deviation. Unrelated weights give about 1.
+_FP32_GAP, _BF16_GAP = 0.005, 0.25
+Checksums = dict[str, str]
+
+
+def check_server(server: Server) -> None:
+    if server.facts["dp_size"] != 1:
+        raise InputError(f"{server.url} has dp_size above 1, which takes no weights. Start one server per replica.")
+    if server.facts["quantization"]:
+        raise InputError(f"{server.url} is quantized ({server.facts['quantization']}). Serve bf16 or fp32 weights.")
+
+
+def check_shapes(ours: Mapping[str, Sequence[int]], theirs: Mapping[str, Sequence[int]], *, whole: bool) -> None:
+    for name in [*ours, *theirs] if whole else ours:
+        sent, taken = (list(side[name]) if name in side else "no such tensor" for side in (ours, theirs))
+        if sent != taken:
+            raise InputError(f"The server runs another model. For {name} it has {taken}, and the update has {sent}.")
+
+
+def checksums(server: Server) -> Checksums:
+    """Return one for each tensor of each of the server's ranks, under SGLang's own names."""
+    try:
+        ranks = server.call("/weights_checker", {"action": "checksum", "selector": "target"})["ranks"]
+    except Refused as error:
+        if error.status not in (400, 404):
+            raise
+        raise RolloutError(f"{error} For a server that gives no checksums, set verify='logprobs'.") from None
+    return {
+        f"{name} of rank {at}": digest for at, rank in enumerate(ranks) for name, digest in rank["checksums"].items()
+    }
+
+
+def scramble(server: Server) -> None:
+    """Fill the weights with noise, which is new each time. A speculative draft model is left alone."""
+    server.call("/weights_checker", {"action": "reset_tensors", "selector": "target"})
+
+
+def check_same(server: Server, first: Checksums, second: Checksums) -> None:
+    if missed := [name for name in first if first[name] != second[name]]:
+        raise RolloutError(
+            f"{server.url} accepted the update, but {len(missed)} of its tensors were not wholly written: "
+            f"{missed[:4]}. They now hold noise. Its model takes other names than the checkpoint's."
+        )
+
+
+def probe_tokens(vocab_size: int, most: int) -> list[int]:
+    return random.Random(0).choices(range(vocab_size), k=min(_PROBE_TOKENS, most))
+
+
+def check_logprobs(server: Server, tokens: list[int], ours: Tensor, dtype: str, adapter: str | None) -> None:
+    body = {"input_ids": tokens, "sampling_params": {"max_new_tokens": 0}, "lora_path": adapter}
+    reply = server.call("/generate", {**body, "return_logprob": True, "logprob_start_len": 0}, admin=False)
+    entries = reply["meta_info"]["input_token_logprobs"][1:]
+    theirs = torch.tensor([torch.nan if logprob is None else logprob for logprob, *_ in entries])
+    share = _FP32_GAP if dtype == server.facts["dtype"] == "float32" else _BF16_GAP
+    gap, limit = float((theirs - ours).abs().mean()), share * float(ours.std(correction=0)) + 1e-4
+    if not gap <= limit:
+        raise RolloutError(
+            f"{server.url} accepted the update, but its log-probs differ from the trainer's by {gap:.3g} on average, "
+            f"where {limit:.3g} would be rounding. Check that it serves the same model with the same config.json."
+        )

@@ -1,0 +1,163 @@
+"""One SGLang server's HTTP routes. Every call has a deadline, and an error quotes the reply and never a key."""
+
+import functools
+import ssl
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from typing import Any, Self, TypeVar
+
+import httpx
+
+from megatron_rl.errors import RolloutError
+
+T = TypeVar("T")
+_BRIEF_SECONDS = 10.0
+_FLUSH_PAUSES = (0.25, 0.5, 1, 2, 4, 8, 16)
+_FACTS = ["tp_size", "pp_size", "dp_size", "device", "dtype", "base_gpu_id", "quantization", "tokenizer_path"]
+_FACTS += ["max_req_input_len", "max_req_len", "enable_lora", "enable_return_routed_experts"]
+
+
+class Refused(RolloutError):
+    """The server answered, with an error."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+@functools.cache
+def _tls() -> ssl.SSLContext:
+    """Building one takes far longer than a request."""
+    return httpx.create_ssl_context()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Server:
+    """Attributes:
+    facts: The flags that it was started with, as far as they matter here.
+    beside: The rank that is on its first GPU, if it was launched beside the trainer.
+    """
+
+    url: str
+    timeout: float
+    api_key: str | None = field(default=None, repr=False)
+    admin_api_key: str | None = field(default=None, repr=False)
+    facts: dict[str, Any] = field(default_factory=dict)
+    beside: int | None = None
+
+    @property
+    def ranks(self) -> int:
+        return self.facts["tp_size"] * self.facts["pp_size"]
+
+    def briefly(self) -> Self:
+        """For calls that a working server answers at once."""
+        return replace(self, timeout=min(self.timeout, _BRIEF_SECONDS))
+
+    def described(self) -> Self:
+        info = self.call("/server_info", admin=False)
+        return replace(self, facts={name: info.get(name) for name in _FACTS})
+
+    def call(self, route: str, body: Any = None, *, admin: bool = True) -> Any:
+        """Post `body`, or with none get the route."""
+        try:
+            with httpx.Client(**self._client_options(admin)) as client:
+                return self._read(client.request("GET" if body is None else "POST", route, json=body), admin)
+        except httpx.TransportError as error:
+            raise self._unanswered(route, error) from None
+
+    async def generate(self, body: dict[str, Any]) -> Any:
+        # A client for each request: httpx's pool takes quadratic time in the number of requests in flight.
+        try:
+            async with httpx.AsyncClient(**self._client_options(admin=False)) as client:
+                return self._read(await client.post("/generate", json=body), admin=False)
+        except httpx.TransportError as error:
+            raise self._unanswered("/generate", error) from None
+
+    def _client_options(self, admin: bool) -> dict[str, Any]:
+        key = (admin and self.admin_api_key) or self.api_key
+        return {
+            "base_url": self.url,
+            "headers": {"Authorization": f"Bearer {key}"} if key else {},
+            "timeout": httpx.Timeout(self.timeout, connect=min(self.timeout, _BRIEF_SECONDS)),
+            "verify": _tls(),
+            "trust_env": False,  # a cluster's proxy for the internet cannot reach its own nodes
+        }
+
+    def _read(self, reply: httpx.Response, admin: bool) -> Any:
+        try:
+            content = reply.json()
+        except ValueError:
+            content = reply.text
+        if reply.is_success and not (isinstance(content, dict) and content.get("success") is False):
+            return content
+        text = reply.text
+        for key in filter(None, (self.api_key, self.admin_api_key)):
+            text = text.replace(key, "<key>")
+        remedy = {
+            401: f" Check the engine's {'admin_api_key' if admin else 'api_key'}.",
+            403: " Start the server with an admin key, and give the engine the same admin_api_key.",
+        }.get(reply.status_code, "")
+        message = f"{self.url} answered {reply.url.path} with {reply.status_code}: {text.strip()[:1000]}{remedy}"
+        raise Refused(message, reply.status_code)
+
+    def _unanswered(self, route: str, error: httpx.TransportError) -> RolloutError:
+        late = isinstance(error, httpx.ReadTimeout | httpx.WriteTimeout)
+        why = f" within {self.timeout:g} s" if late else f" ({type(error).__name__}: {error})"
+        return RolloutError(f"{self.url} did not answer {route}{why}.")
+
+    def weight_version(self) -> str:
+        return str(self.briefly().call("/model_info", admin=False).get("weight_version"))
+
+    def set_weight_version(self, version: str) -> None:
+        self.call("/update_weight_version", {"new_version": version, "abort_all_requests": False})
+
+    def pause(self) -> None:
+        self.call("/pause_generation", {"mode": "abort"})  # in the other modes, old requests go on with new weights
+
+    def unpause(self) -> None:
+        self.call("/continue_generation", {})
+
+    def begin_update(self) -> None:
+        try:
+            self._call_if_known("/begin_weight_update")
+        except Refused as error:
+            if "already open" not in str(error):
+                raise
+            try:  # an update that failed has left it open
+                self.end_update()
+            except Refused as complaint:  # about that update, which this one replaces
+                if complaint.status != 400:
+                    raise
+            self.call("/begin_weight_update", {})
+
+    def end_update(self) -> None:
+        self._call_if_known("/end_weight_update")
+
+    def _call_if_known(self, route: str) -> None:
+        """SGLang 0.5.20 and earlier have no sessions, and need none."""
+        try:
+            self.call(route, {})
+        except Refused as error:
+            if error.status != 404:
+                raise
+
+    def flush_cache(self) -> None:
+        """The server refuses while aborted requests are still leaving its queue."""
+        deadline = time.monotonic() + self.timeout
+        for pause in (*_FLUSH_PAUSES, None):
+            try:
+                self.call("/flush_cache", {})
+                return
+            except Refused as error:
+                if error.status != 400 or pause is None or time.monotonic() + pause > deadline:
+                    raise
+                time.sleep(pause)
+
+
+def each(servers: Sequence[Server], action: Callable[[Server], T]) -> list[T]:
+    """Run `action` on all at once. An error is raised only when all have finished."""
+    with ThreadPoolExecutor(max(len(servers), 1)) as pool:
+        futures = [pool.submit(action, server) for server in servers]
+    return [future.result() for future in futures]

@@ -1,0 +1,227 @@
+"""One checked update of SGLang servers, as the ranks run it: pause, send, flush, verify, set the version, continue.
+
+Rank 0 gives the orders, and every rank ends with the same report or the same error. After an error the servers are
+paused and keep their version, and the next update starts afresh.
+"""
+
+import logging
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch.distributed as dist
+from torch import Tensor
+
+from megatron_rl.errors import InputError, RolloutError, WorkerError
+from megatron_rl.ranks import ParallelInfo, gather, on_first_rank, together
+from megatron_rl.weights import checks
+from megatron_rl.weights.adapter import check_adapter, load_adapter, unload_adapter
+from megatron_rl.weights.exchange import Exchange
+from megatron_rl.weights.export import Exporter
+from megatron_rl.weights.server import Refused, Server, each
+from megatron_rl.weights.transports import TRANSPORTS, choose_transport
+from megatron_rl.weights.transports.base import Transport, Wait
+from megatron_rl.weights.update import Report, Request
+
+if TYPE_CHECKING:
+    from megatron_rl.bridges.convert import Converter
+
+T = TypeVar("T")
+_LOG = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    """The trainer's side. The two functions are collectives.
+
+    Attributes:
+        lora: The adapter's `LoraConfig`, if there is one. `factors` streams its tensors.
+        score: From token ids to the log-probs of all but the first, at temperature 1.
+    """
+
+    exporter: Exporter
+    converter: "Converter"
+    ranks: Sequence[ParallelInfo]
+    lora: Any
+    factors: Callable[[], Iterator[dict[str, Tensor]]]
+    score: Callable[[list[int]], Tensor]
+    max_tokens: int
+    dtype: str
+
+
+def _order(servers: Sequence[Server], action: Callable[[Server], T]) -> list[T]:
+    return on_first_rank(lambda: each(servers, action))
+
+
+class ServerSync:
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._transports: dict[str, Transport] = {}
+        self._exchanges: dict[tuple[Any, ...], Exchange] = {}
+        # By URL: the version that the last update left there, the adapter, and whether the base was overwritten.
+        self._versions: dict[str, str] = {}
+        self._adapters: dict[str, str] = {}
+        self._merged: set[str] = set()
+
+    def run(self, request: Request, version: int) -> Report:
+        request = gather(request if dist.get_rank() == 0 else None)[0] or request
+        transport = self._check(request)
+        before = on_first_rank(lambda: _versions_of_those_that_answer(request.servers))
+        servers = [server for server in request.servers if server.url in before]
+        # One that has another version than we left is new to us, or has restarted.
+        fresh = [server for server in servers if self._versions.pop(server.url, None) != before[server.url]]
+        self._forget(fresh)
+        adapter = f"megatron_rl-{version}-{gather(uuid.uuid4().hex[:8])[0]}" if request.adapter_only else None
+        try:
+            _order(servers, Server.pause)
+            if adapter is None:
+                sent = self._send_weights(request, transport, servers, fresh if request.options.verify == "all" else [])
+            else:
+                sent = self._send_adapter(servers, adapter)
+            _order(servers, Server.flush_cache)
+            # A new adapter changes nothing, so its first check would prove little.
+            if request.options.verify != "none" and (unproven := servers if adapter else fresh):
+                self._compare_logprobs(unproven, adapter)
+            _order(servers, lambda server: server.set_weight_version(str(version)))
+            _order(servers, Server.unpause)
+        except (RolloutError, WorkerError):  # both come from `together`, and so reach every rank
+            self._forget(servers)
+            _order(servers, lambda server: _hold(server, before[server.url]))
+            raise
+        self._versions |= dict.fromkeys(before, str(version))
+        return Report(version=version, urls=list(before), adapter=adapter, sent_bytes=sent)
+
+    @cached_property
+    def _shapes(self) -> dict[str, list[int]]:
+        pieces = (piece for unit in self._source.exporter.holders.values() for piece in unit)
+        return {name: shape for piece in pieces for name, shape in self._source.converter.hf_shapes(piece).items()}
+
+    def _check(self, request: Request) -> Transport:
+        checks.check_shapes(self._shapes, request.shapes, whole=True)
+        for server in request.servers:
+            checks.check_server(server)
+            if request.adapter_only:
+                check_adapter(self._source.lora, server)
+                if server.url in self._merged:
+                    raise InputError(f"{server.url} was sent merged weights, so an adapter would count twice there.")
+        wanted, device = request.options.transport, self._source.exporter.device
+        name = choose_transport(request.servers, device) if wanted == "auto" else wanted
+        if name not in self._transports:
+            self._transports[name] = TRANSPORTS[name](device)
+        self._transports[name].check(request)
+        return self._transports[name]
+
+    def _send_weights(self, request: Request, transport: Transport, servers: list[Server], fresh: list[Server]) -> int:
+        """If pushing onto noise gives the checksums that a server had before, the push has written every element.
+
+        At the start of a run, those are the checksums of its own load. Otherwise a second push must repeat the first's.
+        """
+        self._merged.update(server.url for server in servers)
+        self._unload_adapters(servers)
+        earlier = _order(fresh, checks.checksums)
+        _order(fresh, checks.scramble)
+        self._push(request, transport, servers)
+        if (first := _order(fresh, checks.checksums)) != earlier:
+            _order(fresh, checks.scramble)
+            self._push(request, transport, servers)
+            for server, *both in zip(fresh, first, _order(fresh, checks.checksums), strict=True):
+                checks.check_same(server, *both)
+        return sum(map(self._source.exporter.unit_bytes, self._source.exporter.holders))
+
+    def _push(self, request: Request, transport: Transport, servers: list[Server]) -> None:
+        source, me = self._source, self._source.ranks[dist.get_rank()]
+        lane = [info.rank for info in source.ranks if info.pp_rank == me.pp_rank or not transport.by_stage]
+        senders = transport.senders(servers, lane)
+        mine = [server for server, sender in zip(servers, senders, strict=True) if sender == me.rank]
+        plan = (tuple(lane), tuple(sorted(set(senders))), request.options.bucket_bytes)
+        if plan not in self._exchanges:
+            self._exchanges = {plan: Exchange(source.exporter, source.converter, *plan)}
+        with together():
+            if me.rank == 0:
+                _as_rollout_error(lambda: transport.begin(servers, request))
+
+        failure: RolloutError | None = None
+        wait: Wait = lambda: None  # noqa: E731
+        # A rank whose server has failed goes on through the buckets, since the other ranks need its pieces.
+        for bucket in self._exchanges[plan].buckets(transport.allocate):
+            if failure is None:
+                try:
+                    _as_rollout_error(wait)
+                    wait = _as_rollout_error(transport.send, mine, bucket)
+                except RolloutError as error:
+                    failure = error
+        with together():
+            if failure is not None:
+                raise failure
+            _as_rollout_error(wait)
+        on_first_rank(lambda: transport.end(servers))
+
+    def _send_adapter(self, servers: list[Server], name: str) -> int:
+        factors = {key: tensor.cpu() for bucket in self._source.factors() for key, tensor in bucket.items()}
+        self._unload_adapters(servers)
+        self._adapters |= {server.url: name for server in servers}
+        _order(servers, lambda server: load_adapter(server, name, self._source.lora, factors))
+        return sum(tensor.nbytes for tensor in factors.values())
+
+    def _unload_adapters(self, servers: list[Server]) -> None:
+        def unload(server: Server) -> None:
+            with suppress(Refused):  # its load failed, or the server has restarted since
+                unload_adapter(server, self._adapters[server.url])
+
+        _order([server for server in servers if server.url in self._adapters], unload)
+        for server in servers:
+            self._adapters.pop(server.url, None)
+
+    def _compare_logprobs(self, servers: list[Server], adapter: str | None) -> None:
+        source = self._source
+        most = min(source.max_tokens, *(server.facts["max_req_input_len"] for server in servers))
+        tokens = checks.probe_tokens(source.converter.family.hf.vocab_size, most)
+        ours = source.score(tokens)
+        _order(servers, Server.unpause)  # a paused server scores nothing
+        _order(servers, lambda server: checks.check_logprobs(server, tokens, ours, source.dtype, adapter))
+
+    def _forget(self, servers: Sequence[Server]) -> None:
+        for transport in self._transports.values():
+            each(servers, transport.forget)
+
+    def close(self) -> None:
+        while self._transports:
+            self._transports.popitem()[1].close()
+
+
+def _as_rollout_error(function: Callable[..., T], *arguments: Any) -> T:
+    """A transport can also fail in torch, in safetensors or on the disk, and the workers are none the worse for it."""
+    try:
+        return function(*arguments)
+    except RolloutError:
+        raise
+    except Exception as error:
+        raise RolloutError(f"The weights could not be sent: {error!r}") from error
+
+
+def _versions_of_those_that_answer(servers: Sequence[Server]) -> dict[str, str]:
+    def ask(server: Server) -> str | RolloutError:
+        try:
+            return server.weight_version()
+        except Refused:
+            raise
+        except RolloutError as error:
+            return error
+
+    answers = dict(zip((server.url for server in servers), each(servers, ask), strict=True))
+    silent = " ".join(str(answer) for answer in answers.values() if not isinstance(answer, str))
+    if not (versions := {url: answer for url, answer in answers.items() if isinstance(answer, str)}):
+        raise RolloutError(silent)
+    if silent:
+        _LOG.warning("%s It is left out until it answers a later update.", silent)
+    return versions
+
+
+def _hold(server: Server, version: str) -> None:
+    """Pause a server under its earlier version, if it still answers."""
+    with suppress(RolloutError):
+        server.briefly().pause()
+        server.briefly().set_weight_version(version)

@@ -1,0 +1,78 @@
+"""What a sync needs of a transport. Each rank has its own, which it keeps from one sync to the next."""
+
+import socket
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import ClassVar
+from urllib.parse import urlsplit
+
+import torch
+from torch import Tensor
+
+from megatron_rl.errors import InputError
+from megatron_rl.weights.bucket import Bucket
+from megatron_rl.weights.server import Server, each
+from megatron_rl.weights.update import Request
+
+Wait = Callable[[], object]
+
+
+class Transport(ABC):
+    """Attributes:
+    by_stage: Whether each pipeline stage sends its own weights. Otherwise all ranks work as one lane.
+    """
+
+    by_stage: ClassVar[bool] = True
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._thread = ThreadPoolExecutor(1)
+
+    def check(self, request: Request) -> None:  # noqa: B027
+        """Refuse what this transport cannot do, before any server is touched. All ranks call it."""
+
+    def senders(self, servers: Sequence[Server], lane: Sequence[int]) -> list[int]:
+        """Return the rank that serves each server. All ranks call it. Spreading them uses every rank's link."""
+        return [lane[at * len(lane) // len(servers)] for at in range(len(servers))]
+
+    def allocate(self, size: int) -> Tensor:
+        return torch.empty(size, dtype=torch.uint8)
+
+    def begin(self, servers: Sequence[Server], request: Request) -> None:
+        """Runs on rank 0, before the first bucket."""
+        each(servers, Server.begin_update)
+
+    @abstractmethod
+    def send(self, servers: Sequence[Server], bucket: Bucket) -> Wait:
+        """Start sending. The bucket stays as it is until the returned function has been called and has returned."""
+
+    def end(self, servers: Sequence[Server]) -> None:
+        """Runs on rank 0, after the last bucket."""
+        each(servers, Server.end_update)
+
+    def forget(self, server: Server) -> None:  # noqa: B027
+        """Drop what is kept for a server that has failed or restarted."""
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+    def _in_background(self, servers: Sequence[Server], action: Callable[[Server], object]) -> Wait:
+        return self._thread.submit(each, servers, action).result
+
+    def _check_same_device(self, request: Request) -> None:
+        for server in request.servers:
+            if server.facts["device"] != self.device.type:
+                raise InputError(
+                    f"transport={request.options.transport!r} needs one kind of device, but the trainer is on "
+                    f"{self.device.type} and {server.url} on {server.facts['device']}. Use 'http' or 'disk'."
+                )
+
+
+def own_address(server: Server) -> tuple[str, bool]:
+    """Return the address from which this machine reaches a server, and whether that is the server's own."""
+    url = urlsplit(server.url)
+    family, kind, _, _, address = socket.getaddrinfo(url.hostname, url.port or 80, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, kind) as probe:
+        probe.connect(address)  # this sends nothing
+        return probe.getsockname()[0], probe.getsockname()[0] == address[0]

@@ -1,0 +1,77 @@
+"""What `update_weights` does on the caller's side, and what it asks of the ranks when the engine is a served one."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, PositiveInt
+
+from megatron_rl.config import Section
+from megatron_rl.errors import InputError
+from megatron_rl.weights.export import BUCKET_BYTES
+from megatron_rl.weights.server import Server
+
+
+class SyncOptions(Section):
+    transport: Literal["auto", "process_group", "shared_memory", "http", "disk"] = "auto"
+    """How the weights travel."""
+    bucket_bytes: PositiveInt = BUCKET_BYTES
+    """The most that travels at a time. A tensor that is larger goes alone."""
+    folder: Path | None = None
+    """For `disk`: a folder that the ranks and the servers see under the same path."""
+    verify: Literal["all", "logprobs", "none"] = "all"
+    """What a server must prove at its first update: that every tensor was written, and that it scores as we do."""
+    timeout: float = Field(default=1200.0, gt=0)
+    """Seconds to wait for one reply."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """Attributes:
+    shapes: The tensors that the servers' model takes.
+    model_folder: Holds that model's config.json.
+    """
+
+    servers: list[Server]
+    options: SyncOptions
+    shapes: Mapping[str, tuple[int, ...]]
+    model_folder: Path
+    adapter_only: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """Attributes:
+    urls: The servers that now hold `version`. The others did not answer.
+    adapter: The name to ask them for, if they hold the adapter apart from the base.
+    """
+
+    version: int
+    urls: list[str]
+    adapter: str | None
+    sent_bytes: int
+
+
+class ServedEngine(ABC):
+    """An engine whose weights go from the ranks straight to its servers."""
+
+    @abstractmethod
+    def _update(self, sync: Callable[[Request], Report], adapter_only: bool) -> Report:
+        """Hold back generation, and call `sync`."""
+
+
+def update_engine(workers: Any, engine: Any, adapter_only: bool) -> dict[str, float]:
+    started, metrics = time.perf_counter(), {}
+    if isinstance(engine, ServedEngine):
+        report = engine._update(workers._sync_servers, adapter_only)
+        metrics = {"sync/bytes": float(report.sent_bytes), "sync/replicas": float(len(report.urls))}
+    elif adapter_only:
+        raise InputError(f"{type(engine).__name__} takes only merged weights. Leave out adapter_only.")
+    else:
+        with closing(workers.export_weights()) as buckets:
+            engine.load_weights(buckets, version=workers.weight_version)
+    return {"sync/seconds": time.perf_counter() - started, **metrics}

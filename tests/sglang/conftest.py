@@ -1,0 +1,44 @@
+import contextlib
+from types import SimpleNamespace
+
+import pytest
+
+from tests.support import servers
+from tests.support.runs import save_tokenizer
+
+SERVERS = {
+    "qwen3": {"tp_size": 2},
+    "llama3-tied": {"enable_lora": True, "max_lora_rank": 8, "lora_target_modules": "all"},
+    "moe": {"tp_size": 2, "enable_return_routed_experts": True},
+}
+
+
+@pytest.fixture(scope="session")
+def served(tiny):
+    """`served("moe")` has the `url`, `model` and `process` of a server that the tests share, with any weights."""
+    running = {}
+
+    def get(name):
+        if name not in running:
+            save_tokenizer(tiny(name))
+            process = servers.start(tiny(name), **SERVERS[name])
+            cleanup.callback(process.close)
+            running[name] = SimpleNamespace(url=process.wait(240), model=tiny(name), process=process)
+        return running[name]
+
+    with contextlib.ExitStack() as cleanup:
+        yield get
+
+
+@pytest.fixture
+def restored(served):
+    """Like `served`, with the weights that it started from."""
+
+    def get(name):
+        server = served(name)
+        client = servers.client(server.url)
+        client.call("/update_weights_from_disk", {"model_path": server.model, "weight_version": "default"})
+        client.unpause()
+        return server
+
+    return get

@@ -1,0 +1,88 @@
+"""The trainer on SGLang, by its config alone."""
+
+from pathlib import Path
+from statistics import fmean
+
+import psutil
+import pytest
+
+from megatron_rl import RolloutError
+from megatron_rl.compat.ray import loopback_ray
+from megatron_rl.rollout import SGLangEngine
+from megatron_rl.trainer.config_file import read_config
+from megatron_rl.trainer.loop import train
+from tests.support.runs import in_this_process, make_run_folder, read_metrics
+from tests.support.servers import KEYS, sglang_python
+
+pytestmark = pytest.mark.sglang
+ROOT = Path(__file__).parents[2]
+TINY = ["device=cpu", "data.path=prompts.jsonl", "output_dir=out", "rollout.max_new_tokens=4", "optimizer.lr=1e-2"]
+REWARD = "reward.name=tests.support.runs:small_numbers"
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    monkeypatch.chdir(make_run_folder(tmp_path))
+    for name, key in KEYS.items():
+        monkeypatch.setenv(f"SGLANG_{name.upper()}", key)
+
+    def start(example, model, *overrides):
+        train(read_config(ROOT / "examples" / example, [*TINY, f"model.path={model}", *overrides]))
+        assert "secret" not in Path("out/run.yaml").read_text()
+        return {name: [line.get(name) for line in lines] for lines in [read_metrics(Path("out"))] for name in lines[-1]}
+
+    return start
+
+
+def descendants():
+    return {one.pid for one in psutil.Process().children(True) if one.name().startswith("sglang")}
+
+
+def test_the_demo_learns_on_a_server_that_it_launches_beside_itself_and_stops(run, tmp_path):
+    others = descendants()
+    with loopback_ray():
+        launch = [f"rollout.sglang.python={sglang_python()}", "rollout.sglang.flags={skip-tokenizer-init: true}"]
+        metrics = run("demo_sglang.yaml", "model", REWARD, *launch, "steps=10")
+        assert descendants() == others
+        with pytest.raises(RolloutError, match=r"(?s)ended while it started.*has no SGLang"):
+            SGLangEngine.launch(tmp_path / "model")
+    assert fmean(metrics["reward/mean"][-3:]) > metrics["reward/mean"][0] + 0.3
+    assert max(metrics["logprob_gap/max"]) < 1e-4
+    assert metrics["rollout/staleness"] == [0] * 10
+
+
+def test_the_next_rollout_is_drawn_during_training_and_is_one_step_old(run, served):
+    server = served("llama3-tied")
+    options = [f"rollout.sglang={{urls: ['{server.url}']}}", "rollout.max_staleness=1", "steps=12"]
+    with in_this_process():
+        metrics = run("demo.yaml", server.model, REWARD, *options, "optimizer.lr=5e-3")
+    assert metrics["rollout/weight_version"] == [0, *range(11)]
+    assert metrics["rollout/staleness"] == [0] + [1] * 11
+    assert metrics["logprob_gap/max"][0] < 1e-4 < metrics["logprob_gap/max"][1]
+    assert metrics["ratio"][1] != 1
+    assert fmean(metrics["reward/mean"][-3:]) > metrics["reward/mean"][0] + 0.3
+
+
+def test_a_tools_output_is_read_and_routed_but_not_trained_on(run, served, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    server = served("moe")
+    options = [f"rollout.sglang={{urls: ['{server.url}']}}", "rollout.function=examples.calculator:rollout"]
+    options += ["rollout.replay_routes=true", "rollout.max_new_tokens=18", "rollout.prompts_per_step=1", "steps=2"]
+    with in_this_process():
+        metrics = run("demo.yaml", server.model, REWARD, *options)
+    assert max(metrics["logprob_gap/max"]) < 1e-4
+    assert metrics["routing/mismatch"] == [0, 0]
+    assert metrics["tokens/trained"][0] == 8 * (metrics["response/mean_tokens"][0] - 3)
+
+
+@pytest.mark.parametrize(
+    ("example", "options", "name"),
+    [("distill.yaml", ["loss.top_k=8"], "divergence"), ("demo.yaml", ["teacher.advantage_coef=1"], "loss")],
+)
+def test_a_served_teacher_teaches_as_one_on_the_workers_does(run, restored, example, options, name):
+    server, options = restored("qwen3"), [*options, "reward.name=none", "rollout.prompts_per_step=2", "steps=2"]
+    with in_this_process():
+        served = run(example, "model", f"teacher={{sglang: {{urls: ['{server.url}']}}}}", *options)
+        local = run(example, "model", f"teacher={{path: '{server.model}'}}", *options)
+    assert served[name] == pytest.approx(local[name], rel=1e-3)
+    assert served[name][0] > 0.01

@@ -1,0 +1,176 @@
+"""After an update the real server computes what the trainer does."""
+
+import pytest
+import torch
+from peft import LoraConfig
+
+from megatron_rl import InputError, MegatronWorker, Sample
+from megatron_rl.losses import GRPOLoss
+from tests.support import reference
+from tests.support.models import make_samples
+from tests.support.ranks import on_ranks
+from tests.support.servers import client, engine, proxy, served_logprobs
+from tests.support.workers import config
+
+pytestmark = pytest.mark.sglang
+TRANSPORTS = ["process_group", "shared_memory", "http", "disk"]
+PROMPTS = [[3, 4, 5], [7]]
+
+
+def sampled(server, **options):
+    groups = server.generate(PROMPTS, samples_per_prompt=2, max_new_tokens=5, **options)
+    return [
+        Sample(
+            prompt=prompt,
+            response=one.tokens,
+            rollout_logprobs=one.logprobs,
+            routed_experts=one.routed_experts,
+            weight_version=one.weight_version,
+            advantages=1.0,
+        )
+        for prompt, group in zip(PROMPTS, groups, strict=True)
+        for one in group
+    ]
+
+
+def gap(worker, samples):
+    return float(
+        (torch.cat(worker.compute_logps(samples)) - torch.cat([s.rollout_logprobs for s in samples])).abs().max()
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "parallel"),
+    [
+        ("qwen3", {"tp": 2, "pp": 2}),
+        ("llama3-tied", {"tp": 2, "pp": 2}),
+        ("moe", {"tp": 2, "pp": 2, "ep": 2}),
+    ],
+)
+def test_the_servers_logprobs_equal_the_trainers_after_a_step_by_each_transport(served, tmp_path, name, parallel):
+    url, options = served(name).url, config(served(name).model, parallel=parallel, optimizer={"lr": 0.01})
+
+    def run():
+        found, samples = {}, make_samples()
+        with MegatronWorker(options) as worker:
+            for transport in TRANSPORTS:
+                worker.train_step(samples, GRPOLoss())
+                ours = torch.cat(worker.compute_logps(samples))
+                with engine(url, transport=transport, folder=tmp_path) as server:
+                    before = served_logprobs(url, samples) if worker.parallel_info.rank == 0 else None
+                    worker.update_weights(server)
+                if worker.parallel_info.rank == 0:
+                    found[transport] = ours, before, served_logprobs(url, samples), client(url).weight_version()
+        return found
+
+    found = on_ranks(4, run, deadline=250)[0]
+    assert list(found) == TRANSPORTS
+    for version, (ours, before, after, served_version) in enumerate(found.values(), 1):
+        assert (before - ours).abs().max() > 0.05
+        torch.testing.assert_close(after, ours, rtol=0, atol=1e-4)
+        assert served_version == str(version)
+
+
+def test_weights_trained_in_bf16_and_served_in_fp32_match_transformers_on_the_export(served, tmp_path):
+    server, samples = served("moe"), [sample.replace(loss_mask=None) for sample in make_samples()]
+    options = config(server.model, model={"dtype": "bfloat16"}, optimizer={"lr": 0.01})
+    with MegatronWorker(options) as worker, engine(server.url) as rollout:
+        worker.train_step(samples, GRPOLoss())
+        worker.update_weights(rollout)
+        worker.save_hf(tmp_path)
+    model = reference.load(tmp_path)
+    wanted = torch.cat([reference.logprobs(model, sample) for sample in samples])
+    torch.testing.assert_close(served_logprobs(server.url, samples), wanted.detach(), rtol=0, atol=1e-4)
+
+
+def test_the_servers_own_routes_are_replayed(served):
+    server = served("moe")
+    with MegatronWorker(config(server.model, temperature=0.7)) as worker, engine(server.url) as rollout:
+        worker.update_weights(rollout)
+        samples = sampled(rollout, return_routes=True, temperature=0.7)
+        _, own = worker.compute_logps([s.replace(routed_experts=None) for s in samples], return_routes=True)
+        for sample, routes in zip(samples, own, strict=True):
+            assert torch.equal(sample.routed_experts.sort().values, routes.sort().values)
+        shifted = [sample.replace(routed_experts=(sample.routed_experts + 1) % 4) for sample in samples]
+        assert gap(worker, shifted) > 0.01
+        metrics = worker.train_step(samples, GRPOLoss())
+    assert metrics["routing/mismatch"] == 0
+    assert metrics["logprob_gap/max"] < 1e-4
+
+
+def test_lora_goes_as_the_adapter_alone_or_merged(restored):
+    server, lora = restored("llama3-tied"), LoraConfig(r=4, lora_alpha=12, target_modules="all-linear")
+    with (
+        MegatronWorker(config(server.model, lora=lora, optimizer={"lr": 0.02})) as worker,
+        engine(server.url) as rollout,
+    ):
+        base, sizes = served_logprobs(server.url, make_samples()), []
+        for adapter_only in (True, True, False):
+            worker.train_step(make_samples(), GRPOLoss())
+            sizes.append(worker.update_weights(rollout, adapter_only=adapter_only)["sync/bytes"])
+            assert gap(worker, sampled(rollout)) < 1e-4
+            assert torch.allclose(served_logprobs(server.url, make_samples()), base, atol=1e-4) == adapter_only
+        assert sizes[0] == sizes[1] < sizes[2] / 3
+        with pytest.raises(InputError, match="adapter would count twice"):
+            worker.update_weights(rollout, adapter_only=True)
+        assert sampled(rollout)[0].weight_version == 3
+
+
+def test_several_replicas_are_served_by_different_ranks_and_stages(served):
+    server = served("moe")
+    options = config(server.model, parallel={"pp": 2, "dp": 2, "ep": 2}, optimizer={"lr": 0.01})
+    seen = {"a": [], "b": []}
+
+    def watch(name):
+        def meddle(route, body):
+            if route == "/update_weights_from_distributed":
+                seen[name].append((body["group_name"], body["names"]))
+            if name == "b" and route.endswith("_weight_update"):  # the two share one server, and so one session
+                return 404, "{}"
+            return None
+
+        return meddle
+
+    with proxy(server.url, watch("a")) as (first, _), proxy(server.url, watch("b")) as (second, _):
+
+        def run():
+            with MegatronWorker(options) as worker, engine([first, second], verify="logprobs") as rollout:
+                worker.train_step(make_samples(), GRPOLoss())
+                return worker.update_weights(rollout)["sync/replicas"], torch.cat(worker.compute_logps(make_samples()))
+
+        replicas, ours = on_ranks(4, run)[0]
+    assert replicas == 2
+    torch.testing.assert_close(served_logprobs(server.url, make_samples()), ours, rtol=0, atol=1e-4)
+    for calls in seen.values():
+        names = [name for _, bucket in calls for name in bucket]
+        assert sorted(names) == sorted(reference.as_checkpoint(reference.load(server.model)))
+        assert len({group for group, _ in calls}) == 2
+
+
+def test_releasing_and_resuming_take_turns_with_an_offloaded_worker(served):
+    server = served("qwen3")
+    with MegatronWorker(config(server.model, optimizer={"lr": 0.01})) as worker, engine(server.url) as rollout:
+        rollout.release_memory()
+        rollout.release_memory()
+        worker.train_step(make_samples(), GRPOLoss())
+        worker.offload_to_cpu(keep_weights=True)
+        with pytest.raises(InputError, match="resume_memory"):
+            worker.update_weights(rollout)
+        rollout.resume_memory()
+        rollout.resume_memory()
+        with pytest.raises(InputError, match=r"dropped their weights.*update_weights"):
+            sampled(rollout)
+        worker.update_weights(rollout)
+        worker.offload_to_cpu()
+        samples = sampled(rollout)
+        worker.reload_to_gpu()
+        assert gap(worker, samples) < 1e-4
+
+
+def test_any_stream_of_buckets_can_be_loaded(served, tiny):
+    server = served("qwen3")
+    with MegatronWorker(config(tiny("qwen3", seed=1))) as worker, engine(server.url) as rollout:
+        rollout.load_weights(worker.export_weights(bucket_bytes=50_000), version=7)
+        samples = sampled(rollout)
+        assert gap(worker, samples) < 1e-4
+        assert samples[0].weight_version == 7

@@ -1,0 +1,49 @@
+import pytest
+import torch
+
+from megatron_rl import InputError, MegatronWorker, RolloutError
+from megatron_rl.losses import GKDLoss
+from megatron_rl.rollout import SGLangTeacher
+from tests.support.models import make_samples
+from tests.support.servers import KEYS, proxy
+from tests.support.workers import config, step_gradient
+
+pytestmark = pytest.mark.sglang
+
+
+def test_a_served_teacher_gives_the_gradient_of_one_on_the_workers(restored, tiny):
+    server, loss = restored("qwen3"), GKDLoss(top_k=5)
+    samples = [
+        sample.replace(teacher_prompt=[9] * (at + 1) if at % 2 else None) for at, sample in enumerate(make_samples())
+    ]
+    with SGLangTeacher(server.url, api_key=KEYS["api_key"]) as teacher:
+        tops, logps = teacher.compute_teacher_topk(samples, 5), teacher.compute_teacher_logps(samples, temperature=1.0)
+    with MegatronWorker(config(tiny("llama"))) as worker:
+        taught = [sample.replace(teacher_topk=top) for sample, top in zip(samples, tops, strict=True)]
+        _, gradient = step_gradient(worker, lambda: worker.train_step(taught, loss))
+    with MegatronWorker(config(tiny("llama"))) as worker:
+        worker.init_teacher_model(server.model)
+        torch.testing.assert_close(logps, worker.compute_teacher_logps(samples), rtol=0, atol=1e-4)
+        _, wanted = step_gradient(worker, lambda: worker.train_step(samples, loss))
+    torch.testing.assert_close(gradient, wanted, rtol=1e-4, atol=1e-6)
+
+
+def test_a_temperature_that_the_server_would_ignore_is_refused(restored):
+    with SGLangTeacher(restored("qwen3").url, api_key=KEYS["api_key"]) as teacher:
+        with pytest.raises(InputError, match=r"temperature=0\.5 cannot be honoured"):
+            teacher.compute_teacher_logps(make_samples(), temperature=0.5)
+        with pytest.raises(InputError, match=r"temperature=2 cannot be honoured"):
+            teacher.compute_teacher_topk(make_samples(), 4, temperature=2)
+
+
+def test_scores_of_other_tokens_are_an_error(restored):
+    def shift(route, body):
+        if route == "/generate":
+            body["input_ids"][-1] = (body["input_ids"][-1] + 1) % 37
+
+    with (
+        proxy(restored("qwen3").url, shift) as (url, _),
+        SGLangTeacher(url, api_key=KEYS["api_key"], retries=0) as teacher,
+    ):
+        with pytest.raises(RolloutError, match=r"did not score each token of samples\[0\]"):
+            teacher.compute_teacher_logps(make_samples()[:1], temperature=1.0)

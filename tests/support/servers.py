@@ -1,0 +1,83 @@
+"""Real SGLang servers, and a proxy that provokes the faults which a real one cannot be made to have."""
+
+import json
+import os
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import httpx
+import torch
+
+from megatron_rl.rollout import SGLangEngine, SGLangTeacher
+from megatron_rl.rollout.process import ServerProcess
+from megatron_rl.weights.server import Server
+
+KEYS = {"api_key": "generation-secret", "admin_api_key": "admin-secret"}
+
+
+def sglang_python():
+    assert "SGLANG_PYTHON" in os.environ, "Run these with `make test-sglang`."
+    return os.environ["SGLANG_PYTHON"]
+
+
+def start(model, **flags):
+    environment = {f"SGLANG_{name.upper()}": key for name, key in KEYS.items()}
+    flags = {"model_path": model, "device": "cpu", "skip_tokenizer_init": True, **flags}
+    return ServerProcess(sglang_python(), flags, environment)
+
+
+def engine(url, **options):
+    return SGLangEngine(url, **{**KEYS, "timeout": 60, "bucket_bytes": 20_000, **options})
+
+
+def client(url):
+    return Server(url=url, timeout=60, **KEYS)
+
+
+def served_logprobs(url, samples):
+    with SGLangTeacher(url, api_key=KEYS["api_key"], timeout=60) as teacher:
+        return torch.cat(teacher.compute_teacher_logps(samples, temperature=1.0))
+
+
+def is_paused(url):
+    body = {"input_ids": [3], "sampling_params": {"max_new_tokens": 1}}
+    try:
+        httpx.post(f"{url}/generate", json=body, headers={"Authorization": f"Bearer {KEYS['api_key']}"}, timeout=2)
+    except httpx.ReadTimeout:
+        return True
+    return False
+
+
+@contextmanager
+def proxy(url, meddle=lambda route, body: None):
+    """Yield a URL and the routes called on it. `meddle` may change the body, or return a status and a reply."""
+    routes = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            raw = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            body = json.loads(raw) if raw else None
+            routes.append(self.path)
+            if (answer := meddle(self.path, body)) is None:
+                headers = {"Authorization": self.headers["Authorization"]}
+                try:
+                    reply = httpx.request(self.command, url + self.path, json=body, headers=headers, timeout=60)
+                except httpx.TransportError:
+                    return  # and so hang up, as the server did
+                answer = reply.status_code, reply.text
+            self.send_response(answer[0])
+            self.end_headers()
+            self.wfile.write(answer[1].encode())
+
+        do_GET = do_POST
+
+        def log_message(self, *details):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}", routes
+        finally:
+            server.shutdown()
