@@ -1,49 +1,30 @@
-"""What a reward function is given, and the one that ships."""
+"""The `reward` section of a run's config, and the names that it knows."""
 
-import re
-from collections.abc import Mapping
-from dataclasses import dataclass
-from decimal import Decimal
-from typing import Any
+from typing import Self
+
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from megatron_rl.config import Section
+from megatron_rl.trainer.attempts import Attempt, label_number, last_number, math
 
-_NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?")
+__all__ = ["REWARDS", "Attempt", "RewardConfig", "label_number", "last_number", "math"]
+
+REWARDS = {"last_number": last_number, "math": math, "none": None}
 
 
 class RewardConfig(Section):
     name: str = "auto"
-    """`last_number`, `none`, or `module:function` from an `Attempt` to a number. `auto` is the first if the rows have
-    labels, and otherwise `none`."""
+    """`last_number`, `math`, `none`, or `module:function` from an `Attempt` to a number. `auto` is the first if the
+    rows have labels, and otherwise `none`."""
+    timeout: PositiveFloat | None = 30.0
+    """Seconds for one response, in a process of its own. None calls the function in the driver, with no deadline."""
+    workers: PositiveInt = 1
+    """How many processes grade at once."""
+    max_failed_fraction: float = Field(default=0.1, ge=0, lt=1)
+    """The run stops if the reward fails on more than this share of a batch."""
 
-
-@dataclass(frozen=True, kw_only=True)
-class Attempt:
-    """One response to be graded.
-
-    Attributes:
-        text: The decoded response, without special tokens.
-        stopped: Whether it ended on a stop token, and was not cut off.
-        label: The row's right answer as the file has it, or None if the file has no such column.
-        row: All the row's columns.
-    """
-
-    text: str
-    stopped: bool
-    label: Any
-    row: Mapping[str, Any]
-
-
-def label_number(label: Any) -> Decimal | None:
-    """Read a label that is one number, or a worked solution that ends in `#### number`."""
-    text = str(label).rpartition("####")[2].strip().removeprefix("$").removesuffix(".")
-    return Decimal(text.replace(",", "")) if _NUMBER.fullmatch(text) else None
-
-
-def last_number(attempt: Attempt) -> float:
-    """1 if the response stopped by itself and its last number is the label's, and otherwise 0."""
-    numbers = _NUMBER.findall(attempt.text)
-    return float(attempt.stopped and bool(numbers) and label_number(numbers[-1]) == label_number(attempt.label))
-
-
-REWARDS = {"last_number": last_number, "none": None}
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.timeout is None and self.workers > 1:
+            raise ValueError("timeout=null grades in the driver, so workers has no effect. Remove one of them.")
+        return self

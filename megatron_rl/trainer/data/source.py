@@ -1,0 +1,34 @@
+"""What every format is read as: numbered records, each of which knows its place in the file."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any
+
+Record = dict[str, Any]
+
+
+class BadRow(Exception):
+    """One row cannot be used. `reason` is the same for all rows with that fault, so that they can be counted."""
+
+    def __init__(self, reason: str, detail: str = "") -> None:
+        self.reason, self.detail = reason, detail
+
+
+class Source(ABC):
+    digest: str
+    """A hash of the contents."""
+    decimal_comma = False
+    """Whether the file is of a kind in which a comma may be the decimal mark."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def read(self, index: int) -> Record | BadRow: ...
+
+    @abstractmethod
+    def where(self, index: int) -> str: ...
+
+    def scan(self, columns: set[str]) -> Iterator[Record | BadRow]:
+        """Read every record in order. Columns other than these, given in lower case, may be left out."""
+        return map(self.read, range(len(self)))
