@@ -1,0 +1,166 @@
+"""The math reward, and what becomes of a reward that fails."""
+
+import os
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+
+from megatron_rl import InputError
+from megatron_rl.trainer import Attempt
+from megatron_rl.trainer.grader import Grader
+from megatron_rl.trainer.rewards import RewardConfig
+
+pytestmark = pytest.mark.timeout(90)
+USERS_REWARDS = """\
+import os, pathlib, subprocess, sys
+
+def run(attempt):
+    return eval(attempt.text)
+
+def hang():
+    child = subprocess.Popen(["sleep", "80"])
+    pathlib.Path("pids.new").write_text(f"{os.getppid()} {os.getpid()} {child.pid}")
+    os.rename("pids.new", "pids")
+    return sum(range(10**10))  # holds the interpreter's lock and takes no signal
+"""
+
+
+@pytest.fixture(autouse=True)
+def _users_folder(tmp_path, monkeypatch):
+    (tmp_path / "users_rewards.py").write_text(USERS_REWARDS)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+
+
+@pytest.fixture(scope="module")
+def math():
+    with Grader(RewardConfig(name="math"), has_labels=True) as grader:
+        yield grader
+
+
+def users_grader(name="users_rewards:run", **options):
+    return Grader(RewardConfig(name=name, **options), has_labels=False)
+
+
+def attempts(*texts, label=None, stopped=True):
+    return [Attempt(text=text, stopped=stopped, label=label, row={"weight": 3}) for text in texts]
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 20
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return condition()
+
+
+def hung_reward_is_gone():
+    def gone(pid):
+        try:
+            return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    return all(gone(int(pid)) for pid in Path("pids").read_text().split())
+
+
+@pytest.mark.parametrize(
+    ("label", "right", "wrong"),
+    [
+        (18, ["#### 18.", "#### $18", "####18", r"\boxed{18}", "#### 18" + " or 7 less" * 40], ["-18", "180", ""]),
+        ("9 + 9\n#### 18", ["#### 1. Add\nIt is 18", "#### 3 eggs\n\\boxed{18}", "#### **18**"], ["9", "#### -18"]),
+        ("18", [r"<think>\boxed{3}</think>It is 18", "Answer: 18.00"], [r"\boxed{17} or \boxed{18}"]),
+        ("2,125", ["2125", "#### 2,125"], ["125", "#### 2"]),
+        ("025", ["25"], ["250"]),
+        (0, ["0"], ["nothing"]),
+        (0.5, ["#### 1/2", r"$\frac{1}{2}$"], ["#### 1"]),
+        (r"\sqrt{8}", [r"#### 2\sqrt{2}"], ["8"]),
+        (r"336^\circ", [r"\boxed{336}"], ["33"]),
+        (r"From $1+2$, it is $\boxed{(x+1)^2}$.", [r"\boxed{x^2+2x+1}"], ["3"]),
+        ([2, 3], ["2", "3"], ["4"]),
+    ],
+)
+def test_math_takes_right_answers_in_any_spelling(math, label, right, wrong):
+    assert math.grade(attempts(*right, *wrong, label=label)).rewards == [1] * len(right) + [0] * len(wrong)
+    assert math.grade(attempts(right[0], label=label, stopped=False)).rewards == [0]
+
+
+def test_a_label_that_math_cannot_read_is_no_wrong_answer(math):
+    with pytest.raises(InputError, match=r"(?s)rows, line 4: it raised.*finds no answer in the label"):
+        math.grade(attempts("3", label=" "), ["rows, line 4"])
+
+
+def test_failures_are_counted_apart_from_wrong_answers_on_any_thread():
+    texts = ["1", "1 / 0", "hang()", "float('nan')", "'1'", "None", "os._exit(7)", "0", "attempt.row['weight']"]
+    with users_grader(timeout=2, max_failed_fraction=0.9) as grader, ThreadPoolExecutor(1) as thread:
+        grades = thread.submit(grader.grade, attempts(*texts)).result(timeout=30)
+        assert eventually(hung_reward_is_gone)
+    assert grades.rewards == [1, None, None, None, None, None, None, 0, 3]
+    assert grades.metrics == {"reward/errors": 2, "reward/timeouts": 1, "reward/not_numbers": 3}
+    assert all(part in grades.warning for part in ("6 of 9", "attempts[1]", "ZeroDivisionError", "users_rewards.py"))
+
+
+def test_too_many_failures_stop_the_run_without_waiting_for_the_rest():
+    started = time.monotonic()
+    with users_grader(timeout=80) as grader:
+        assert grader.grade(attempts("None", *"1" * 9)).rewards == [None] + [1] * 9
+        with pytest.raises(InputError, match=r"failed on 2 of 10 .* it ended its process, with status 7"):
+            grader.grade(attempts("os._exit(7)", "None", *["hang()"] * 8))
+    assert time.monotonic() - started < 40
+
+
+def test_several_threads_share_several_processes_that_load_no_torch():
+    with users_grader(workers=2) as grader, ThreadPoolExecutor(3) as threads:
+        batches = [range(start, start + 50) for start in (0, 100, 200)]
+        grades = threads.map(grader.grade, [attempts(*map(str, batch)) for batch in batches])
+        assert [each.rewards for each in grades] == list(map(list, batches))
+        assert grader.grade(attempts("'torch' in sys.modules")).rewards == [0]
+        pids = set(grader.grade(attempts(*["os.getpid()"] * 20)).rewards)
+    assert len(pids) == 2
+    assert not any(psutil.pid_exists(int(pid)) for pid in pids)
+
+
+def test_a_hung_reward_dies_with_a_killed_driver():
+    script = (
+        "from megatron_rl.trainer.grader import *\n"
+        "grader = Grader(RewardConfig(name='users_rewards:run'), has_labels=False)\n"
+        "grader.grade([Attempt(text='hang()', stopped=True, label=None, row={})])"
+    )
+    with subprocess.Popen([sys.executable, "-c", script]) as driver:
+        try:
+            while driver.poll() is None and not Path("pids").exists():
+                time.sleep(0.05)
+            assert not hung_reward_is_gone()
+        finally:
+            driver.kill()
+    assert eventually(hung_reward_is_gone)
+
+
+def test_with_no_timeout_the_reward_runs_in_the_driver():
+    with users_grader(timeout=None, max_failed_fraction=0.5) as grader:
+        assert grader.grade(attempts("os.getpid()", "1 / 0")).rewards == [os.getpid(), None]
+
+
+def test_auto_is_last_number_where_there_are_labels():
+    with Grader(RewardConfig(), has_labels=True) as grader, Grader(RewardConfig(), has_labels=False) as unlabelled:
+        assert (grader.name, unlabelled.name) == ("last_number", "none")
+        assert grader.grade(attempts("1 + 1 = 2", "3", label=2)).rewards == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("maths", "Did you mean 'math'"),
+        ("math", "needs labels"),
+        ("nowhere:run", "cannot be imported: No module named 'nowhere'"),
+        ("users_rewards:walk", "has no attribute 'walk'"),
+        ("users_rewards:os", "is not a function"),
+    ],
+)
+def test_a_reward_that_cannot_run_is_refused_at_the_start(name, message):
+    with pytest.raises(InputError, match=message):
+        users_grader(name)
