@@ -1,36 +1,44 @@
-"""A run's output folder: its config, a line of metrics a step, and a progress line on the terminal."""
+"""A run's output folder: its config, its metrics and its samples. Also the progress line, and the dashboards."""
 
 import itertools
 import json
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from operator import itemgetter
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 from ruamel.yaml import YAML
 
 from megatron_rl.errors import InputError
 from megatron_rl.trainer.config import RunConfig
+from megatron_rl.trainer.data import Row
+from megatron_rl.trainer.monitors import LogConfig, Monitor, make_monitors
 
 FORMAT_VERSION = 1
 _SHOWN = {
     "reward/mean": "reward",
+    "eval/reward/mean": "held-out reward",
     "divergence": "divergence",
     "loss": "loss",
     "critic/loss": "critic loss",
     "grad_norm": "grad norm",
     "logprob_gap/mean": "sampler gap",
 }
+_OUTPUTS = ("metrics.jsonl", "samples.jsonl", "model", "adapter", "tensorboard", "wandb")
 
 
 class RunLog:
-    def __init__(self, config: RunConfig) -> None:
+    def __init__(self, config: RunConfig, options: LogConfig | None = None) -> None:
         self._config, self._console = config, Console(highlight=False, markup=False, soft_wrap=True)
         self.folder = config.output_dir.expanduser()
         self.model_folder, self.adapter_folder = self.folder / "model", self.folder / "adapter"
         self._step, self._steps = 0, config.steps + (config.sft.steps if config.sft else 0)
-        self._started = self._last = 0.0
+        self._first_step, self._started, self._last = 0, 0.0, 0.0
+        self._monitors = make_monitors(options or LogConfig())
+        self._open: list[Monitor] = []
         written = {self.model_folder.resolve(), self.adapter_folder.resolve()}
         for path in (config.lora, *(part.path for part in (config.model, config.teacher, config.critic) if part)):
             if isinstance(path, str) and Path(path).expanduser().resolve() in written:
@@ -42,28 +50,86 @@ class RunLog:
 
     def start(self) -> None:
         """Begin a new run, moving an earlier one's files aside so that none is overwritten."""
-        if any(path.exists() for path in (self.folder / "metrics.jsonl", self.model_folder, self.adapter_folder)):
+        self.close()
+        if any((self.folder / name).exists() for name in _OUTPUTS):
             aside = next(path for n in itertools.count(1) if not (path := self.folder / f"earlier-{n}").exists())
             aside.mkdir()
-            for name in ("metrics.jsonl", "run.yaml", "model", "adapter"):
+            for name in (*_OUTPUTS, "run.yaml"):
                 if (self.folder / name).exists():
                     (self.folder / name).rename(aside / name)
             self.say(f"Moved an earlier run to {aside}.")
-        YAML().dump(self._config.model_dump(mode="json"), self.folder / "run.yaml")
+        self._begin(None)
+
+    def resume(self, step: int) -> None:
+        """Go on after `step`, in place of `start` or at any time since. Lines of later steps are removed."""
+        self.close()
+        for name in ("metrics.jsonl", "samples.jsonl"):
+            if (self.folder / name).exists():
+                _cut_after(self.folder / name, step)
+        self._begin(step)
+
+    def _begin(self, resumed_step: int | None) -> None:
+        config = self._config.model_dump(mode="json")
+        YAML().dump(config, self.folder / "run.yaml")
+        for monitor in self._monitors:
+            monitor.start(self.folder, config, resumed_step)
+            self._open.append(monitor)
+        self._step = self._first_step = resumed_step or 0
         self._started = self._last = time.monotonic()
+
+    def close(self) -> None:
+        while self._open:
+            self._open.pop().close()
 
     def say(self, message: str) -> None:
         self._console.print(message)
 
-    def write(self, phase: str, metrics: Mapping[str, float]) -> None:
-        self._step, now = self._step + 1, time.monotonic()
+    def write(self, phase: str, metrics: Mapping[str, float], *, advance: bool = True) -> None:
+        """Write the next step's line. Without `advance`, the line has the last step's number, which is 0 at first."""
+        self._step, now = self._step + advance, time.monotonic()
         step, metrics, self._last = self._step, {**metrics, "time/step": now - self._last}, now
         finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}  # JSON has no NaN
-        with (self.folder / "metrics.jsonl").open("a", encoding="utf-8") as file:
-            file.write(json.dumps({"version": FORMAT_VERSION, "step": step, "phase": phase, **finite}) + "\n")
+        self._append("metrics.jsonl", {"step": step, "phase": phase, **finite})
+        for monitor in self._open:
+            monitor.write(step, metrics)
         steps, elapsed = self._steps, now - self._started
         parts = [f"{phase} step {step:>{len(str(steps))}}/{steps}"]
         parts += [f"{label} {metrics[name]:.3g}" for name, label in _SHOWN.items() if name in metrics]
         if metrics.get("skipped_step"):
             parts.append("SKIPPED: the gradient is not finite")
-        self.say(" | ".join([*parts, f"{elapsed:.0f} s, about {elapsed / step * (steps - step):.0f} s left"]))
+        if done := step - self._first_step:
+            parts.append(f"{elapsed:.0f} s, about {elapsed / done * (steps - step):.0f} s left")
+        self.say(" | ".join(parts))
+
+    def write_samples(self, graded: Sequence[tuple[Row, str, float | None]]) -> None:
+        """Record the best and the worst of these rows, responses and rewards, under the step last written."""
+        scored = [
+            {"reward": reward, "where": row.where, "prompt": row.prompt, "label": row.label, "response": text}
+            for row, text, reward in graded
+            if reward is not None
+        ]
+        if not scored:
+            return
+        picks = {name: pick(scored, key=itemgetter("reward")) for name, pick in (("best", max), ("worst", min))}
+        self._append("samples.jsonl", {"step": self._step, **picks})
+        texts = {name: "\n".join(f"{key}: {value}" for key, value in pick.items()) for name, pick in picks.items()}
+        for monitor in self._open:
+            monitor.write_texts(self._step, texts)
+
+    def _append(self, name: str, line: Mapping[str, Any]) -> None:
+        with (self.folder / name).open("a", encoding="utf-8") as file:
+            file.write(json.dumps({"version": FORMAT_VERSION, **line}, default=str) + "\n")
+
+
+def _cut_after(path: Path, step: int) -> None:
+    """Truncate in place, which needs no room on the disk. A last line that a crash cut short goes too."""
+    with path.open("r+b") as file:
+        size = 0
+        for number, line in enumerate(file, 1):
+            try:
+                if not line.endswith(b"\n") or (line.strip() and json.loads(line)["step"] > step):
+                    break
+            except (ValueError, KeyError, TypeError) as error:
+                raise InputError(f"{path}, line {number} is not a line of this log. Remove it to resume.") from error
+            size += len(line)
+        file.truncate(size)

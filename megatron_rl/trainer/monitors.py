@@ -1,0 +1,86 @@
+"""The `log` section of a run's config, and the dashboards that it turns on."""
+
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+from pydantic import Field
+
+from megatron_rl.config import Section
+from megatron_rl.errors import InputError
+from megatron_rl.trainer.extras import import_extra
+
+
+class LogConfig(Section):
+    tensorboard: bool = False
+    """Write TensorBoard's events to `output_dir/tensorboard`."""
+    wandb_project: str | None = Field(default=None, min_length=1)
+    """Log to this Weights & Biases project. Its other settings come from the `WANDB_*` environment variables."""
+
+
+class Monitor(Protocol):
+    """Making one checks that its package is there, and writes nothing."""
+
+    def start(self, folder: Path, config: dict[str, Any], resumed_step: int | None) -> None: ...
+
+    def write(self, step: int, metrics: Mapping[str, float]) -> None: ...
+
+    def write_texts(self, step: int, texts: Mapping[str, str]) -> None: ...
+
+    def close(self) -> None: ...
+
+
+def make_monitors(config: LogConfig) -> list[Monitor]:
+    monitors: list[Monitor] = [TensorBoard()] if config.tensorboard else []
+    return [*monitors, WandB(config.wandb_project)] if config.wandb_project else monitors
+
+
+class TensorBoard:
+    def __init__(self) -> None:
+        import_extra("tensorboard", extra="tensorboard", needed_by="log.tensorboard")
+
+    def start(self, folder: Path, config: dict[str, Any], resumed_step: int | None) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        purged = None if resumed_step is None else resumed_step + 1
+        self._writer = SummaryWriter(str(folder / "tensorboard"), purge_step=purged)
+
+    def write(self, step: int, metrics: Mapping[str, float]) -> None:
+        for name, value in metrics.items():
+            self._writer.add_scalar(name, value, step)
+        self._writer.flush()
+
+    def write_texts(self, step: int, texts: Mapping[str, str]) -> None:
+        for name, text in texts.items():
+            self._writer.add_text(name, "    " + text.replace("\n", "\n    "), step)  # as code, not as Markdown
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+class WandB:
+    def __init__(self, project: str) -> None:
+        self._project, self._wandb = project, import_extra("wandb", extra="wandb", needed_by="log.wandb_project")
+
+    def start(self, folder: Path, config: dict[str, Any], resumed_step: int | None) -> None:
+        if not (saved := folder / "wandb" / "run-id").exists():  # a new run has moved the last one's aside
+            saved.parent.mkdir(exist_ok=True)
+            saved.write_text(uuid.uuid4().hex[:12])
+        try:
+            self._run = self._wandb.init(
+                project=self._project, dir=folder, config=config, id=saved.read_text(), resume="allow"
+            )
+        except self._wandb.Error as error:
+            raise InputError(f"log.wandb_project={self._project!r} cannot be opened: {error}") from error
+        # W&B's own step cannot go back, as a resumed run's does.
+        self._run.define_metric("*", step_metric="step")
+
+    def write(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._run.log({**metrics, "step": step})
+
+    def write_texts(self, step: int, texts: Mapping[str, str]) -> None:
+        self._run.log({"samples": self._wandb.Table(columns=list(texts), data=[list(texts.values())]), "step": step})
+
+    def close(self) -> None:
+        self._run.finish()

@@ -1,0 +1,99 @@
+"""A run's output folder, when it starts and when it resumes, and the dashboards."""
+
+import json
+import sys
+from contextlib import closing
+
+import pytest
+
+from megatron_rl import InputError
+from megatron_rl.trainer.config_file import read_config
+from megatron_rl.trainer.data import Row
+from megatron_rl.trainer.log import RunLog
+from megatron_rl.trainer.monitors import LogConfig
+from tests.support.runs import RUN, read_metrics
+
+ROW = Row("rows, line 1", "say 3", None, 3, None, {})
+GRADED = [(ROW, "so-so", 0.5), (ROW, "failed", None), (ROW, "good", 1.0), (ROW, "poor", -1.0)]
+
+
+@pytest.fixture
+def make_log(tmp_path):
+    (tmp_path / "run.yaml").write_text(RUN)
+    config = read_config(tmp_path / "run.yaml", [f"output_dir={tmp_path / 'out'}", "steps=4"])
+    return lambda **options: closing(RunLog(config, LogConfig(**options)))
+
+
+def run_and_resume(make_log, **options):
+    """Three steps, and then from a checkpoint of the second, two more."""
+    with make_log(**options) as log:
+        log.start()
+        log.write("eval", {"loss": 0}, advance=False)
+        for loss in (1, 2, 3):
+            log.write("rl", {"loss": loss})
+            log.write_samples(GRADED)
+    with make_log(**options) as log:
+        log.resume(2)
+        for loss in (30, 40):
+            log.write("rl", {"loss": loss})
+    return log.folder
+
+
+def test_a_resumed_run_keeps_the_lines_up_to_its_step(make_log):
+    folder = run_and_resume(make_log)
+    assert [(line["step"], line["loss"]) for line in read_metrics(folder)] == list(enumerate([0, 1, 2, 30, 40]))
+    samples = list(map(json.loads, (folder / "samples.jsonl").read_text().splitlines()))
+    assert [(line["step"], line["worst"]["response"]) for line in samples] == [(1, "poor"), (2, "poor")]
+    assert samples[0]["best"] == {"reward": 1, "where": ROW.where, "prompt": "say 3", "label": 3, "response": "good"}
+    assert {path.name for path in folder.iterdir()} == {"metrics.jsonl", "samples.jsonl", "run.yaml"}
+    with make_log() as log:
+        log.start()
+    assert {path.name for path in folder.iterdir()} == {"earlier-1", "run.yaml"}
+
+
+def test_resuming_removes_a_line_cut_short_but_no_damage_before_it(make_log):
+    with make_log() as log:
+        (log.folder / "metrics.jsonl").write_text('{"step": 1}\n{"step": 2, "lo')
+        log.resume(1)
+        log.write("rl", {})
+        assert [line["step"] for line in read_metrics(log.folder)] == [1, 2]
+        (log.folder / "metrics.jsonl").write_text('oops\n{"step": 1}\n')
+        with pytest.raises(InputError, match=r"metrics\.jsonl, line 1"):
+            log.resume(1)
+
+
+@pytest.mark.parametrize(
+    ("package", "options"), [("tensorboard", {"tensorboard": True}), ("wandb", {"wandb_project": "p"})]
+)
+def test_a_missing_dashboard_is_named_before_anything_is_written(make_log, monkeypatch, tmp_path, package, options):
+    monkeypatch.setitem(sys.modules, package, None)
+    with pytest.raises(InputError, match=rf"needs the package {package}.*megatron-rl\[{package}\]"):
+        make_log(**options)
+    assert not (tmp_path / "out").exists()
+
+
+def test_tensorboard_shows_each_step_once_after_a_resume(make_log):
+    reader = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    events = reader.EventAccumulator(str(run_and_resume(make_log, tensorboard=True) / "tensorboard")).Reload()
+    assert [(event.step, event.value) for event in events.Scalars("loss")] == list(enumerate([0, 1, 2, 30, 40]))
+    assert b"response: good" in events.Tensors("best/text_summary")[0].tensor_proto.string_val[0]
+
+
+@pytest.mark.timeout(90)
+def test_wandb_gets_the_metrics_and_one_run_id_across_a_resume(make_log, monkeypatch, tmp_path):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    for name in ("CONFIG", "CACHE", "DATA"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / name))
+    wandb = pytest.importorskip("wandb")
+    logged, log = [], wandb.Run.log
+    monkeypatch.setattr(wandb.Run, "log", lambda run, data: (logged.append((run.id, dict(data))), log(run, data)))
+    try:
+        folder = run_and_resume(make_log, wandb_project="sums")
+    finally:
+        wandb.teardown()
+    [run_id] = {run_id for run_id, _ in logged}
+    losses = [(data["step"], data["loss"]) for _, data in logged if "loss" in data]
+    assert losses == [(0, 0), (1, 1), (2, 2), (3, 3), (3, 30), (4, 40)]
+    assert any("response: good" in path.read_text() for path in folder.glob("wandb/offline-*/files/media/table/*"))
+    assert any(b"time/step" in path.read_bytes() for path in folder.glob(f"wandb/offline-*/run-{run_id}.wandb"))
