@@ -28,6 +28,22 @@ def test_the_demo_config_reads_with_overrides():
     assert build_loss(config.loss) == GRPOLoss(corrections=(OPSM(delta=0.5),))
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_config_reads_as_it_was_meant(tmp_path, encoding):
+    text = RUN.replace("1e-2", "1e-6").replace("output_dir: out", "output_dir: 2026-01-31").replace("\n", "\r\n\r\n")
+    (tmp_path / "run.yaml").write_bytes(text.encode(encoding))
+    config = read_config(tmp_path / "run.yaml", ["data.system_prompt=End in #### and a number", "data.label_key=no"])
+    assert (config.optimizer.lr, config.output_dir) == (1e-6, Path("2026-01-31"))
+    assert (config.data.system_prompt, config.data.label_key) == ("End in #### and a number", "no")
+
+
+@pytest.mark.parametrize("mistake", ["steps: 3", "\tseed: 1"], ids=["repeated-key", "tab"])
+def test_bad_yaml_is_reported_by_line(tmp_path, mistake):
+    (tmp_path / "run.yaml").write_text(RUN + mistake)
+    with pytest.raises(InputError, match=r"(?s)run\.yaml cannot be read.*line 8"):
+        read_config(tmp_path / "run.yaml")
+
+
 @pytest.mark.parametrize(
     ("override", "message"),
     [
