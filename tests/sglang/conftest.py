@@ -20,10 +20,11 @@ def served(tiny):
 
     def get(name):
         if name not in running:
-            save_tokenizer(tiny(name))
-            process = servers.start(tiny(name), **SERVERS[name])
+            model = tiny(name, intermediate_size=64)  # on a CPU, SGLang pads another size and then refuses an adapter
+            save_tokenizer(model)
+            process = servers.start(model, **SERVERS[name])
             cleanup.callback(process.close)
-            running[name] = SimpleNamespace(url=process.wait(240), model=tiny(name), process=process)
+            running[name] = SimpleNamespace(url=process.wait(240), model=model, process=process)
         return running[name]
 
     with contextlib.ExitStack() as cleanup:

@@ -6,6 +6,7 @@ import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 import torch
 
@@ -136,7 +137,7 @@ def test_a_tensor_that_the_server_drops_in_silence_stops_the_update(restored, ti
             body["names"] = [name.replace(renamed, renamed + "x").replace("projx", "x") for name in body["names"]]
 
     real = restored("moe").url
-    with MegatronWorker(config(tiny("moe", seed=1))) as worker:
+    with MegatronWorker(config(tiny("moe", seed=1, intermediate_size=64))) as worker:
         with proxy(real, rename) as (url, _), engine(url, verify=verify) as rollout:
             with pytest.raises(RolloutError, match=message):
                 worker.update_weights(rollout)
@@ -172,13 +173,13 @@ def test_what_would_kill_a_server_never_reaches_it(restored, tiny):
                 rollout.generate([[3], prompt], max_new_tokens=1)
         with pytest.raises(InputError, match="enable-return-routed-experts"):
             rollout.generate([[3]], max_new_tokens=1, return_routes=True)
-        with MegatronWorker(config(tiny("llama3-tied", intermediate_size=40))) as worker:
-            with pytest.raises(InputError, match=r"another model.*it has \[48, 32\], and the update has \[40, 32\]"):
-                worker.update_weights(rollout)
+        other = r"another model.*it has \[64, 32\], and the update has \[48, 32\]"
+        with MegatronWorker(config(tiny("llama3-tied"))) as worker, pytest.raises(InputError, match=other):
+            worker.update_weights(rollout)
         assert routes == []
         [[long]] = rollout.generate([[3] * 245], max_new_tokens=1000, stop_token_ids=[])
         assert (long.stop_reason, 245 + len(long.tokens) <= 256) == ("length", True)
-    with pytest.raises(InputError, match="serves a llama, but .* is a qwen3"):
+    with pytest.raises(InputError, match=r"serves a llama, but .* is a qwen3"):
         engine(server.url, model=tiny("qwen3"))
 
 
@@ -254,17 +255,18 @@ def test_a_server_that_stops_answering_in_mid_sync_is_given_up(served, trained):
         return None
 
     real = served("llama3-tied").url
-    with proxy(real, swallow) as (url, _), engine(url, timeout=5, verify="none") as rollout:
-        with pytest.raises(RolloutError, match="did not answer /update_weights_from_distributed within 5 s"):
-            trained.update_weights(rollout)
+    with (
+        proxy(real, swallow) as (url, _),
+        engine(url, timeout=5, verify="none") as rollout,
+        pytest.raises(RolloutError, match="did not answer /update_weights_from_distributed within 5 s"),
+    ):
+        trained.update_weights(rollout)
     with engine(real) as rollout:
         trained.update_weights(rollout)
     assert_holds(real, trained)
 
 
 def test_a_server_listens_only_on_loopback(served):
-    import psutil
-
     leader = psutil.Process(served("qwen3").process.process.pid)
     sockets = [one for process in (leader, *leader.children(True)) for one in process.net_connections()]
     assert {one.laddr.ip for one in sockets if one.status == "LISTEN"} == {"127.0.0.1"}

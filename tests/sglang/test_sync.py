@@ -79,7 +79,7 @@ def test_weights_trained_in_bf16_and_served_in_fp32_match_transformers_on_the_ex
         worker.update_weights(rollout)
         worker.save_hf(tmp_path)
     model = reference.load(tmp_path)
-    wanted = torch.cat([reference.logprobs(model, sample) for sample in samples])
+    wanted = torch.cat(reference.logprobs(model, samples))
     torch.testing.assert_close(served_logprobs(server.url, samples), wanted.detach(), rtol=0, atol=1e-4)
 
 
@@ -169,7 +169,7 @@ def test_releasing_and_resuming_take_turns_with_an_offloaded_worker(served):
 
 def test_any_stream_of_buckets_can_be_loaded(served, tiny):
     server = served("qwen3")
-    with MegatronWorker(config(tiny("qwen3", seed=1))) as worker, engine(server.url) as rollout:
+    with MegatronWorker(config(tiny("qwen3", seed=1, intermediate_size=64))) as worker, engine(server.url) as rollout:
         rollout.load_weights(worker.export_weights(bucket_bytes=50_000), version=7)
         samples = sampled(rollout)
         assert gap(worker, samples) < 1e-4

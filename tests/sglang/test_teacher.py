@@ -44,6 +44,6 @@ def test_scores_of_other_tokens_are_an_error(restored):
     with (
         proxy(restored("qwen3").url, shift) as (url, _),
         SGLangTeacher(url, api_key=KEYS["api_key"], retries=0) as teacher,
+        pytest.raises(RolloutError, match=r"did not score each token of samples\[0\]"),
     ):
-        with pytest.raises(RolloutError, match=r"did not score each token of samples\[0\]"):
-            teacher.compute_teacher_logps(make_samples()[:1], temperature=1.0)
+        teacher.compute_teacher_logps(make_samples()[:1], temperature=1.0)
