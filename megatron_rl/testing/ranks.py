@@ -1,10 +1,6 @@
 """Take the same step on real workers in several layouts, in two processes on loopback, and return the gradients."""
 
-import os
 import pickle
-import subprocess
-import sys
-import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -17,13 +13,12 @@ from torch import Tensor
 from megatron_rl.config import WorkerConfig
 from megatron_rl.errors import InputError, WorkerError
 from megatron_rl.losses import LossBase
-from megatron_rl.ranks import loopback_interface
 from megatron_rl.sample import Sample
+from megatron_rl.testing.forks import run_two
 from megatron_rl.worker import MegatronWorker
 
 # At this rate an SGD step dwarfs the weights, so subtracting them costs the gradient no precision.
 PROBE_LR = 2.0**20
-_DEADLINE_SECONDS = 300
 
 
 class Job(NamedTuple):
@@ -39,32 +34,13 @@ def run_jobs(jobs: Sequence[Job], folder: Path) -> list[dict[str, Tensor] | str]
         (folder / "jobs").write_bytes(cloudpickle.dumps(jobs))
     except (TypeError, pickle.PicklingError) as error:
         raise InputError(f"The loss cannot be pickled, so it cannot reach a worker: {error}") from error
-    inherited = {name: value for name, value in os.environ.items() if name not in ("RANK", "WORLD_SIZE")}
-    environment = inherited | {
-        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
-        "GLOO_SOCKET_IFNAME": loopback_interface(),
-        "OMP_NUM_THREADS": "1",
-    }
-    command = [sys.executable, "-c", f"import {__name__} as ranks; ranks.main()", str(folder)]
-    with (folder / "log").open("w") as log:
-        processes = [subprocess.Popen([*command, rank], env=environment, stdout=log, stderr=log) for rank in "01"]
-    try:
-        deadline = time.monotonic() + _DEADLINE_SECONDS
-        while None in (codes := [process.poll() for process in processes]) and not any(codes):
-            if time.monotonic() > deadline:
-                break
-            time.sleep(0.1)
-    finally:
-        for process in processes:
-            process.kill()
-            process.wait()
-    lost = f"A rank crashed:\n{(folder / 'log').read_text()[-2000:]}" if any(codes) else "The ranks hung."
+    crashed = run_two(_run_rank, folder)
+    lost = f"A rank crashed:\n{(folder / 'log').read_text()[-2000:]}" if crashed else "The ranks hung."
     files = [folder / f"result-{number}" for number in range(len(jobs))]
     return [torch.load(file) if file.exists() else lost for file in files]
 
 
-def main() -> None:
-    folder, rank = Path(sys.argv[1]), int(sys.argv[2])
+def _run_rank(folder: Path, rank: int) -> None:
     numbers = range(len(pickle.loads((folder / "jobs").read_bytes())))
     for size in (1, 2):
         if size == 2:

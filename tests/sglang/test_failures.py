@@ -59,6 +59,7 @@ def test_a_wrong_key_is_named_and_no_key_is_shown(restored, trained, caplog):
 @pytest.mark.parametrize("transport", ["process_group", "http"])
 def test_a_failed_bucket_leaves_the_version_and_the_pause_and_can_be_retried(restored, transport):
     server, buckets = restored("llama3-tied"), []
+    real = server.url
     options = config(server.model, parallel={"pp": 2}, optimizer={"lr": 0.01})
 
     def fail_the_second(route, body):
@@ -67,7 +68,7 @@ def test_a_failed_bucket_leaves_the_version_and_the_pause_and_can_be_retried(res
             return (400, '{"success": false, "message": "out of luck"}') if len(buckets) == 2 else None
         return None
 
-    with proxy(server.url, fail_the_second) as (url, _):
+    with proxy(real, fail_the_second) as (url, _):
 
         def run():
             with MegatronWorker(options) as worker, engine(url, transport=transport) as rollout:
@@ -76,7 +77,7 @@ def test_a_failed_bucket_leaves_the_version_and_the_pause_and_can_be_retried(res
                     worker.update_weights(rollout)
                 with pytest.raises(InputError, match="last weight update failed"):
                     rollout.generate([[3]], max_new_tokens=1)
-                state = client(url).weight_version(), is_paused(server.url)
+                state = client(url).weight_version(), is_paused(real)
                 worker.update_weights(rollout)
                 assert_holds(url, worker)
                 return state

@@ -15,16 +15,17 @@ from megatron_rl.compat.ray import loopback_ray
 from megatron_rl.trainer.config_file import read_config
 from megatron_rl.trainer.loop import train
 from tests.support.models import save_model
-from tests.support.runs import make_run_folder, read_metrics, save_tokenizer
+from tests.support.runs import in_this_process, make_run_folder, read_metrics, save_tokenizer
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 TINY = ["model.path=model", "device=cpu", "data.path=prompts.jsonl", "output_dir=out", "rollout.max_new_tokens=4"]
 REWARD = "reward.name=tests.support.runs:small_numbers"
+SERVED = "teacher.sglang.urls=['http://127.0.0.1:1']"  # refused before it is asked
 
 
 @pytest.fixture(scope="module", autouse=True)
 def _cluster():
-    with loopback_ray():
+    with loopback_ray(), in_this_process():
         yield
 
 
@@ -149,6 +150,15 @@ def test_other_objectives_learn_by_config_alone(run, options):
         (["loss={name: dpo}"], "DPOLoss cannot run in this trainer"),
         (["loss={name: value}"], "ValueLoss cannot run in this trainer"),
         ([REWARD, "rollout.max_new_tokens=9000"], "line 1: .* over the budget"),
+        ([REWARD, "rollout.max_staleness=1", "loss.corrections=[]"], "Add opsm or importance_sampling"),
+        (["rollout.max_staleness=1", "rollout.sglang.colocate=true"], "needs servers with GPUs of their own"),
+        (["rollout.sglang={urls: ['http://127.0.0.1:1'], tp: 2}"], "tp has no effect on the running servers"),
+        (["rollout.sglang.flags={api-key: secret}"], "api_key cannot be passed through"),
+        (["rollout.sglang.adapter_only=true"], "needs a lora section"),
+        ([REWARD, "rollout.function=tests.support.runs:read_metrics"], "must be an `async def`"),
+        ([SERVED, "loss={name: gkd}"], "needs the loss gkd with a top_k"),
+        ([SERVED, "loss={name: gkd, top_k: 4, temperature: 2}"], "temperature=2.0 cannot be honoured"),
+        ([SERVED, "teacher.advantage_coef=1", "temperature=0.5"], "temperature=0.5 cannot be honoured"),
     ],
 )
 def test_a_run_that_could_not_work_is_refused_before_it_starts(run, options, message):
@@ -164,3 +174,17 @@ def test_a_moe_trains_on_the_samplers_routes(run):
     )
     assert column(lines, "routing/mismatch") == [0, 0]  # both are in fp32
     assert max(column(lines, "logprob_gap/max")) < 1e-4
+
+
+def test_colocation_refuses_an_allocator_under_which_memory_cannot_be_released(run, monkeypatch):
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "max_split_size_mb:64,expandable_segments:True")
+    with pytest.raises(InputError, match="PYTORCH_CUDA_ALLOC_CONF has expandable_segments"):
+        run("demo_sglang.yaml")
+
+
+def test_an_importance_weight_covers_a_stale_rollout_once(run):
+    options = ["rollout.max_staleness=1", "loss.corrections=[{name: importance_sampling}]", "optimizer.lr=1e-2"]
+    lines = run("demo.yaml", REWARD, *options, "steps=3")
+    assert column(lines, "rollout/staleness") == [0, 1, 1]
+    assert column(lines, "ratio") == pytest.approx([1, 1, 1])
+    assert [abs(line["is_weight"] - 1) > 1e-3 for line in lines] == [False, True, True]

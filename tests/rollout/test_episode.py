@@ -1,0 +1,94 @@
+import asyncio
+import json
+
+import pytest
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, processors
+
+from megatron_rl import InputError
+from megatron_rl.rollout import Completion, EmbeddedEngine, Episode, RolloutEngine
+from megatron_rl.trainer.config import RunConfig
+from megatron_rl.trainer.loop import train
+from tests.support import reference
+from tests.support.models import save_model
+from tests.support.runs import in_this_process
+
+
+class Scripted(RolloutEngine):
+    """Answers with the turns that it was given, each under a newer version."""
+
+    stop_token_ids = (1,)
+
+    def __init__(self, *turns):
+        self.turns, self.prompts = turns, []
+
+    def generate(self, prompts, *, samples_per_prompt=1, **options):
+        self.prompts += prompts
+        tokens = self.turns[len(self.prompts) - 1]
+        turn = Completion(
+            tokens=tokens, logprobs=[-1.0] * len(tokens), stop_reason="length", weight_version=len(self.prompts) - 1
+        )
+        return [[turn] * samples_per_prompt]
+
+    def load_weights(self, buckets, *, version):
+        pass
+
+
+def test_observed_tokens_are_read_and_masked_and_the_oldest_version_is_kept():
+    engine = Scripted([5, 6], [9])
+    episode = Episode(engine, [3], max_new_tokens=6, group=4)
+    with pytest.raises(InputError, match="taken no turn"):
+        episode.sample()
+
+    async def play():
+        await episode.generate()
+        episode.observe([7, 8])
+        await episode.generate()
+        episode.observe([2])
+        with pytest.raises(InputError, match="used its 6 tokens"):
+            await episode.generate()
+
+    asyncio.run(play())
+    sample = episode.sample(reward=1.0)
+    assert engine.prompts == [[3], [3, 5, 6, 7, 8]]
+    assert (sample.response.tolist(), sample.loss_mask.tolist()) == ([5, 6, 7, 8, 9], [1, 1, 0, 0, 1])
+    assert (sample.weight_version, sample.group, sample.extra) == (0, 4, {"stopped": False, "reward": 1.0})
+
+
+def test_an_episodes_logprobs_are_those_of_the_whole_conversation(tiny):
+    episode = Episode(EmbeddedEngine(tiny("qwen3"), dtype="float32", device="cpu"), [3, 4], max_new_tokens=20)
+    for observed in ([7, 8], [9], []):
+        asyncio.run(episode.generate(max_new_tokens=3))
+        episode.observe(observed)
+    sample = episode.sample()
+    [wanted] = reference.logprobs(reference.load(tiny("qwen3")), [sample])
+    torch.testing.assert_close(sample.rollout_logprobs, wanted.detach(), rtol=0, atol=1e-5)
+
+
+async def one_turn(episode, task):
+    await episode.generate()
+    return episode.sample()
+
+
+@pytest.mark.parametrize("function", [None, "tests.rollout.test_episode:one_turn"])
+def test_the_trainer_gets_the_samplers_tokens_and_not_their_text_encoded_again(tmp_path, monkeypatch, function):
+    core = Tokenizer(models.BPE({"<s>": 0, "</s>": 1, "a": 2, "b": 3, "ab": 4}, [("a", "b")]))
+    core.post_processor, core.decoder = processors.TemplateProcessing("<s> $A", None, [("<s>", 0)]), decoders.Fuse()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>")
+    tokenizer.chat_template = "<s>{{ messages[0].content }}"
+    tokenizer.save_pretrained(save_model(tmp_path / "model", "llama"))
+    assert tokenizer.encode(tokenizer.decode([2, 3]), add_special_tokens=False) == [4]
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"prompt": "b"}))
+    trained = []
+    monkeypatch.setattr("megatron_rl.trainer.rollouts.EmbeddedEngine", lambda *_, **__: Scripted([2, 3]))
+    monkeypatch.setattr("megatron_rl.MegatronWorker.train_step", lambda _, samples, loss: trained.extend(samples) or {})
+    rollout = {"prompts_per_step": 1, "samples_per_prompt": 1, "function": function}
+    sections = {"data": {"path": tmp_path / "rows.jsonl"}, "rollout": rollout, "loss": {"name": "sft"}}
+    with in_this_process():
+        train(
+            RunConfig(
+                model={"path": tmp_path / "model"}, device="cpu", steps=1, output_dir=tmp_path / "out", **sections
+            )
+        )
+    assert [(sample.prompt.tolist(), sample.response.tolist()) for sample in trained] == [([0, 3], [2, 3])]
