@@ -186,6 +186,16 @@ class MegatronWorker:
         """Have rank 0 write the LoRA adapter as a folder that peft loads, and that the `lora` option accepts."""
         self._outputs.save_adapter(Path(path))
 
+    @dispatch_collect("_path", "first")
+    def save_checkpoint(self, path: str | os.PathLike[str], *, user_state: Any = None) -> None:
+        """Write all that training needs to go on, in any layout, with `user_state`. The folder is whole or absent."""
+        self._state.save_checkpoint(Path(path), user_state)
+
+    @dispatch_collect("_path", "first")
+    def load_checkpoint(self, path: str | os.PathLike[str]) -> Any:
+        """Go on from a checkpoint of the same model, saved in any layout, and return its `user_state`."""
+        return self._state.load_checkpoint(Path(path))
+
     @dispatch_collect("broadcast", "all")
     def get_parallel_info(self) -> ParallelInfo:
         """Return a list with every rank's place in the layout."""
