@@ -103,6 +103,8 @@ class OptimizerConfig(Section):
     """Steps after warm-up until the rate reaches `min_lr`."""
     min_lr: NonNegativeFloat = 0.0
     """Where the decay ends."""
+    offload: bool = False
+    """Keep the moments in host memory, and run the update on the CPU. It changes no result beyond rounding."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
