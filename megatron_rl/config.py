@@ -104,7 +104,7 @@ class OptimizerConfig(Section):
     min_lr: NonNegativeFloat = 0.0
     """Where the decay ends."""
     offload: bool = False
-    """Keep the moments in host memory, and run the update on the CPU. It changes no result beyond rounding."""
+    """Keep the master weights and the moments in host memory, and run the update on the CPU."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

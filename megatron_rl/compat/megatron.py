@@ -6,7 +6,7 @@ import io
 import logging
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -41,6 +41,7 @@ with quiet():
     import mbridge  # noqa: F401
     from megatron.core import optimizer as _  # noqa: F401
     from megatron.core import parallel_state
+    from megatron.core.optimizer.cpu_offloading import HybridDeviceOptimizer
     from megatron.core.transformer.moe import moe_utils, token_dispatcher
 
 # 0.16.1 leaves this name undefined without Transformer Engine, and the router then raises NameError.
@@ -99,14 +100,73 @@ def replace_experts(mlp_spec: Any, experts: type[torch.nn.Module]) -> None:
         parts.experts = experts
 
 
-def replace_inner_optimizers(optimizer: Any, cls: type[torch.optim.Optimizer], **options: Any) -> None:
-    """Run `cls` on the distributed optimizer's fp32 shards, starting with no state.
+def leave_masters_to_inner_optimizer(options: Any) -> None:
+    """Have the distributed optimizer keep no fp32 copy on the device, and hand the model's own shards on.
+
+    The public way to this is `optimizer_cpu_offload`, which first builds an optimizer over the unsharded parameters,
+    with a host copy of each, and needs a GPU.
+    """
+    options.use_precision_aware_optimizer_no_fp8_or_ds_fp8 = True
+
+
+class _HostOptimizer(HybridDeviceOptimizer):
+    """Megatron's CPU offload, for every parameter. Megatron's own choice fails on one that is not on a GPU."""
+
+    def _get_sub_optimizer_param_groups(self, offload_fraction: float) -> tuple[Any, ...]:
+        shards = [shard for group in self.param_groups for shard in group["params"]]
+        masters = {shard: shard.detach().to("cpu", torch.float32, copy=True) for shard in shards}
+        groups = [{**group, "params": [masters[shard] for shard in group["params"]]} for group in self.param_groups]
+        return groups, [], masters, {master: shard for shard, master in masters.items()}, {}
+
+
+def replace_inner_optimizers(
+    optimizer: Any, cls: type[torch.optim.Optimizer], options: dict[str, Any], *, offload: bool
+) -> None:
+    """Run `cls` on the distributed optimizer's shards, or with `offload` on fp32 copies of them in host memory.
 
     The distributed optimizer accepts only Adam at construction, and builds torch's without its fused kernel.
     """
     for part in optimizer.chained_optimizers:
         if not part.is_stub_optimizer:
             groups = part.optimizer.param_groups
-            part.optimizer = cls([{**group, **options, "params": []} for group in groups], **options)
+            empty = [{**group, **options, "params": []} for group in groups]
+            if offload:
+                on_gpu = any(shard.is_cuda for group in groups for shard in group["params"])
+                part.optimizer = _HostOptimizer(empty, cpu_optimizer_cls=cls, pin_cpu_grads=on_gpu)
+            else:
+                part.optimizer = cls(empty, **options)
             for new, old in zip(part.optimizer.param_groups, groups, strict=True):
                 new["params"] = old["params"]  # views of parameters, which a constructor refuses
+            if offload:
+                part.optimizer._init_sub_optimizers()
+
+
+class OptimizerShard(NamedTuple):
+    """The elements of the flattened `parameter` that this rank updates: `len(master)` of them, from `start`.
+
+    Attributes:
+        master: Their fp32 values. For an fp32 parameter without offload, a view of it.
+        state: The torch optimizer's own dict for them.
+    """
+
+    parameter: torch.Tensor
+    start: int
+    master: torch.Tensor
+    state: dict[str, torch.Tensor]
+
+
+def optimizer_shards(optimizer: Any) -> Iterator[OptimizerShard]:
+    """Megatron's own state dicts depend on how many optimizers are chained, and so on EP, and assume its Adam."""
+    for part in optimizer.chained_optimizers:
+        if part.is_stub_optimizer:
+            continue
+        inner, offload = part.optimizer, isinstance(part.optimizer, _HostOptimizer)
+        steppers = inner.sub_optimizers if offload else [inner]
+        states = {one: each.state[one] for each in steppers for group in each.param_groups for one in group["params"]}
+        for group, fp32, bf16 in zip(
+            inner.param_groups, part.model_fp32_groups, part.model_float16_groups, strict=True
+        ):
+            for parameter, shard in zip((*fp32, *bf16), group["params"], strict=True):
+                master = inner.param_to_inner_param[shard] if offload else shard
+                start = part._get_model_param_range_map(parameter)["param"].start
+                yield OptimizerShard(parameter, start, master.detach(), states[master])

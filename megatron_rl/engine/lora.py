@@ -16,7 +16,7 @@ from torch import Tensor
 
 from megatron_rl.bridges.peft_format import PeftFormat
 from megatron_rl.bridges.peft_targets import PeftTargets
-from megatron_rl.bridges.pieces import Piece
+from megatron_rl.bridges.pieces import Piece, Slot
 from megatron_rl.engine.model import Model
 from megatron_rl.errors import InputError
 from megatron_rl.kernels.grouped import grouped_linear
@@ -105,6 +105,13 @@ class LoraAdapter:
 
     def snapshot(self) -> dict[_Lora, Factors]:
         return {lora: (lora.a.detach().clone(), lora.b.detach().clone()) for lora in self._loras}
+
+    def slots_in(self, snapshot: Mapping[_Lora, Factors]) -> dict[Piece, list[Slot]]:
+        """Return `slots`, with a snapshot's factors in place of the adapter's own."""
+        copies: dict[Tensor, Tensor] = {}
+        for lora, (a, b) in snapshot.items():
+            copies |= {lora.a: a, lora.b: b}
+        return {piece: [s._replace(owner=copies[s.owner]) for s in places] for piece, places in self.slots.items()}
 
     @contextmanager
     def replaced(self, snapshot: Mapping[_Lora, Factors] | None) -> Iterator[None]:

@@ -11,7 +11,13 @@ from megatron.core import optimizer as megatron_optimizer
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from torch import Tensor
 
-from megatron_rl.compat.megatron import quiet, replace_inner_optimizers
+from megatron_rl.compat.megatron import (
+    OptimizerShard,
+    leave_masters_to_inner_optimizer,
+    optimizer_shards,
+    quiet,
+    replace_inner_optimizers,
+)
 from megatron_rl.config import OptimizerConfig
 from megatron_rl.engine.model import Model
 from megatron_rl.engine.topology import megatron_scope
@@ -27,43 +33,69 @@ def learning_rate(config: OptimizerConfig, steps_done: int) -> float:
     return config.min_lr + (config.lr - config.min_lr) * remaining
 
 
+def moment_names(config: OptimizerConfig) -> list[str]:
+    """Return torch's names for the values that the optimizer keeps for each weight."""
+    return ["exp_avg", "exp_avg_sq"] if config.name == "adamw" else ["momentum_buffer"] if config.momentum else []
+
+
 class Optimizer:
     """Build it after the weights are loaded: it takes its master copies from them."""
 
     def __init__(self, model: Model) -> None:
-        self._config, self._device = model.config.optimizer, model.device
+        self._config = config = model.config.optimizer
+        self._device = model.device
         ddp = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
         options = megatron_optimizer.OptimizerConfig(
-            lr=self._config.lr,
+            lr=config.lr,
             bf16=model.dtype == torch.bfloat16,
             params_dtype=model.dtype,
             use_distributed_optimizer=True,
         )
+        if config.offload:
+            leave_masters_to_inner_optimizer(options)
+        cls, arguments = {
+            "adamw": (torch.optim.AdamW, {"betas": config.betas, "eps": config.eps, "fused": True}),
+            "sgd": (torch.optim.SGD, {"momentum": config.momentum}),
+        }[config.name]
         with quiet(), megatron_scope(self._device):
             self.wrapped = [DistributedDataParallel(model.megatron_config, ddp, chunk) for chunk in model.chunks]
             self._optimizer = megatron_optimizer.get_megatron_optimizer(options, self.wrapped)
+            replace_inner_optimizers(self._optimizer, cls, arguments, offload=config.offload)
         self.reset()
 
     def reset(self) -> None:
         """Forget the moments, the schedule's position and any gradients. The master weights stay."""
-        config = self._config
-        if config.name == "adamw":
-            replace_inner_optimizers(self._optimizer, torch.optim.AdamW, betas=config.betas, eps=config.eps, fused=True)
-        else:
-            replace_inner_optimizers(self._optimizer, torch.optim.SGD, momentum=config.momentum)
-        self._steps_done = 0
+        for shard in optimizer_shards(self._optimizer):
+            shard.state.clear()
+        self.steps_done = 0
         self.zero_grad()
+
+    def shards(self) -> list[OptimizerShard]:
+        """Return what this rank updates, with all its moments. Before the first step they are zeros."""
+        shards = list(optimizer_shards(self._optimizer))
+        for _, _, master, state in shards:
+            if not state:
+                state.update({name: torch.zeros_like(master) for name in moment_names(self._config)})
+                if self._config.name == "adamw":
+                    state["step"] = master.new_zeros(())
+        return shards
+
+    def resume(self, steps_done: int) -> None:
+        """Go on after the weights, the moments and the masters of bf16 weights have been overwritten."""
+        self.steps_done = steps_done
+        for parameter, start, master, state in self.shards():
+            if parameter.dtype == torch.float32:  # an offloaded copy would bring the earlier weights back
+                master.copy_(parameter.detach().view(-1)[start : start + len(master)])
+            if "step" in state:  # every parameter takes part in every step
+                state["step"].fill_(steps_done)
 
     def gradient_buffers(self) -> list[Tensor]:
         return [one.grad_data for chunk in self.wrapped for one in (*chunk.buffers, *chunk.expert_parallel_buffers)]
 
     def tensors(self) -> Iterator[Tensor]:
         """Yield the moments and the master weights. In fp32 the second are views of the model's own."""
-        for part in self._optimizer.chained_optimizers:
-            if not part.is_stub_optimizer:
-                for parameter in (one for group in part.optimizer.param_groups for one in group["params"]):
-                    state = part.optimizer.state.get(parameter, {})
-                    yield from (value for value in (parameter, *state.values()) if isinstance(value, Tensor))
+        for shard in optimizer_shards(self._optimizer):
+            yield from (value for value in (shard.master, *shard.state.values()) if isinstance(value, Tensor))
 
     def zero_grad(self) -> None:
         with megatron_scope(self._device):
@@ -74,7 +106,7 @@ class Optimizer:
     @torch.no_grad()
     def step(self, denominator: int, lr: float | None) -> dict[str, float]:
         """Apply the summed gradient over `denominator`, unless it is not finite."""
-        lr = learning_rate(self._config, self._steps_done) if lr is None else lr
+        lr = learning_rate(self._config, self.steps_done) if lr is None else lr
         scale = 1 / max(denominator, 1)
         with megatron_scope(self._device):
             finalize_model_grads(self.wrapped)
@@ -89,6 +121,6 @@ class Optimizer:
                 for group in self._optimizer.param_groups:
                     group.update(lr=lr, weight_decay=self._config.weight_decay * group["wd_mult"])
                 self._optimizer.step_with_ready_grads()
-                self._steps_done += 1
+                self.steps_done += 1
         self.zero_grad()
         return {"grad_norm": norm, "lr": lr, "skipped_step": float(not math.isfinite(norm))}

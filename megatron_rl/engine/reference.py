@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from megatron_rl.bridges.pieces import Piece, Slot
 from megatron_rl.engine.lora import LoraAdapter
 from megatron_rl.engine.model import Model
 from megatron_rl.engine.scoring import compute_logprobs
@@ -14,6 +15,7 @@ class CopiedReference:
     def __init__(self, policy: Model) -> None:
         self._policy = policy
         self.model: Model | None = None
+        self._moved = False
 
     def logprobs(self, shard: Shard) -> list[Tensor]:
         if self.model is None:
@@ -25,6 +27,15 @@ class CopiedReference:
     def reset(self) -> None:
         self.model = self.model or self._empty_twin()
         self.model.copy_from(self._policy)
+        self._moved = True
+
+    def back_to_base(self) -> None:
+        if self._moved:
+            self.model, self._moved = None, False
+
+    def own_slots(self) -> dict[Piece, list[Slot]] | None:
+        """Return the weights that a checkpoint must hold, or None if they are the starting model's."""
+        return self.model.slots if self.model and self._moved else None
 
     def tensors(self) -> list[Tensor]:
         return [] if self.model is None else self.model.tensors()
@@ -46,6 +57,13 @@ class AdapterReference:
 
     def reset(self) -> None:
         self.factors = self._adapter.snapshot()
+
+    def back_to_base(self) -> None:
+        self.factors = None
+
+    def own_slots(self) -> dict[Piece, list[Slot]] | None:
+        """Return the factors that a checkpoint must hold, or None if the adapter is off."""
+        return None if self.factors is None else self._adapter.slots_in(self.factors)
 
     def tensors(self) -> list[Tensor]:
         return [factor for pair in (self.factors or {}).values() for factor in pair]

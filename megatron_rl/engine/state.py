@@ -5,11 +5,11 @@ here gives the same answer on all ranks.
 """
 
 import dataclasses
-import itertools
 import math
 from contextlib import ExitStack
 from functools import cached_property
-from typing import Literal
+from pathlib import Path
+from typing import Any, Literal
 
 from torch import Tensor
 
@@ -19,6 +19,7 @@ from megatron_rl.bridges.peft_targets import PeftTargets
 from megatron_rl.bridges.registry import read_family
 from megatron_rl.config import WorkerConfig
 from megatron_rl.device import select_device
+from megatron_rl.engine.checkpoint.contents import Contents, Progress
 from megatron_rl.engine.lora import LoraAdapter
 from megatron_rl.engine.metrics import Totals
 from megatron_rl.engine.model import Model
@@ -45,7 +46,8 @@ class RankState:
         self.config, self.version = config, 0
         self.failure: str | None = None
         self.offloaded: Literal["all", "all but the weights"] | None = None
-        self._calls = itertools.count()
+        self._calls = 0  # of forward_backward; it seeds the random numbers that a loss draws
+        self._edits = 0  # to the weights; unlike the version, a checkpoint does not set it back
         self._step: Totals | None = None
         self._step_loss: LossBase | None = None
         self._teacher: Teacher | None = None
@@ -64,6 +66,7 @@ class RankState:
             self._cleanup = cleanup.pop_all()
         self._reference = AdapterReference(self.policy, self.adapter) if self.adapter else CopiedReference(self.policy)
         self.outputs = Outputs(self.policy, self.adapter, self._readable_version)
+        self._contents = Contents(self.policy, self.adapter, self._reference)
         self._host = HostStore(device)
 
     def close(self) -> None:
@@ -73,7 +76,7 @@ class RankState:
         """An export asks before each bucket."""
         if self.offloaded == "all":
             raise InputError("The worker was offloaded in the middle of an export.")
-        return self.version
+        return self._edits
 
     @property
     def costs(self) -> ModelCosts:
@@ -168,10 +171,9 @@ class RankState:
         lessons = self._lessons(shard) if "teacher" in loss.requires else None
         optimizer = self._optimizer
         step, self._step = self._step, None
+        call, self._calls = self._calls, self._calls + 1
         try:
-            totals = accumulate_gradients(
-                self.policy, optimizer.wrapped, shard, loss, lessons, self.info, next(self._calls)
-            )
+            totals = accumulate_gradients(self.policy, optimizer.wrapped, shard, loss, lessons, self.info, call)
             step = step or Totals()
             step.merge(totals)
         except BaseException as error:  # part of this call is mixed into the buffers and cannot be taken out
@@ -224,9 +226,28 @@ class RankState:
             self.failure = f"An optimizer step failed part of the way, so the weights cannot be trusted: {error!r}"
             raise
         self.version += not outcome["skipped_step"]
+        self._edits += not outcome["skipped_step"]
         return {**step.result(), **outcome}
 
     def reset_optimizer(self) -> None:
-        if self._step is not None:
-            raise InputError("Resetting would drop this step's gradient. Call optimizer_step first.")
+        self._check_between_steps("Resetting would drop")
         self._optimizer.reset()
+
+    def save_checkpoint(self, path: Path, user_state: Any) -> None:
+        self._check_between_steps("A checkpoint would lack")
+        self._contents.save(path, self._optimizer, Progress(self.version, self._calls), user_state)
+
+    def load_checkpoint(self, path: Path) -> Any:
+        self._check_between_steps("Loading would drop")
+        saved = self._contents.check(path, self._optimizer)
+        self._edits += 1
+        try:
+            self.version, self._calls = self._contents.load(saved, self._optimizer)
+        except BaseException as error:
+            self.failure = f"Loading {path} failed part of the way, so the weights cannot be trusted: {error!r}"
+            raise
+        return saved.user_state
+
+    def _check_between_steps(self, consequence: str) -> None:
+        if self._step is not None:
+            raise InputError(f"{consequence} this step's gradient. Call optimizer_step first.")

@@ -1,0 +1,1 @@
+"""Training checkpoints that load in any layout. docs/checkpoints.md specifies the format, which must not change."""
