@@ -5,6 +5,7 @@ Gradients stay local until `step`, which reduces them once. When it returns, eve
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from megatron.core import optimizer as megatron_optimizer
@@ -33,6 +34,12 @@ def learning_rate(config: OptimizerConfig, steps_done: int) -> float:
     return config.min_lr + (config.lr - config.min_lr) * remaining
 
 
+def _torch_optimizer(config: OptimizerConfig) -> tuple[type[torch.optim.Optimizer], dict[str, Any]]:
+    if config.name == "adamw":
+        return torch.optim.AdamW, {"betas": config.betas, "eps": config.eps, "fused": True}
+    return torch.optim.SGD, {"momentum": config.momentum}
+
+
 def moment_names(config: OptimizerConfig) -> list[str]:
     """Return torch's names for the values that the optimizer keeps for each weight."""
     return ["exp_avg", "exp_avg_sq"] if config.name == "adamw" else ["momentum_buffer"] if config.momentum else []
@@ -53,14 +60,10 @@ class Optimizer:
         )
         if config.offload:
             leave_masters_to_inner_optimizer(options)
-        cls, arguments = {
-            "adamw": (torch.optim.AdamW, {"betas": config.betas, "eps": config.eps, "fused": True}),
-            "sgd": (torch.optim.SGD, {"momentum": config.momentum}),
-        }[config.name]
         with quiet(), megatron_scope(self._device):
             self.wrapped = [DistributedDataParallel(model.megatron_config, ddp, chunk) for chunk in model.chunks]
             self._optimizer = megatron_optimizer.get_megatron_optimizer(options, self.wrapped)
-            replace_inner_optimizers(self._optimizer, cls, arguments, offload=config.offload)
+            replace_inner_optimizers(self._optimizer, *_torch_optimizer(config), offload=config.offload)
         self.reset()
 
     def reset(self) -> None:
@@ -93,7 +96,7 @@ class Optimizer:
         return [one.grad_data for chunk in self.wrapped for one in (*chunk.buffers, *chunk.expert_parallel_buffers)]
 
     def tensors(self) -> Iterator[Tensor]:
-        """Yield the moments and the master weights. In fp32 the second are views of the model's own."""
+        """Yield the moments and the master weights. In fp32 the second may be views of the model's own."""
         for shard in optimizer_shards(self._optimizer):
             yield from (value for value in (shard.master, *shard.state.values()) if isinstance(value, Tensor))
 

@@ -3,6 +3,7 @@
 A checkpoint is removed only after a newer one is whole, and a damaged one is never removed. One process uses a folder.
 """
 
+import errno
 import json
 import math
 import os
@@ -84,6 +85,8 @@ class Checkpoints:
         with self._staging() as staging:
             for name, worker in workers.items():
                 worker.save_checkpoint(staging / name)
+                if not (staging / name).is_dir():
+                    raise InputError(f"The {name}'s ranks see another {self.folder}. Save to a shared file system.")
             sizes = {file.relative_to(staging).as_posix(): file.stat().st_size for file in staging.glob("*/*")}
             (staging / _RECORD).write_text(json.dumps(record | {"files": sizes}, indent=1), encoding="utf-8")
             _sync(staging / _RECORD, staging)
@@ -151,5 +154,8 @@ def _sync(*paths: Path) -> None:
         descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
+        except OSError as error:
+            if error.errno != errno.EINVAL or not path.is_dir():  # some file systems cannot sync a folder
+                raise
         finally:
             os.close(descriptor)

@@ -1,6 +1,7 @@
 import json
 import math
 import os
+from unittest.mock import Mock
 
 import pytest
 
@@ -70,12 +71,13 @@ def test_a_truncated_checkpoint_is_passed_over_and_does_not_count_as_kept(tmp_pa
         checkpoints.latest()
 
 
-def test_bad_input_is_refused_before_anything_is_written(tmp_path):
+def test_bad_input_is_refused_and_leaves_nothing(tmp_path):
     checkpoints = Checkpoints(tmp_path)
     record = checkpoints.save(5, {}, None) / "trainer.json"
     for arguments, message in (
         ((5, {}, None), "must be at least 6"),
         ((6, {"../actor": Worker()}, None), "must be an identifier"),
+        ((6, {"actor": Mock()}, None), "shared file system"),  # its files do not appear here
         ((6, {}, {1: 2}), "JSON would change"),
         ((6, {}, {1}), "cannot be written as JSON"),
     ):

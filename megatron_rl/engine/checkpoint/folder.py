@@ -3,6 +3,7 @@
 Both functions are collectives, which fail on all ranks or none. The ranks share the work on the checksums.
 """
 
+import errno
 import glob
 import json
 import os
@@ -105,5 +106,8 @@ def _sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL or not path.is_dir():  # some file systems cannot sync a folder
+            raise
     finally:
         os.close(descriptor)

@@ -72,7 +72,8 @@ def write_tensors(folder: Path, boxes: Iterable[Box]) -> None:
         dcp.save(_state_dict(boxes), storage_writer=_Writer(folder, per_thread_copy_ahead=0), planner=planner)
     except dcp.CheckpointException as error:
         rank, (cause, _) = min(error.failures.items())
-        raise OSError(f"rank {rank}: {cause!r}") from None
+        # torch also wraps an interrupt, which must not pass for a fault of the disk.
+        raise (OSError(f"rank {rank}: {cause!r}") if isinstance(cause, Exception) else cause) from None
 
 
 class _MetadataUnpickler(pickle.Unpickler):
@@ -107,4 +108,4 @@ class TensorReader(dcp.FileSystemReader):
                 warnings.filterwarnings("ignore", "torch.distributed is disabled")
                 dcp.load(_state_dict(boxes), storage_reader=self, planner=planner, no_dist=True)
         except dcp.CheckpointException as error:  # not an Exception, so the other ranks would not be told
-            raise OSError(repr(error.failures[0][0])) from None
+            raise error.failures[0][0] from None
