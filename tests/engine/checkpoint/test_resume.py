@@ -68,7 +68,7 @@ CASES = {  # the model, whether the reference moves, the options, and the layout
         "deepseek",
         True,
         {"optimizer": ADAMW, "lora": LORA | {"exclude_modules": r"model\.layers\.0\..*"}},  # a stage without any
-        [{"parallel": {"pp": 2}}, {"parallel": {"tp": 2, "etp": 2}}],
+        [{"parallel": {"pp": 2}}, {"parallel": {"tp": 2, "etp": 2}, "optimizer": ADAMW | {"offload": True}}],
     ),
     "critic": (
         "llama",
