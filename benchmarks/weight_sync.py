@@ -40,6 +40,7 @@ MOE = {
 MEMORY_BUCKET = 8 << 20
 OURS, RAW, LOAD = "update_weights, process_group", "raw broadcast", "the server's own load"
 EXPORT, PER_TENSOR = "mbridge export alone", "mbridge export, sent per tensor"
+SLOW = (PER_TENSOR, "update_weights, http")  # these run once
 
 
 def report_times(worker: MegatronWorker, url: str, folder: Path, repeats: int) -> None:
@@ -52,10 +53,10 @@ def report_times(worker: MegatronWorker, url: str, folder: Path, repeats: int) -
     for transport in ("http", "disk", "shared_memory", "process_group"):
         engine = SGLangEngine(url, transport=transport, folder=folder / "sync")
         variants[f"update_weights, {transport}"] = lambda e=engine: baselines.timed(lambda: worker.update_weights(e))
-    seconds: dict[str, list[float]] = {name: [] for name in variants}
+    seconds: dict[str, list[float]] = {name: [0.0] * (name in SLOW) for name in variants}
     for turn in range(repeats + 1):  # the first warms up, and verifies
         for name, variant in variants.items():
-            if name != PER_TENSOR or turn < 2:  # it takes minutes
+            if name not in SLOW or turn == 1:
                 seconds[name].append(variant())
     sample = [Sample(prompt=[5], response=list(range(100, 164)))]
     with SGLangTeacher(url) as served:

@@ -51,5 +51,6 @@ def select_device(option: str) -> Device:
         return Device(torch.device("cpu"), "gloo", blockwise_cpu_attention, torch.float32)
     # Megatron orders its overlapped collectives on this assumption. CUDA reads it once, when it starts.
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+    os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")  # as SGLang does: the two ends of a weight sync must agree
     index = int(os.environ["LOCAL_RANK"]) if "LOCAL_RANK" in os.environ else torch.cuda.current_device()
     return Device(torch.device("cuda", index), "nccl", sdpa_attention, None)

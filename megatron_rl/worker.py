@@ -167,7 +167,7 @@ class MegatronWorker:
 
     @dispatch_collect("broadcast", "first")
     def _sync_servers(self, request: Request) -> Report:
-        return self._outputs.sync(request, self._world)
+        return self._outputs.sync(request, self._world, self.weight_version)
 
     @dispatch_collect("broadcast", "first")
     def offload_to_cpu(self, *, keep_weights: bool = False) -> None:

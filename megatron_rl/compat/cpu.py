@@ -5,6 +5,7 @@ the real module: wrapping `torch.empty` for everyone breaks `with torch.device("
 """
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Iterator
 from types import ModuleType
@@ -102,6 +103,12 @@ def _split_sizes_to_numpy(tensor: Any, as_numpy: bool = False, record_stream: bo
     return tensor.numpy() if as_numpy and isinstance(tensor, torch.Tensor) else tensor
 
 
+@functools.lru_cache(maxsize=1)
+def _megatron_modules(loaded: int) -> list[ModuleType]:
+    """Look again only when the number of loaded modules has changed."""
+    return [module for name, module in list(sys.modules.items()) if name.startswith("megatron.")]
+
+
 @contextlib.contextmanager
 def megatron_on_cpu() -> Iterator[None]:
     """Wrap every call into Megatron in this. Every change lasts only for the block."""
@@ -109,8 +116,8 @@ def megatron_on_cpu() -> Iterator[None]:
     from megatron.core.transformer.moe import moe_utils, token_dispatcher
 
     with contextlib.ExitStack() as undo:
-        for name, module in list(sys.modules.items()):
-            if name.startswith("megatron.") and vars(module).get("torch") is torch:
+        for module in _megatron_modules(len(sys.modules)):
+            if vars(module).get("torch") is torch:
                 vars(module)["torch"] = _TORCH
                 undo.callback(setattr, module, "torch", torch)
         for owner, name, value in (

@@ -87,6 +87,7 @@ class RankActor:
         os.environ["LOCAL_RANK"] = str(_own_gpu())
         if host == LOOPBACK:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback_interface())
+        if ray.util.get_node_ip_address() == LOOPBACK:  # on a cluster, NCCL may also have to reach rollout servers
             os.environ.setdefault("NCCL_SOCKET_IFNAME", loopback_interface())
         size, timeout = config.parallel.world_size, timedelta(minutes=config.parallel.timeout_minutes)
         descriptor = self._listener.detach() if self._listener else None

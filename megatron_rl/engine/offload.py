@@ -12,11 +12,13 @@ from torch import Tensor, UntypedStorage
 
 from megatron_rl.device import Device
 
+_BLOCK_BYTES = 1 << 26  # torch rounds pinned memory up to a power of two, which could double a large buffer
+
 
 class _Parked(NamedTuple):
     storage: UntypedStorage
     size: int
-    copy: Tensor | None  # None for one that held only zeros
+    copy: list[Tensor] | None  # None for one that held only zeros
 
 
 class HostStore:
@@ -31,9 +33,8 @@ class HostStore:
             storage = tensor.untyped_storage()
             # An empty storage has been parked through another of its views. A fixed one is shared with NumPy.
             if storage.device == self._device.place and (size := storage.nbytes()) and storage.resizable():
-                copy = None if are_zero else torch.empty(size, dtype=torch.uint8, pin_memory=on_gpu)
-                if copy is not None:
-                    copy.copy_(_as_bytes(storage))
+                blocks = _as_bytes(storage).split(_BLOCK_BYTES)
+                copy = None if are_zero else [_on_host(block, on_gpu) for block in blocks]
                 self._parked.append(_Parked(storage, size, copy))
                 storage.resize_(0)
         if on_gpu:
@@ -47,8 +48,13 @@ class HostStore:
             if copy is None:
                 _as_bytes(storage).zero_()
             else:
-                _as_bytes(storage).copy_(copy)
+                for block, saved in zip(_as_bytes(storage).split(_BLOCK_BYTES), copy, strict=True):
+                    block.copy_(saved)
             self._parked.pop()
+
+
+def _on_host(block: Tensor, pinned: bool) -> Tensor:
+    return torch.empty(len(block), dtype=torch.uint8, pin_memory=pinned).copy_(block)
 
 
 def _as_bytes(storage: UntypedStorage) -> Tensor:

@@ -68,7 +68,7 @@ class Outputs:
                 config = cast(LoraAdapter, self._adapter).format.peft.config
                 write_adapter_folder(folder, buckets, config, base=self._model.config.model.path)
 
-    def sync(self, request: Request, world: World) -> Report:
+    def sync(self, request: Request, world: World, version: int) -> Report:
         model = self._model
         if model.is_critic:
             raise InputError("A critic's weights cannot be served: update_weights needs model.head='lm'.")
@@ -84,7 +84,7 @@ class Outputs:
                 dtype=model.config.model.dtype,
             )
             self._sync = ServerSync(source)
-        return self._sync.run(request, self._version())
+        return self._sync.run(request, version)
 
     def _score(self, tokens: list[int], world: World) -> Tensor:
         """Return the log-probs of all tokens but the first, at temperature 1, as a server scores a prompt."""

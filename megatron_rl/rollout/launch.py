@@ -40,6 +40,8 @@ class _Keeper:
     def start(self, python: str | None, flags: dict[str, Any], environment: dict[str, str], local: bool) -> None:
         if flags.get("enable_memory_saver"):
             check_memory_saver()
+        if gpus := ray.get_gpu_ids():  # Ray may have been told to leave this variable alone
+            environment = {**environment, "CUDA_VISIBLE_DEVICES": ",".join(map(str, gpus))}
         self._server = ServerProcess(python, flags, environment, LOOPBACK if local else ray.util.get_node_ip_address())
 
     def wait(self, timeout: float) -> str:

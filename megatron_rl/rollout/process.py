@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -40,16 +41,18 @@ class ServerProcess:
         with socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as free:
             port = free.getsockname()[1]
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        self._keys = [value for name, value in environment.items() if name.endswith("_KEY")]
         command = [python or sys.executable, str(SCRIPT), *command_line({**flags, "host": host, "port": port})]
         # Another interpreter must not see our packages, and log-probs must include the temperature.
         dropped = {"SGLANG_RETURN_ORIGINAL_LOGPROB", "SGLANG_API_KEY", *(["PYTHONPATH"] if python else [])}
         inherited = {name: value for name, value in os.environ.items() if name not in dropped}
-        with tempfile.NamedTemporaryFile(prefix="sglang-", suffix=".log", delete=False) as log:
-            self.log = Path(log.name)
+        self.log = Path(tempfile.mkdtemp(prefix="sglang-")) / "log"
+        ours = {"MEGATRON_RL_END_WITH_STDIN": "1", "MEGATRON_RL_FOLDER": str(self.log.parent)}
+        with self.log.open("w") as log:
             try:
                 self.process = subprocess.Popen(
                     command,
-                    env={**inherited, **environment, "MEGATRON_RL_END_WITH_STDIN": "1"},
+                    env={**inherited, **environment, **ours},
                     stdin=subprocess.PIPE,
                     stdout=log,
                     stderr=log,
@@ -68,13 +71,15 @@ class ServerProcess:
             except RolloutError:
                 time.sleep(0.25)
         what = f"was not ready within {timeout:g} s" if self.process.poll() is None else "ended while it started"
-        tail = self.log.read_text(errors="replace")[-2000:]
-        raise RolloutError(f"SGLang {what}. Its log, {self.log} on {socket.gethostname()}, ends:\n{tail}")
+        text = self.log.read_text(errors="replace")
+        for key in self._keys:  # older releases log them
+            text = text.replace(key, "<key>")
+        raise RolloutError(f"SGLang {what}. Its log, {self.log} on {socket.gethostname()}, ends:\n{text[-2000:]}")
 
     def close(self) -> None:
         """Keep the log only of a server that ended by itself."""
-        if self.process.returncode is None and self.process.poll() is None:
-            self.log.unlink(missing_ok=True)
+        if self.process.poll() is None:
+            shutil.rmtree(self.log.parent, ignore_errors=True)
         with suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)  # the group that it leads, with its schedulers
         self.process.communicate()

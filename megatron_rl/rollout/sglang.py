@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, Self
@@ -14,13 +14,16 @@ from megatron_rl.rollout.base import Completion, RolloutEngine, check_request
 from megatron_rl.rollout.completions import read_completion, sampling_params
 from megatron_rl.rollout.replicas import Ask, Replicas, RequestOptions, connect
 from megatron_rl.rollout.served_model import ServedModel
-from megatron_rl.weights.server import Server, each
+from megatron_rl.weights.checks import Probe
+from megatron_rl.weights.server import Server, each, each_that_answers
 from megatron_rl.weights.stream import load_stream
 from megatron_rl.weights.update import Report, Request, ServedEngine, SyncOptions
 
 if TYPE_CHECKING:
     from megatron_rl.dispatch.group import WorkerGroup
 
+_FAILED = "The last weight update failed, so the servers are paused."
+_MEMORY = {"weights", "kv_cache", "cuda_graph"}
 _LENGTHS = ("max_req_input_len", "max_req_len")
 _GREEDY = 1e-6  # below this temperature SGLang takes the likeliest token, and reports log-probs at temperature 1
 
@@ -56,7 +59,9 @@ class SGLangEngine(RolloutEngine, ServedEngine):
         self._version: int | None = None
         self._adapter: str | None = None
         self._unready: str | None = None  # why generation is refused
-        self._released = False
+        self._released: set[str] = set()
+        self._out_of_step: set[str] = set()  # they missed a release or a resume, and so are not used again
+        self._probe: Probe | None = None  # a check that waits for the servers' memory
         self._replicas = Replicas(servers, self._options)
         self._cleanup = ExitStack()
 
@@ -179,7 +184,7 @@ class SGLangEngine(RolloutEngine, ServedEngine):
 
     def _check_ready(self) -> None:
         if self._released:
-            raise InputError("The servers have released their memory. Call resume_memory() and update_weights().")
+            raise InputError("The servers have released their memory. Call resume_memory() first.")
         if self._unready:
             raise InputError(f"{self._unready} Call update_weights() first.")
 
@@ -188,42 +193,60 @@ class SGLangEngine(RolloutEngine, ServedEngine):
         self._update(lambda request: load_stream(request, buckets, version), adapter_only=False)
 
     def _update(self, sync: Callable[[Request], Report], adapter_only: bool) -> Report:
-        request = Request(
-            servers=self._replicas.servers,
-            options=self._options,
-            shapes=self._model.shapes,
-            model_folder=self._model.folder,
-            adapter_only=adapter_only,
-        )
         with self._replicas.held():
-            if self._released:
-                self._check_ready()
-            earlier, self._unready = self._unready, "The last weight update failed, so the servers are paused."
+            self._resume({"weights"})
+            request = Request(
+                servers=[server for server in self._replicas.servers if server.url not in self._out_of_step],
+                options=self._options,
+                shapes=self._model.shapes,
+                model_folder=self._model.folder,
+                adapter_only=adapter_only,
+                can_score=not self._released,
+            )
+            earlier, self._unready = self._unready, _FAILED
             try:
                 report = sync(request)
             except InputError:  # no server was touched
                 self._unready = earlier
                 raise
             self._version, self._adapter, self._unready = report.version, report.adapter, None
-            self._replicas.usable = report.urls
+            self._replicas.usable, self._probe = report.urls, report.probe
         return report
 
     def release_memory(self) -> None:
-        """Have the servers give up their GPUs' memory, for a trainer beside them. Safe to call twice."""
+        """Have the servers give up their GPUs' memory, and with it their weights. Safe to call twice."""
         with self._replicas.held():
-            self._released, self._unready = True, "The servers dropped their weights when they released their memory."
-            self._on_usable("/release_memory_occupation")
+            if tags := sorted(_MEMORY - self._released):
+                self._unready = "The servers dropped their weights when they released their memory."
+                self._on_usable(lambda server: server.call("/release_memory_occupation", {"tags": tags}))
+                self._released.update(tags)
 
     def resume_memory(self) -> None:
-        """Undo `release_memory`. The weights must then be sent again. Safe to call twice."""
-        with self._replicas.held():
-            if self._released:
-                self._on_usable("/resume_memory_occupation")
-                self._released = False
+        """Undo `release_memory`. Safe to call twice.
 
-    def _on_usable(self, route: str) -> None:
+        Send the weights first: that takes back their memory alone, and the trainer can then leave before the cache
+        takes the rest.
+        """
+        with self._replicas.held():
+            self._resume(_MEMORY)
+            if self._probe and not self._unready:
+                self._unready = _FAILED
+                try:
+                    self._on_usable(self._probe.check)
+                except RolloutError:
+                    each(self._replicas.servers, lambda server: server.hold("default"))  # so that it is checked again
+                    raise
+                self._unready = self._probe = None
+
+    def _resume(self, wanted: Set[str]) -> None:
+        if tags := sorted(self._released & wanted):
+            self._on_usable(lambda server: server.call("/resume_memory_occupation", {"tags": tags}))
+            self._released.difference_update(tags)
+
+    def _on_usable(self, action: Callable[[Server], object]) -> None:
         usable = [server for server in self._replicas.servers if server.url in self._replicas.usable]
-        each(usable, lambda server: server.call(route, {}))
+        self._replicas.usable = list(each_that_answers(usable, action))
+        self._out_of_step = set(self.urls) - set(self._replicas.usable)
 
     def shutdown(self) -> None:
         """Stop the servers that `launch` started, and no others. Safe to call twice."""

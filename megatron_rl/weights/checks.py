@@ -5,6 +5,7 @@ A wrong shape kills a server, and a name that it does not know is dropped with a
 
 import random
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -62,15 +63,24 @@ def probe_tokens(vocab_size: int, most: int) -> list[int]:
     return random.Random(0).choices(range(vocab_size), k=min(_PROBE_TOKENS, most))
 
 
-def check_logprobs(server: Server, tokens: list[int], ours: Tensor, dtype: str, adapter: str | None) -> None:
-    body = {"input_ids": tokens, "sampling_params": {"max_new_tokens": 0}, "lora_path": adapter}
-    reply = server.call("/generate", {**body, "return_logprob": True, "logprob_start_len": 0}, admin=False)
-    entries = reply["meta_info"]["input_token_logprobs"][1:]
-    theirs = torch.tensor([torch.nan if logprob is None else logprob for logprob, *_ in entries])
-    share = _FP32_GAP if dtype == server.facts["dtype"] == "float32" else _BF16_GAP
-    gap, limit = float((theirs - ours).abs().mean()), share * float(ours.std(correction=0)) + 1e-4
-    if not gap <= limit:
-        raise RolloutError(
-            f"{server.url} accepted the update, but its log-probs differ from the trainer's by {gap:.3g} on average, "
-            f"where {limit:.3g} would be rounding. Check that it serves the same model with the same config.json."
-        )
+class Probe(NamedTuple):
+    """The trainer's log-probs of all of `tokens` but the first, in its `dtype`."""
+
+    tokens: list[int]
+    logprobs: Tensor
+    dtype: str
+    adapter: str | None
+
+    def check(self, server: Server) -> None:
+        body = {"input_ids": self.tokens, "sampling_params": {"max_new_tokens": 0}, "lora_path": self.adapter}
+        reply = server.call("/generate", {**body, "return_logprob": True, "logprob_start_len": 0}, admin=False)
+        entries = reply["meta_info"]["input_token_logprobs"][1:]
+        theirs = torch.tensor([torch.nan if logprob is None else logprob for logprob, *_ in entries])
+        share = _FP32_GAP if self.dtype == server.facts["dtype"] == "float32" else _BF16_GAP
+        gap, limit = float((theirs - self.logprobs).abs().mean()), share * float(self.logprobs.std(correction=0)) + 1e-4
+        if not gap <= limit:
+            raise Refused(
+                f"{server.url} accepted the update, but its log-probs differ from the trainer's by {gap:.3g} on "
+                f"average, where {limit:.3g} would be rounding. Check that it serves the same model and config.json.",
+                status=200,
+            )

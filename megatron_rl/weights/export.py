@@ -81,7 +81,7 @@ class Exporter:
             if names and not (dist.is_initialized() and any(gather(wanted))):
                 return
             if version() != first_version:
-                raise InputError("An optimizer step ran in the middle of an export, which would mix two versions.")
+                raise InputError("The weights changed in the middle of an export, which would mix two versions.")
             bucket = self._gather(names)
             if wanted:
                 try:

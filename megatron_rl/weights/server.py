@@ -1,10 +1,12 @@
 """One SGLang server's HTTP routes. Every call has a deadline, and an error quotes the reply and never a key."""
 
 import functools
+import logging
 import ssl
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeVar
 
@@ -13,6 +15,7 @@ import httpx
 from megatron_rl.errors import RolloutError
 
 T = TypeVar("T")
+_LOG = logging.getLogger(__name__)
 _BRIEF_SECONDS = 10.0
 _FLUSH_PAUSES = (0.25, 0.5, 1, 2, 4, 8, 16)
 _FACTS = ["tp_size", "pp_size", "dp_size", "device", "dtype", "base_gpu_id", "quantization", "tokenizer_path"]
@@ -20,7 +23,7 @@ _FACTS += ["max_req_input_len", "max_req_len", "enable_lora", "enable_return_rou
 
 
 class Refused(RolloutError):
-    """The server answered, with an error."""
+    """The server answered, but not as it should."""
 
     def __init__(self, message: str, status: int) -> None:
         super().__init__(message)
@@ -119,6 +122,12 @@ class Server:
     def unpause(self) -> None:
         self.call("/continue_generation", {})
 
+    def hold(self, version: str) -> None:
+        """After a failure: pause under an earlier version, if the server still answers."""
+        with suppress(RolloutError):
+            self.briefly().pause()
+            self.briefly().set_weight_version(version)
+
     def begin_update(self) -> None:
         try:
             self._call_if_known("/begin_weight_update")
@@ -161,3 +170,23 @@ def each(servers: Sequence[Server], action: Callable[[Server], T]) -> list[T]:
     with ThreadPoolExecutor(max(len(servers), 1)) as pool:
         futures = [pool.submit(action, server) for server in servers]
     return [future.result() for future in futures]
+
+
+def each_that_answers(servers: Sequence[Server], action: Callable[[Server], T]) -> dict[str, T]:
+    """Like `each`, by URL. A server that does not answer is left out with a warning, unless none is left."""
+
+    def attempt(server: Server) -> T | RolloutError:
+        try:
+            return action(server)
+        except Refused:
+            raise
+        except RolloutError as error:
+            return error
+
+    answers = dict(zip((server.url for server in servers), each(servers, attempt), strict=True))
+    silence = " ".join(str(answer) for answer in answers.values() if isinstance(answer, RolloutError))
+    if not (results := {url: answer for url, answer in answers.items() if not isinstance(answer, RolloutError)}):
+        raise RolloutError(silence)
+    if silence:
+        _LOG.warning("%s The other replicas go on without it.", silence)
+    return results

@@ -4,7 +4,6 @@ Rank 0 gives the orders, and every rank ends with the same report or the same er
 paused and keep their version, and the next update starts afresh.
 """
 
-import logging
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -21,7 +20,7 @@ from megatron_rl.weights import checks
 from megatron_rl.weights.adapter import check_adapter, load_adapter, unload_adapter
 from megatron_rl.weights.exchange import Exchange
 from megatron_rl.weights.export import Exporter
-from megatron_rl.weights.server import Refused, Server, each
+from megatron_rl.weights.server import Refused, Server, each, each_that_answers
 from megatron_rl.weights.transports import TRANSPORTS, choose_transport
 from megatron_rl.weights.transports.base import Transport, Wait
 from megatron_rl.weights.update import Report, Request
@@ -30,7 +29,6 @@ if TYPE_CHECKING:
     from megatron_rl.bridges.convert import Converter
 
 T = TypeVar("T")
-_LOG = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,7 +67,7 @@ class ServerSync:
     def run(self, request: Request, version: int) -> Report:
         request = gather(request if dist.get_rank() == 0 else None)[0] or request
         transport = self._check(request)
-        before = on_first_rank(lambda: _versions_of_those_that_answer(request.servers))
+        before = on_first_rank(lambda: each_that_answers(request.servers, Server.weight_version))
         servers = [server for server in request.servers if server.url in before]
         # One that has another version than we left is new to us, or has restarted.
         fresh = [server for server in servers if self._versions.pop(server.url, None) != before[server.url]]
@@ -83,16 +81,20 @@ class ServerSync:
                 sent = self._send_adapter(servers, adapter)
             _order(servers, Server.flush_cache)
             # A new adapter changes nothing, so its first check would prove little.
-            if request.options.verify != "none" and (unproven := servers if adapter else fresh):
-                self._compare_logprobs(unproven, adapter)
+            wanted = request.options.verify != "none" and (fresh or adapter)
+            probe = self._probe(servers, adapter) if wanted else None
+            if probe and request.can_score:
+                _order(servers, Server.unpause)  # a paused server scores nothing
+                _order(servers, probe.check)
+                probe = None
             _order(servers, lambda server: server.set_weight_version(str(version)))
             _order(servers, Server.unpause)
         except (RolloutError, WorkerError):  # both come from `together`, and so reach every rank
             self._forget(servers)
-            _order(servers, lambda server: _hold(server, before[server.url]))
+            _order(servers, lambda server: server.hold(before[server.url]))
             raise
         self._versions |= dict.fromkeys(before, str(version))
-        return Report(version=version, urls=list(before), adapter=adapter, sent_bytes=sent)
+        return Report(version=version, urls=list(before), adapter=adapter, sent_bytes=sent, probe=probe)
 
     @cached_property
     def _shapes(self) -> dict[str, list[int]]:
@@ -175,13 +177,11 @@ class ServerSync:
         for server in servers:
             self._adapters.pop(server.url, None)
 
-    def _compare_logprobs(self, servers: list[Server], adapter: str | None) -> None:
+    def _probe(self, servers: list[Server], adapter: str | None) -> checks.Probe:
         source = self._source
         most = min(source.max_tokens, *(server.facts["max_req_input_len"] for server in servers))
         tokens = checks.probe_tokens(source.converter.family.hf.vocab_size, most)
-        ours = source.score(tokens)
-        _order(servers, Server.unpause)  # a paused server scores nothing
-        _order(servers, lambda server: checks.check_logprobs(server, tokens, ours, source.dtype, adapter))
+        return checks.Probe(tokens, source.score(tokens), source.dtype, adapter)
 
     def _forget(self, servers: Sequence[Server]) -> None:
         for transport in self._transports.values():
@@ -200,28 +200,3 @@ def _as_rollout_error(function: Callable[..., T], *arguments: Any) -> T:
         raise
     except Exception as error:
         raise RolloutError(f"The weights could not be sent: {error!r}") from error
-
-
-def _versions_of_those_that_answer(servers: Sequence[Server]) -> dict[str, str]:
-    def ask(server: Server) -> str | RolloutError:
-        try:
-            return server.weight_version()
-        except Refused:
-            raise
-        except RolloutError as error:
-            return error
-
-    answers = dict(zip((server.url for server in servers), each(servers, ask), strict=True))
-    silent = " ".join(str(answer) for answer in answers.values() if not isinstance(answer, str))
-    if not (versions := {url: answer for url, answer in answers.items() if isinstance(answer, str)}):
-        raise RolloutError(silent)
-    if silent:
-        _LOG.warning("%s It is left out until it answers a later update.", silent)
-    return versions
-
-
-def _hold(server: Server, version: str) -> None:
-    """Pause a server under its earlier version, if it still answers."""
-    with suppress(RolloutError):
-        server.briefly().pause()
-        server.briefly().set_weight_version(version)

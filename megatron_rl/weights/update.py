@@ -12,6 +12,7 @@ from pydantic import Field, PositiveInt
 
 from megatron_rl.config import Section
 from megatron_rl.errors import InputError
+from megatron_rl.weights.checks import Probe
 from megatron_rl.weights.export import BUCKET_BYTES
 from megatron_rl.weights.server import Server
 
@@ -22,7 +23,7 @@ class SyncOptions(Section):
     bucket_bytes: PositiveInt = BUCKET_BYTES
     """The most that travels at a time. A tensor that is larger goes alone."""
     folder: Path | None = None
-    """For `disk`: a folder that the ranks and the servers see under the same path."""
+    """For `disk`: a folder of this engine's own, which the ranks and the servers see under the same path."""
     verify: Literal["all", "logprobs", "none"] = "all"
     """What a server must prove at its first update: that every tensor was written, and that it scores as we do."""
     timeout: float = Field(default=1200.0, gt=0)
@@ -34,6 +35,7 @@ class Request:
     """Attributes:
     shapes: The tensors that the servers' model takes.
     model_folder: Holds that model's config.json.
+    can_score: False while the servers have memory for their weights alone.
     """
 
     servers: list[Server]
@@ -41,6 +43,7 @@ class Request:
     shapes: Mapping[str, tuple[int, ...]]
     model_folder: Path
     adapter_only: bool
+    can_score: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,12 +51,14 @@ class Report:
     """Attributes:
     urls: The servers that now hold `version`. The others did not answer.
     adapter: The name to ask them for, if they hold the adapter apart from the base.
+    probe: What the servers have yet to prove, if they could not score.
     """
 
     version: int
     urls: list[str]
     adapter: str | None
     sent_bytes: int
+    probe: Probe | None = None
 
 
 class ServedEngine(ABC):

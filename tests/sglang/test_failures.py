@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shutil
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -245,7 +246,7 @@ def test_a_replica_that_stops_answering_and_then_dies_in_mid_sync_costs_no_reque
             assert_holds(healthy.url, trained)
     finally:
         victim.close()
-        victim.log.unlink(missing_ok=True)
+        shutil.rmtree(victim.log.parent, ignore_errors=True)
 
 
 def test_a_server_that_stops_answering_in_mid_sync_is_given_up(served, trained):

@@ -147,21 +147,34 @@ def test_several_replicas_are_served_by_different_ranks_and_stages(served):
         assert len({group for group, _ in calls}) == 2
 
 
-def test_releasing_and_resuming_take_turns_with_an_offloaded_worker(served):
-    server = served("qwen3")
-    with MegatronWorker(config(server.model, optimizer={"lr": 0.01})) as worker, engine(server.url) as rollout:
+def test_releasing_and_resuming_take_turns_with_an_offloaded_worker(restored):
+    server, calls = restored("qwen3"), []
+
+    def watch(route, body):
+        calls.append(route if route == "/generate" else (body or {}).get("tags"))
+
+    with (
+        MegatronWorker(config(server.model, optimizer={"lr": 0.01})) as worker,
+        proxy(server.url, watch) as (url, _),
+        engine(url) as rollout,
+    ):
         rollout.release_memory()
         rollout.release_memory()
         worker.train_step(make_samples(), GRPOLoss())
         worker.offload_to_cpu(keep_weights=True)
         with pytest.raises(InputError, match="resume_memory"):
-            worker.update_weights(rollout)
-        rollout.resume_memory()
+            sampled(rollout)
         rollout.resume_memory()
         with pytest.raises(InputError, match=r"dropped their weights.*update_weights"):
             sampled(rollout)
+        rollout.release_memory()
+        calls.clear()
         worker.update_weights(rollout)
         worker.offload_to_cpu()
+        rollout.resume_memory()
+        rollout.resume_memory()
+        # The cache returns only when the trainer has left, and the check of the log-probs waits for it.
+        assert [call for call in calls if call] == [["weights"], ["cuda_graph", "kv_cache"], "/generate"]
         samples = sampled(rollout)
         worker.reload_to_gpu()
         assert gap(worker, samples) < 1e-4
@@ -174,3 +187,17 @@ def test_any_stream_of_buckets_can_be_loaded(served, tiny):
         samples = sampled(rollout)
         assert gap(worker, samples) < 1e-4
         assert samples[0].weight_version == 7
+
+
+def test_a_resumed_worker_gives_the_server_its_own_version(served, tmp_path):
+    options = config(served("qwen3").model, optimizer={"lr": 0.01})
+    with MegatronWorker(options) as worker:
+        for _ in range(3):
+            worker.train_step(make_samples(), GRPOLoss())
+        worker.save_checkpoint(tmp_path / "saved")
+    with MegatronWorker(options) as worker, engine(served("qwen3").url) as rollout:
+        worker.load_checkpoint(tmp_path / "saved")
+        worker.update_weights(rollout)
+        samples = sampled(rollout)
+        assert samples[0].weight_version == 3
+        assert worker.train_step(samples, GRPOLoss())["logprob_gap/max"] < 1e-4

@@ -1,6 +1,6 @@
 """Start SGLang's HTTP server, with its own flags. With `--device cpu` it runs on a machine that has no GPU.
 
-Run this file with the interpreter that has SGLang. It also takes the API key from $SGLANG_API_KEY.
+Run this file with the interpreter that has SGLang. It takes the keys from $SGLANG_API_KEY and $SGLANG_ADMIN_API_KEY.
 """
 
 import argparse
@@ -27,14 +27,15 @@ def main() -> None:
     known, arguments = parser.parse_known_args()[0], sys.argv[1:]
     if os.environ.pop("MEGATRON_RL_END_WITH_STDIN", None):
         threading.Thread(target=end_with_stdin, daemon=True).start()
-    if key := os.environ.pop("SGLANG_API_KEY", None):
-        arguments += ["--api-key", key]
+    # SGLang reads the first from no variable, and the second only in its later releases.
+    for flag, name in (("--api-key", "SGLANG_API_KEY"), ("--admin-api-key", "SGLANG_ADMIN_API_KEY")):
+        arguments = [flag, os.environ[name], *arguments] if os.environ.get(name) else arguments
     # SGLang would find its address by opening a socket toward a public one.
     os.environ.setdefault("SGLANG_HOST_IP", known.host)
     if known.host == "127.0.0.1":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     if known.nnodes == 1:  # torch's TCP store listens on every interface, whatever the host
-        store = f"file://{tempfile.mkdtemp(prefix='sglang-')}/store"
+        store = f"file://{os.environ.pop('MEGATRON_RL_FOLDER', None) or tempfile.mkdtemp(prefix='sglang-')}/store"
         os.environ.setdefault("SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE", store)
     if known.device == "cpu":
         import on_cpu  # type: ignore[import-not-found]

@@ -56,7 +56,8 @@ class Identity:
     def check(self, saved: dict[str, Any], path: Path) -> None:
         """A collective."""
         ours = self.describe()
-        for key in {**ours, **saved}:
+        # A key that a later release adds must not refuse this release's checkpoints.
+        for key in [*saved, *(key for key in ours if key.startswith("lora."))]:
             if ours.get(key) != saved.get(key):
                 remedy = _REMEDIES.get(key, "Configure the worker as the one that saved it.")
                 raise InputError(

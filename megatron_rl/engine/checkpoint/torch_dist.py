@@ -14,12 +14,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.core.dist_checkpointing.strategies.torch import mcore_to_pyt_state_dict
 
 from megatron_rl.engine.checkpoint.boxes import Box
 from megatron_rl.errors import InputError
+from megatron_rl.ranks import together
 
 _METADATA_CLASSES = {
     "torch": {"Size", "bfloat16", "float32"},
@@ -74,6 +76,9 @@ def write_tensors(folder: Path, boxes: Iterable[Box]) -> None:
         rank, (cause, _) = min(error.failures.items())
         # torch also wraps an interrupt, which must not pass for a fault of the disk.
         raise (OSError(f"rank {rank}: {cause!r}") if isinstance(cause, Exception) else cause) from None
+    with together():
+        if dist.get_rank() == 0:  # a torch that writes what we would refuse to read must fail now, and not at a resume
+            TensorReader(folder)
 
 
 class _MetadataUnpickler(pickle.Unpickler):

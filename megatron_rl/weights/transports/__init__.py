@@ -23,4 +23,6 @@ def choose_transport(servers: Sequence[Server], device: torch.device) -> str:
     """Memory is shared only with servers that are known to be beside the ranks: a wrong guess kills the server."""
     if any(server.facts["device"] != device.type for server in servers):
         return "http"
-    return "shared_memory" if all(server.beside is not None for server in servers) else "process_group"
+    if all(server.beside is not None for server in servers):
+        return "shared_memory"
+    return "process_group" if all(server.facts["pp_size"] == 1 for server in servers) else "http"

@@ -4,24 +4,43 @@ Each sender has a group of its own with each of its servers. A server takes the 
 so in a group of several servers two of them could wait for each other. And a server that dies stops only its own group.
 """
 
+import os
 import socket
 import threading
 import uuid
-from collections.abc import Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_rl.errors import RolloutError
+from megatron_rl.errors import InputError, RolloutError
+from megatron_rl.ranks import loopback_interface, together
 from megatron_rl.weights.bucket import Bucket
 from megatron_rl.weights.server import Server, each
 from megatron_rl.weights.transports.base import Transport, Wait, own_address
 from megatron_rl.weights.update import Request
+
+_ENVIRONMENT = threading.Lock()
+
+
+def _abandonable(function: Callable[..., Any], *arguments: Any) -> "Future[Any]":
+    """Run it in a thread that nothing waits for, not even the interpreter's exit."""
+    future: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(function(*arguments))
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
 
 
 class _Link:
@@ -33,35 +52,42 @@ class _Link:
         port, size, timeout = listener.getsockname()[1], 1 + server.ranks, timedelta(seconds=server.timeout)
         store = dist.TCPStore(host, port, size, True, timeout, False, master_listen_fd=listener.detach())
         # Joining blocks until the server joins too, which it never does if it refuses the call below.
-        joined: Future[Any] = Future()
-        threading.Thread(target=self._join, args=(joined, store, host, size, timeout), daemon=True).start()
+        joined = _abandonable(self._join, store, host, size, timeout)
         place = {"master_address": host, "master_port": port, "rank_offset": 1, "world_size": size}
         backend = "nccl" if self._on_gpu else "gloo"
         server.call("/init_weights_update_group", {**place, "group_name": self.name, "backend": backend})
-        self.group = joined.result()
+        self._group, self._is_new = joined.result(), True
 
-    def _join(self, joined: "Future[Any]", store: dist.Store, host: str, size: int, timeout: timedelta) -> None:
-        try:
-            # These are the prefixes under which SGLang, and torch within it, look for the group's addresses.
-            for prefix in (self.name, f"{self.name}/", "cuda/" if self._on_gpu else "cpu/"):
-                store = dist.PrefixStore(prefix, store)
-            backend: Any = dist.ProcessGroupNCCL if self._on_gpu else dist.ProcessGroupGloo
-            if self._on_gpu:
-                options = backend.Options()
-                options._timeout = 2 * timeout  # NCCL's own timeout ends the process, so ours must come first
-            else:
-                options = backend._Options()
-                options._timeout, options._devices = timeout, [backend.create_device(hostname=host)]
-            joined.set_result(backend(store, 0, size, options))
-        except Exception as error:
-            joined.set_exception(RolloutError(f"{self._server.url} did not join the process group: {error}"))
+    def _join(self, store: dist.Store, host: str, size: int, timeout: timedelta) -> Any:
+        # These are the prefixes under which SGLang, and torch within it, look for the group's addresses.
+        for prefix in (self.name, f"{self.name}/", "cuda/" if self._on_gpu else "cpu/"):
+            store = dist.PrefixStore(prefix, store)
+        backend: Any = dist.ProcessGroupNCCL if self._on_gpu else dist.ProcessGroupGloo
+        options = backend.Options() if self._on_gpu else backend._Options()
+        options._timeout = timeout
+        if not self._on_gpu:
+            options._devices = [backend.create_device(hostname=host)]
+            return backend(store, 0, size, options)
+        # By default, a group whose other end dies takes this process with it.
+        with _ENVIRONMENT, mock.patch.dict(os.environ, TORCH_NCCL_ASYNC_ERROR_HANDLING="2"):
+            return backend(store, 0, size, options)
+
+    def broadcast(self, buffer: Tensor, reply: "Future[Any]") -> Any:
+        """NCCL connects inside its first broadcast, and would wait for ever on a server that has refused it."""
+        if not self._is_new:
+            return self._group.broadcast(buffer, 0)
+        started = _abandonable(self._group.broadcast, buffer, 0)
+        if started not in wait([started, reply], return_when=FIRST_COMPLETED).done:
+            reply.result()
+        self._is_new = False
+        return started.result()
 
     def close(self) -> None:
         """The server closes its end, which also ends a broadcast that it never took."""
         with suppress(RolloutError):
             self._server.briefly().call("/destroy_weights_update_group", {"group_name": self.name})
         if self._on_gpu:
-            self.group.abort()
+            _abandonable(self._group.abort)
 
 
 class ProcessGroup(Transport):
@@ -71,6 +97,16 @@ class ProcessGroup(Transport):
 
     def check(self, request: Request) -> None:
         self._check_same_device(request)
+        on_loopback = self.device.type == "cuda" and os.environ.get("NCCL_SOCKET_IFNAME") == loopback_interface()
+        with together():
+            for server in request.servers:
+                if server.facts["pp_size"] > 1:
+                    raise InputError(f"{server.url} has pp_size above 1, which joins no group. Use transport='disk'.")
+                if on_loopback and not own_address(server)[1]:
+                    raise InputError(
+                        f"NCCL is on the loopback interface, and {server.url} on another machine. "
+                        "Set NCCL_SOCKET_IFNAME before the workers start."
+                    )
 
     def allocate(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, device=self.device)
@@ -85,22 +121,22 @@ class ProcessGroup(Transport):
             "load_format": "flattened_bucket",
             "flush_cache": False,
         }
-        links = {server.url: self._links[server.url] for server in servers}
-        replies = self._in_background(
-            servers,
-            lambda server: server.call(
-                "/update_weights_from_distributed", {**body, "group_name": links[server.url].name}
-            ),
-        )
-        # From this thread, so that NCCL's kernels start in the same order on every rank.
-        works = [link.group.broadcast(bucket.buffer, 0) for link in links.values()]
+        replies, works = [], []
+        for server in servers:
+            link = self._links[server.url]
+            replies.append(
+                _abandonable(server.call, "/update_weights_from_distributed", {**body, "group_name": link.name})
+            )
+            works.append(link.broadcast(bucket.buffer, replies[-1]))  # in turn, so that all ranks keep one order
 
-        def wait() -> None:
-            replies()  # first, since a server that refuses the bucket never posts its half of the broadcast
+        def finish() -> None:
+            # The replies first, since a server that refuses the bucket never posts its half of the broadcast.
+            for reply in wait(replies).done:
+                reply.result()
             for work in works:
                 work.wait()
 
-        return wait
+        return finish
 
     def _connect(self, server: Server) -> None:
         self._links[server.url] = _Link(server, self.device)
