@@ -8,7 +8,10 @@ from typing import Annotated
 import typer
 
 from megatron_rl import testing
+from megatron_rl.doctor.report import print_diagnosis
 from megatron_rl.errors import InputError, WorkerError
+from megatron_rl.plan.job import Hardware
+from megatron_rl.plan.report import print_plan
 from megatron_rl.trainer import loop
 from megatron_rl.trainer.config_file import apply_overrides, read_config
 from megatron_rl.trainer.plugins import build_loss
@@ -39,6 +42,30 @@ def train(
     """Train a model, writing metrics.jsonl and the final weights to the config's output_dir."""
     with _plain_errors():
         loop.train(read_config(config, overrides or ()))
+
+
+@app.command()
+def plan(
+    config: Annotated[Path, typer.Argument(help="A run's YAML file. Of its models, only config.json is read.")],
+    overrides: Annotated[list[str] | None, typer.Argument(help="Changes to it, such as parallel.tp=4.")] = None,
+    gpu_gib: Annotated[float, typer.Option(min=1, help="The memory of one GPU.")] = 80,
+    gpus_per_node: Annotated[int, typer.Option(min=1)] = 8,
+    nodes: Annotated[int | None, typer.Option(min=1, help="Refuse a run that needs more.")] = None,
+) -> None:
+    """Check a run's layout and estimate its memory, with no GPU. The exit status is 1 if it would not fit."""
+    with _plain_errors():
+        if not print_plan(read_config(config, overrides or ()), Hardware(gpu_gib, gpus_per_node, nodes)):
+            raise typer.Exit(1)
+
+
+@app.command()
+def doctor(
+    overrides: Annotated[list[str] | None, typer.Argument(help="The layout to try, such as parallel.tp=2.")] = None,
+) -> None:
+    """Check the installed packages, and compare this machine's gradients on a tiny model with transformers'."""
+    with _plain_errors():
+        if not print_diagnosis(overrides or ()):
+            raise typer.Exit(1)
 
 
 @app.command()

@@ -1,26 +1,51 @@
-"""Start a Ray instance that talks to nothing beyond this machine (Ray 2.61)."""
+"""Start Ray with no dashboard and no usage stats, so that it talks only to its own nodes (Ray 2.61)."""
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 from unittest import mock
 
 import ray
-from ray._private import node, ray_constants
+from ray._private import node, parameter, ray_constants
 
 from megatron_rl.ranks import LOOPBACK, environment
 
 
 @contextlib.contextmanager
-def loopback_ray() -> Iterator[None]:
+def _starting(host: str) -> Iterator[None]:
     with (
-        environment(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"),
+        environment(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=str(int(host != LOOPBACK))),
         # Ray swaps 127.0.0.1 for the machine's address unless this is off. It read the variable when it was imported.
-        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", host != LOOPBACK),
         # Even with the dashboard and usage stats off, the dashboard's process asks three cloud metadata addresses.
         mock.patch.object(node.Node, "start_api_server"),
     ):
+        yield
+
+
+@contextlib.contextmanager
+def loopback_ray() -> Iterator[None]:
+    with _starting(LOOPBACK):
         ray.init(address="local", include_dashboard=False, _node_ip_address=LOOPBACK, logging_level="warning")
     try:
         yield
     finally:
         ray.shutdown()
+
+
+@contextlib.contextmanager
+def cluster_node(host: str, head_address: str | None) -> Iterator[Any]:
+    """Run one node at the IP address `host`: the head, on a free port, or one that joins `head_address`.
+
+    `ray start` has none of the mends above, and `ray stop` ends every Ray process on the machine. This node's
+    processes end with the block, or with this process.
+    """
+    options = parameter.RayParams(
+        node_ip_address=host, gcs_address=head_address, include_dashboard=False, no_monitor=True
+    )
+    with _starting(host):
+        started = node.Node(options, head=head_address is None, shutdown_at_exit=False, spawn_reaper=True)
+    try:
+        yield started
+    finally:
+        started.kill_all_processes(check_alive=False, allow_graceful=True, wait=True)

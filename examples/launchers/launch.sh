@@ -1,0 +1,149 @@
+#!/usr/bin/env bash
+# Plan a run, start a Ray cluster for it, train, and stop that cluster. See docs/cluster.md.
+set -euo pipefail
+
+usage="usage: launch.sh CONFIG.yaml [--hosts FIRST,SECOND,...] [--gpus-per-node N] [--gpu-gib N] [--dry-run] [key=value ...]"
+here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
+start_seconds=300
+forwarded='^(PATH|PYTHONPATH|LD_LIBRARY_PATH|CUDA_HOME|(RAY|NCCL|GLOO|NVSHMEM|NVTE|FI|UCX|OMP|HF|TORCH|PYTORCH|SGLANG)_.*)$'
+
+die() {
+    echo "launch.sh: $*" >&2
+    exit 2
+}
+
+(($#)) && [[ $1 != -* ]] || die "$usage"
+config=$1
+shift
+hosts=() hardware=() overrides=() dry_run=false transport=ssh
+while (($#)); do
+    case $1 in
+        --hosts | --gpus-per-node | --gpu-gib)
+            [[ -n ${2-} ]] || die "$1 needs a value."
+            if [[ $1 == --hosts ]]; then IFS=, read -ra hosts <<<"$2"; else hardware+=("$1" "$2"); fi
+            shift
+            ;;
+        --dry-run) dry_run=true ;;
+        [!-]*=*) overrides+=("$1") ;;
+        *) die "$1 is not an option. $usage" ;;
+    esac
+    shift
+done
+
+if ((${#hosts[@]} == 0)) && [[ -n ${SLURM_JOB_NODELIST-} ]]; then
+    names=$(scontrol show hostnames "$SLURM_JOB_NODELIST")
+    mapfile -t hosts <<<"$names"
+    transport=srun
+fi
+nodes=(--nodes "${#hosts[@]}")
+if ((${#hosts[@]} == 0)); then
+    hosts=(localhost) nodes=(--nodes 1)
+    if $dry_run; then nodes=(); fi # so that any job can be tried on a laptop
+fi
+for host in "${hosts[@]}"; do
+    [[ $host =~ ^[[:alnum:]][[:alnum:]._-]*$ ]] || die "'$host' is not a host name or an IPv4 address."
+    [[ $host == localhost || $(printf '%s\n' "${hosts[@]}" | grep -cxF "$host") == 1 ]] || die "$host is listed twice."
+done
+command -v megatron-rl >/dev/null || die "megatron-rl is not on PATH. Activate the environment that has it."
+python=$(command -v python) || die "python is not on PATH. Activate the environment that has megatron-rl."
+
+# Sets `command` to what starts a node on a host and has it join the head at an address.
+join_command() {
+    command=("$python" "$here/node.py" join "$2")
+    if [[ $transport == srun ]]; then
+        command=(srun --nodes=1 --ntasks=1 --nodelist="$1" --cpu-bind=none "${command[@]}")
+    elif [[ $1 != localhost ]]; then
+        command=(ssh -T -o BatchMode=yes "$1" "cd $(printf %q "$PWD") && exec $(printf '%q ' "${command[@]}")")
+    fi
+}
+
+megatron-rl plan "$config" "${nodes[@]}" "${hardware[@]}" "${overrides[@]}"
+
+if $dry_run; then
+    printf '\nA real run would do this:\n'
+    echo "  $python $here/node.py head FOLDER ${hosts[*]}"
+    for host in "${hosts[@]:1}"; do
+        join_command "$host" HEAD_ADDRESS
+        echo "  ${command[*]}"
+    done
+    echo "  RAY_ADDRESS=HEAD_ADDRESS megatron-rl train $config ${overrides[*]}"
+    exit
+fi
+
+# Each node reads a pipe that only this script holds open. However the script ends, the nodes then stop themselves.
+pids=() pipes=() trainer=
+folder=$(mktemp -d)
+
+close_pipes() {
+    local pipe
+    for pipe in "${pipes[@]}"; do exec {pipe}>&-; done
+}
+
+stop() {
+    if [[ -n $trainer ]] && grep -qx "$trainer" <<<"$(jobs -pr)"; then # it may save first, unless told twice
+        trap 'kill -KILL "$trainer"' INT TERM
+        kill -TERM "$trainer" || true
+        wait "$trainer" || true
+    fi
+    trap '' INT TERM
+    close_pipes
+    for _ in {1..150}; do
+        [[ -n $(jobs -pr) ]] || break
+        sleep 0.2
+    done
+    for pid in $(jobs -pr); do kill -KILL "$pid" 2>/dev/null || true; done
+    rm -r "$folder"
+}
+trap stop EXIT
+trap 'exit 130' INT
+trap 'exit 143' TERM
+
+start_node() {
+    local fifo=$folder/node-${#pids[@]} pipe name
+    mkfifo "$fifo"
+    (close_pipes && exec "$@") <"$fifo" &
+    pids+=($!)
+    exec {pipe}>"$fifo"
+    pipes+=("$pipe")
+    (
+        for name in $(compgen -e | grep -E "$forwarded"); do printf '%s=%s\0' "$name" "${!name}"; done
+        printf '\0'
+    ) >&"$pipe" || true # a node that has already failed is reported by `await`
+}
+
+await() {
+    local deadline=$((SECONDS + start_seconds)) index
+    until [[ -s $folder/$1 ]]; do
+        for index in "${!pids[@]}"; do
+            kill -0 "${pids[index]}" 2>/dev/null || die "The Ray node on ${hosts[index]} did not start."
+        done
+        ((SECONDS < deadline)) || die "The Ray nodes were not all up after $start_seconds s."
+        sleep 0.2
+    done
+}
+
+# Ray runs the code of whoever reaches its ports, unless it asks for a token. This one is for this run alone.
+unset RAY_ADDRESS
+RAY_AUTH_TOKEN=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')
+export RAY_AUTH_TOKEN RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0
+
+set -m # a process group for each, so that Ctrl-C reaches only this script, which stops them in order
+start_node "$python" "$here/node.py" head "$folder" "${hosts[@]}"
+set +m
+await address
+address=$(<"$folder/address")
+set -m
+for host in "${hosts[@]:1}"; do
+    join_command "$host" "$address"
+    start_node "${command[@]}"
+done
+set +m
+await ready
+echo "Ray is up on ${#hosts[@]} nodes, with its head at $address."
+
+if [[ $address == 127.0.0.1:* ]]; then
+    export RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 # or Ray would swap that address for the machine's
+fi
+(close_pipes && RAY_ADDRESS=$address exec megatron-rl train "$config" "${overrides[@]}") &
+trainer=$!
+wait "$trainer"

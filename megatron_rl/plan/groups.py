@@ -1,0 +1,120 @@
+"""The worker groups of a run, and the bytes that one rank of each holds."""
+
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple, Self
+
+from megatron_rl.bridges import register_family
+from megatron_rl.bridges.registry import read_family
+from megatron_rl.config import WorkerConfig
+from megatron_rl.plan.activations import element_bytes, training_bytes, working_bytes
+from megatron_rl.plan.parameters import Parameters, Share
+from megatron_rl.trainer.config import RunConfig
+from megatron_rl.trainer.plugins import build_loss, find
+
+
+class RankMemory(NamedTuple):
+    """Bytes on the device in a training step."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    reference: int
+    teacher: int
+    activations: int
+
+    @property
+    def resident(self) -> int:
+        return sum(self) - self.activations
+
+
+@dataclass(frozen=True)
+class Group:
+    """Attributes:
+    name: Also the section of the config, unless it is the policy.
+    teacher_layers: Where this group keeps them. It always keeps the teacher's output layer on the device.
+    """
+
+    name: Literal["policy", "teacher", "critic"]
+    config: WorkerConfig
+    model: Parameters
+    has_reference: bool = False
+    teacher: Parameters | None = None
+    teacher_layers: Literal["device", "host", "nowhere"] = "nowhere"
+
+    @property
+    def stages(self) -> range:
+        return range(self.config.parallel.pp)
+
+    def changed(self, **sections: dict[str, object]) -> Self:
+        new = {name: getattr(self.config, name).model_copy(update=values) for name, values in sections.items()}
+        return replace(self, config=self.config.model_copy(update=new))
+
+    def on_device(self, stage: int) -> RankMemory:
+        config, size = self.config, element_bytes(self.config)
+        base = self.model.base(config.parallel, stage, config.model.head)
+        adapter, layers = self.model.adapter(config.parallel, stage), self.model.layers(config.parallel, stage)
+        if self.name == "teacher":
+            return RankMemory(size * base.total, 0, 0, 0, 0, working_bytes(config, self.model.family, layers, stage))
+        trained = self._trained(stage).total
+        teacher = self._teacher_bytes(stage) if self.teacher_layers == "device" else 0
+        if self.teacher and stage == self.stages[-1]:
+            teacher += size * self.teacher.vocabulary(config.parallel)
+        return RankMemory(
+            weights=size * (base.total + adapter.total) + 4 * self.model.adapter_scales(config.parallel, stage),
+            gradients=4 * trained,
+            optimizer=self._optimizer_bytes(stage)[0],
+            reference=size * trained * self.has_reference,
+            teacher=teacher,
+            activations=training_bytes(config, self.model.family, layers, stage),
+        )
+
+    def on_host(self, stage: int) -> int:
+        if self.name == "teacher":
+            return 0
+        return self._optimizer_bytes(stage)[1] + (self._teacher_bytes(stage) if self.teacher_layers == "host" else 0)
+
+    def teacher_pass(self, stage: int) -> int:
+        """Bytes on the device while a teacher on this group's ranks runs."""
+        assert self.teacher is not None
+        layers = self.teacher.layers(self.config.parallel, stage)
+        loaded = self._teacher_bytes(stage) if self.teacher_layers == "host" else 0
+        return self.on_device(stage).resident + loaded + working_bytes(self.config, self.teacher.family, layers, stage)
+
+    def _trained(self, stage: int) -> Share:
+        if self.config.lora is None:
+            return self.model.base(self.config.parallel, stage, self.config.model.head)
+        return self.model.adapter(self.config.parallel, stage)
+
+    def _teacher_bytes(self, stage: int) -> int:
+        assert self.teacher is not None
+        return element_bytes(self.config) * self.teacher.base(self.config.parallel, stage).total
+
+    def _optimizer_bytes(self, stage: int) -> tuple[int, int]:
+        """On the device and on the host. Each copy of a weight keeps an equal shard of its state."""
+        config, parallel, options = self.config, self.config.parallel, self.config.optimizer
+        trained = self._trained(stage)
+        copies = parallel.cp * parallel.dp
+        shard = trained.dense // copies + trained.experts * parallel.ep * parallel.etp // (copies * parallel.tp)
+        master = 4 if config.model.dtype == "bfloat16" else 0
+        moments = 8 if options.name == "adamw" else 4 if options.momentum else 0
+        return (0, shard * (4 + moments)) if options.offload else (shard * (master + moments), 0)
+
+
+def read_groups(run: RunConfig) -> list[Group]:
+    """Return the groups that the trainer would start, the policy's first. Their layouts are not checked."""
+    for name in run.families:
+        register_family(find("families", name, {}))
+    policy, others = Group("policy", run.worker_config(), Parameters(read_family(run.model.path), run.lora)), []
+    if run.advantage.kl_coef or "ref_logprobs" in build_loss(run.loss).requires:
+        policy = replace(policy, has_reference=True)
+    if (teacher := run.teacher) and teacher.path:
+        model = Parameters(read_family(teacher.path))
+        policy = replace(policy, teacher=model)
+        if teacher.parallel:
+            others.append(Group("teacher", run.worker_config(path=teacher.path, parallel=teacher.parallel), model))
+        else:
+            policy = replace(policy, teacher_layers="host" if teacher.offload else "device")
+    if critic := run.critic:
+        config = run.worker_config(path=critic.path, head="value", parallel=critic.parallel, optimizer=critic.optimizer)
+        others.append(Group("critic", config, Parameters(read_family(config.model.path, "value"))))
+    return [policy, *others]

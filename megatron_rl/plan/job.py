@@ -1,0 +1,81 @@
+"""A run on some hardware: the GPUs that it takes, and its peak memory in each phase."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from megatron_rl.plan.activations import element_bytes
+from megatron_rl.plan.groups import Group
+from megatron_rl.trainer.config import RunConfig
+from megatron_rl.weights.export import BUCKET_BYTES
+
+GIB = 1 << 30
+RESERVE = 4 * GIB  # on each GPU, for the CUDA context, NCCL's buffers and fragmentation
+_BUCKET_COPIES = 2  # as received, and under Hugging Face's names
+
+
+class Hardware(NamedTuple):
+    gpu_gib: float
+    gpus_per_node: int
+    nodes: int | None
+
+
+class Phase(NamedTuple):
+    """The bytes of the fullest GPU, and those of a node whose ranks all hold as much on the host as the fullest."""
+
+    name: str
+    gpu: int
+    host: int
+
+
+@dataclass(frozen=True)
+class Job:
+    run: RunConfig
+    groups: list[Group]
+    hardware: Hardware
+
+    @property
+    def policy(self) -> Group:
+        return self.groups[0]
+
+    @property
+    def gpus(self) -> int:
+        return sum(group.config.parallel.world_size for group in self.groups)
+
+    @property
+    def nodes(self) -> int:
+        return -(-self.gpus // self.hardware.gpus_per_node)
+
+    def fits(self, phase: Phase) -> bool:
+        return phase.gpu + RESERVE <= self.hardware.gpu_gib * GIB
+
+    def phases(self) -> list[Phase]:
+        return [phase for group in self.groups for phase in self.phases_of(group)]
+
+    def phases_of(self, group: Group) -> Iterator[Phase]:
+        ranks = min(self.hardware.gpus_per_node, group.config.parallel.world_size)
+        held = [group.on_device(stage) for stage in group.stages]
+
+        def peak(of_stage: Callable[[int], int]) -> int:
+            return max(map(of_stage, group.stages))
+
+        host = ranks * peak(group.on_host)
+        if group.name != "policy":
+            yield Phase(f"{group.name}'s group", max(map(sum, held)), host)
+            return
+        resident, sampler = max(memory.resident for memory in held), self._embedded_bytes()
+        yield Phase("generate", resident + sampler + self._cache_bytes(self.run.rollout.batch_size), host)
+        if group.teacher_layers != "nowhere":
+            yield Phase("teacher pass", peak(group.teacher_pass) + sampler, host)
+        yield Phase("train", max(map(sum, held)) + sampler, host)
+        yield Phase("update the sampler", resident + sampler + _BUCKET_COPIES * BUCKET_BYTES, host)
+
+    def _embedded_bytes(self) -> int:
+        """The embedded engine keeps the whole model on the driver's GPU, which a rank uses too."""
+        return element_bytes(self.run) * self.policy.model.total
+
+    def _cache_bytes(self, responses: int) -> int:
+        family = self.policy.model.family
+        width = family.attention_width * family.hf.num_key_value_heads // family.hf.num_attention_heads
+        tokens = responses * self.run.rollout.max_new_tokens
+        return element_bytes(self.run) * width * family.hf.num_hidden_layers * tokens

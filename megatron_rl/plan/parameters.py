@@ -1,0 +1,116 @@
+"""Count a model's parameters, layer by layer and by how the ranks divide them.
+
+The shapes come from a transformers model that has no weights, so biases, norms and a user's own family are counted.
+"""
+
+import copy
+import re
+from collections import Counter
+from typing import Any, NamedTuple
+
+import torch
+
+from megatron_rl.bridges.family import Family
+from megatron_rl.bridges.layout import split_layers
+from megatron_rl.bridges.peft_targets import PeftTargets
+from megatron_rl.config import ParallelConfig
+from megatron_rl.errors import InputError
+
+_LAYER = re.compile(r"layers?[. ](\d+)")
+_BY_ROWS = re.compile(r"\b(q|k|v|q_b|kv_b|gate|up|gate_up)_proj\b")
+_BY_COLUMNS = re.compile(r"\b(o|down)_proj(\.weight)?$")
+
+
+class Share(NamedTuple):
+    """The parameters on one rank. The experts' have other copies than the rest, so the optimizer shards them apart."""
+
+    dense: int
+    experts: int
+
+    @property
+    def total(self) -> int:
+        return self.dense + self.experts
+
+
+# Keyed by whether they are an expert's, and whether (expert) TP splits them.
+Layer = Counter[tuple[bool, bool]]
+
+
+class Parameters:
+    """Attributes:
+    total: Of the base model, without any multi-token-prediction layers, which are not trained.
+    active: Those that one token passes through, with the vocabulary.
+    """
+
+    def __init__(self, family: Family, lora: dict[str, Any] | str | None = None) -> None:
+        from transformers import AutoModelForCausalLM
+
+        self.family = family
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(copy.deepcopy(family.hf))
+        self._base: list[Layer] = [Counter() for _ in family.sparse_layers]
+        heights: Counter[str] = Counter()
+        for name, parameter in model.named_parameters():
+            heights[_fused_name(name)] += len(parameter)
+            if layer := _LAYER.search(name):
+                expert = parameter.ndim == 3
+                split = expert or bool(_BY_ROWS.search(name) or _BY_COLUMNS.search(name))
+                self._base[int(layer[1])][expert, split] += parameter.numel()
+        self._adapter, self._scales = _adapter_layers(lora, family, heights)
+        self.total = sum(parameter.numel() for parameter in model.parameters())
+        routed = sum(layer[True, True] for layer in self._base)
+        self.active = self.total - routed + routed * family.top_k // (family.experts or 1)
+
+    def layers(self, parallel: ParallelConfig, stage: int) -> list[int]:
+        """Return the numbers of a pipeline stage's layers."""
+        counts = split_layers(len(self._base), parallel.pp * parallel.vpp)
+        chunks = [chunk for chunk, count in enumerate(counts) for _ in range(count)]
+        return [layer for layer, chunk in enumerate(chunks) if chunk % parallel.pp == stage]
+
+    def vocabulary(self, parallel: ParallelConfig) -> int:
+        """A rank's part of the embedding, or of the output layer."""
+        return -(-self.family.hf.vocab_size // parallel.tp) * self.family.hf.hidden_size
+
+    def base(self, parallel: ParallelConfig, stage: int, head: str = "lm") -> Share:
+        hf, share = self.family.hf, self._share(self._base, parallel, stage)
+        ends = self.vocabulary(parallel) if stage == 0 else 0
+        if stage == parallel.pp - 1:
+            reused = hf.tie_word_embeddings and parallel.pp == 1
+            output = hf.hidden_size + 1 if head == "value" else 0 if reused else self.vocabulary(parallel)
+            ends += hf.hidden_size + output
+        return share._replace(dense=share.dense + ends)
+
+    def adapter(self, parallel: ParallelConfig, stage: int) -> Share:
+        return self._share(self._adapter, parallel, stage)
+
+    def adapter_scales(self, parallel: ParallelConfig, stage: int) -> int:
+        """The fp32 entries that multiply the B factors. A layer's experts share theirs."""
+        return self._share(self._scales, parallel.model_copy(update={"ep": 1}), stage).total
+
+    def _share(self, layers: list[Layer], parallel: ParallelConfig, stage: int) -> Share:
+        held: Layer = Counter()
+        for layer in self.layers(parallel, stage):
+            held.update(layers[layer])
+        return Share(
+            dense=held[False, False] + held[False, True] // parallel.tp,
+            experts=(held[True, False] + held[True, True] // parallel.etp) // parallel.ep,
+        )
+
+
+def _fused_name(name: str) -> str:
+    return re.sub(r"\bup_proj\b", "gate_proj", re.sub(r"\b[kv]_proj\b", "q_proj", name))
+
+
+def _adapter_layers(lora: Any, family: Family, heights: Counter[str]) -> tuple[list[Layer], list[Layer]]:
+    """Where Megatron fuses matrices, their B factors form one block diagonal, whose zeros are stored too."""
+    factors: list[Layer] = [Counter() for _ in family.sparse_layers]
+    scales = copy.deepcopy(factors)
+    for name, target in ({} if lora is None else PeftTargets(lora, family).targets).items():
+        if not (match := _LAYER.search(name)):
+            raise InputError(f"LoRA is supported on attention, MLPs and experts, but {name} is a target.")
+        layer, expert, copies = int(match[1]), bool(target.experts), max(target.experts, 1)
+        b = target.rank * (target.outputs if expert else heights[_fused_name(name)])
+        factors[layer][expert, bool(_BY_COLUMNS.search(name))] += copies * target.rank * target.inputs
+        factors[layer][expert, bool(_BY_ROWS.search(name))] += copies * b
+        scales[layer][expert, bool(_BY_ROWS.search(name))] += b
+    return factors, scales

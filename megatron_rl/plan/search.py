@@ -1,0 +1,64 @@
+"""Find layouts of the policy that pass every check and fit in memory."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice, product
+from typing import NamedTuple
+
+from megatron_rl.plan.checks import layout_problems
+from megatron_rl.plan.job import Job
+
+_SHOWN = 5
+_GROWTH = (1, 2, 4, 8)
+# Each saves more memory than the last, and costs more time.
+_SAVINGS: tuple[dict[str, dict[str, object]], ...] = (
+    {},
+    {"model": {"recompute": "full"}},
+    {"model": {"recompute": "full"}, "optimizer": {"offload": True}},
+)
+
+
+class Fit(NamedTuple):
+    overrides: list[str]
+    ranks: int
+    peak: int
+
+
+def fitting_layouts(job: Job) -> list[Fit]:
+    """Try the config's own number of ranks, then with savings, then more ranks. CP and VPP stay as they are."""
+    for growth, savings in product(_GROWTH, _SAVINGS):
+        if found := list(islice(_fitting(job, job.run.parallel.world_size * growth, savings), _SHOWN)):
+            return found
+    return []
+
+
+def _fitting(job: Job, ranks: int, savings: dict[str, dict[str, object]]) -> Iterator[Fit]:
+    for layout in _layouts(job, ranks):
+        group = job.policy.changed(parallel=layout, **savings)
+        trial = replace(job, groups=[group, *job.groups[1:]])
+        if not any(layout_problems(trial, group)) and all(map(trial.fits, phases := list(trial.phases_of(group)))):
+            overrides = [
+                f"{section}.{key}={str(value).lower()}"
+                for section, values in {"parallel": layout, **savings}.items()
+                for key, value in values.items()
+                if key in ("tp", "pp", "dp", "ep") or value != getattr(getattr(job.run, section), key)
+            ]
+            yield Fit(overrides, ranks, max(phase.gpu for phase in phases))
+
+
+def _layouts(job: Job, ranks: int) -> list[dict[str, object]]:
+    """Those that cut the model least come first, and among them those whose experts stay within a node."""
+    parallel, per_node = job.run.parallel, job.hardware.gpus_per_node
+    family, rest = job.policy.model.family, ranks // parallel.cp
+    sizes = [
+        (tp, pp, ep)
+        for tp, pp, ep in product(_divisors(per_node), _divisors(rest), _divisors(family.experts or 1))
+        if rest % (tp * pp) == 0 and (job.run.moe.dispatcher != "allgather" or tp * parallel.cp % ep == 0)
+        if ep > 1 or job.run.moe.dispatcher != "deepep"
+    ]
+    sizes.sort(key=lambda size: (size[1] * max(size[0], size[2] / per_node), size[0] * size[1], size[2]))
+    return [{"tp": tp, "pp": pp, "dp": rest // (tp * pp), "ep": ep, "etp": 1} for tp, pp, ep in sizes]
+
+
+def _divisors(number: int) -> list[int]:
+    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]

@@ -1,0 +1,170 @@
+"""The shared launcher. ssh, srun and scontrol are scripts of the test's own, and every node is on loopback."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support.models import save_model
+from tests.support.runs import make_run_folder, read_metrics, save_tokenizer
+
+LAUNCHERS = Path(__file__).parents[1] / "examples" / "launchers"
+BIN = Path(sys.executable).parent
+# Like the real one, it starts from another folder and a bare environment.
+SSH = 'cd / && exec env -i bash -c "${@: -1}"'
+# A rank takes a whole node here, as it would take a GPU. Otherwise Ray would pack both onto one.
+PLUGIN = """\
+import ray
+from megatron_rl.dispatch import cluster
+from megatron_rl.losses import GRPOLoss
+
+cluster._BUNDLES["cpu"] = {"CPU": 1}
+
+class Loss(GRPOLoss):
+    def forward(self, policy, batch):
+        open(f"node-{ray.get_runtime_context().get_node_id()}", "w").close()
+        return super().forward(policy, batch)
+"""
+# Stands for node.py.
+NODE = """\
+echo "${@:2}" >> calls
+if [[ $2 == head ]]; then echo 127.0.0.1:1 > "$3/address"; head=$3; else touch joined; fi
+[[ -z $head ]] || (for _ in {1..100}; do [[ -e joined ]] && echo yes > "$head/ready" && break; sleep 0.05; done) &
+tr '\\0' '\\n' > "input-$2"
+"""
+
+
+@pytest.fixture
+def launch(tmp_path):
+    """`launch(arguments, name=script, ...)` starts the launcher with those scripts first on its PATH."""
+    started = []
+
+    def start(arguments, variables=(), **scripts):
+        (tmp_path / "bin").mkdir()
+        for name, body in scripts.items():
+            path = tmp_path / "bin" / name.replace("_", "-")
+            path.write_text(f"#!/usr/bin/env bash\n{body}\n")
+            path.chmod(0o755)
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("SLURM_")}
+        environment |= {"PATH": f"{tmp_path / 'bin'}:{BIN}:{os.environ['PATH']}", **dict(variables)}
+        with (tmp_path / "log").open("w") as log:
+            command = [LAUNCHERS / "launch.sh", "run.yaml", *arguments.split()]
+            started.append(psutil.Popen(command, cwd=tmp_path, env=environment, stdout=log, stderr=log))
+        return started[-1]
+
+    yield start
+    for launcher in started:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for process in [*launcher.children(recursive=True), launcher]:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def alive(processes):
+    found = []
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            found += [process] * (process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+    return found
+
+
+def test_the_launchers_pass_shellcheck():
+    subprocess.run([BIN / "shellcheck", *LAUNCHERS.glob("*.sh")], check=True, timeout=60)
+
+
+def test_a_tiny_moe_trains_on_two_ray_nodes_that_stay_on_loopback_and_are_gone_afterwards(tmp_path, launch):
+    save_tokenizer(save_model(make_run_folder(tmp_path) / "moe", "moe"))
+    (tmp_path / "plugin.py").write_text(PLUGIN)
+    options = "model.path=moe parallel.dp=2 parallel.ep=2 rollout.replay_routes=true loss.name=plugin:Loss"
+    options += " reward.name=tests.support.runs:small_numbers"
+    launcher = launch(f"--hosts 127.0.0.1,127.0.0.2 {options}", {"RAY_OVERRIDE_RESOURCES": '{"CPU": 1}'}, ssh=SSH)
+    commands, addresses, deadline = {}, set(), time.monotonic() + 280
+    while launcher.poll() is None:
+        assert time.monotonic() < deadline, (tmp_path / "log").read_text()
+        for process in launcher.children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess, psutil.AccessDenied):  # it is just ending
+                commands[process] = " ".join(process.cmdline()) or commands.get(process, "")
+                addresses |= {end.ip for one in process.net_connections() for end in (one.laddr, one.raddr) if end}
+        time.sleep(1)
+
+    assert launcher.returncode == 0, (tmp_path / "log").read_text()
+    lines = read_metrics(tmp_path / "out")
+    assert [line["step"] for line in lines] == [1, 2]
+    assert all(line["grad_norm"] > 0 and line["logprob_gap/max"] < 1e-4 for line in lines)
+    assert len(list(tmp_path.glob("node-*"))) == 2
+    assert {address.removeprefix("::ffff:") for address in addresses} == {"127.0.0.1"}
+    assert sum(command.split(" ")[0].endswith("/raylet") for command in commands.values()) == 2
+    assert not [command for command in commands.values() if "dashboard/dashboard.py" in command]
+    wait_until(lambda: not alive(commands))
+
+
+def test_under_slurm_the_nodes_get_a_token_off_the_command_line_and_the_trainers_status_is_kept(tmp_path, launch):
+    launcher = launch(
+        "--gpu-gib 141 steps=3",
+        {"SLURM_JOB_NODELIST": "gpu[1-2]", "NCCL_DEBUG": "two words"},
+        scontrol="printf 'gpu1\\ngpu2\\n'",
+        srun='echo "srun $3" >> calls; exec "${@:5}"',
+        python=NODE,
+        megatron_rl='echo "$* at ${RAY_ADDRESS-}" >> calls; echo "$RAY_AUTH_TOKEN" > token; [[ $1 == plan ]] || exit 7',
+    )
+    assert launcher.wait(60) == 7
+    plan, head, *rest = (tmp_path / "calls").read_text().splitlines()
+    assert plan == "plan run.yaml --nodes 2 --gpu-gib 141 steps=3 at "
+    assert head.split()[2:] == ["gpu1", "gpu2"]
+    assert rest == ["srun --nodelist=gpu2", "join 127.0.0.1:1", "train run.yaml steps=3 at 127.0.0.1:1"]
+    token = (tmp_path / "token").read_text().strip()
+    assert len(token) == 64
+    assert token not in (tmp_path / "log").read_text()
+    wanted = {f"RAY_AUTH_TOKEN={token}", "RAY_AUTH_MODE=token", "NCCL_DEBUG=two words"}
+    assert wanted <= set((tmp_path / "input-join").read_text().splitlines())
+
+
+@pytest.mark.parametrize("sent", [signal.SIGTERM, signal.SIGKILL])
+def test_the_nodes_end_with_the_launcher_and_after_a_trainer_that_saves(tmp_path, launch, sent):
+    trainer = "trap 'sleep 0.3; cat input-* > saved; exit' TERM; touch training; for _ in {1..30}; do sleep 0.1; done"
+    launcher = launch("--hosts localhost,localhost", python=NODE, megatron_rl=f"[[ $1 == plan ]] || {{ {trainer}; }}")
+    wait_until((tmp_path / "training").exists)
+    children = launcher.children(recursive=True)
+    launcher.send_signal(sent)
+    wait_until(lambda: not alive([launcher, *children]))
+    assert "RAY_AUTH_MODE" in (tmp_path / "input-join").read_text()
+    if sent == signal.SIGTERM:  # a node writes its input only when it ends
+        assert (tmp_path / "saved").read_text() == ""
+
+
+def test_a_dry_run_plans_and_starts_nothing(tmp_path, launch):
+    record = 'echo "${0##*/} $*" >> calls'
+    assert launch("--dry-run --hosts a,b,c", python=record, ssh=record, megatron_rl=record).wait(60) == 0
+    assert (tmp_path / "calls").read_text() == "megatron-rl plan run.yaml --nodes 3\n"
+    assert (tmp_path / "log").read_text().count("ssh -T") == 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "plan", "message"),
+    [
+        ("--hosts a,b", "echo No room; exit 2", "No room"),
+        ("--hosts localhost,b", "true", "The Ray node on b did not start"),
+        ("--hosts a,b,a", "true", "a is listed twice"),
+        ("--hosts a,,b", "true", "'' is not a host name"),
+        ("--hosts", "true", "--hosts needs a value"),
+        ("--dryrun", "true", "--dryrun is not an option"),
+    ],
+)
+def test_a_failure_before_training_is_named(tmp_path, launch, arguments, plan, message):
+    trainer = f"if [[ $1 == plan ]]; then {plan}; else touch trained; fi"
+    assert launch(arguments, python=NODE, ssh="exit 255", megatron_rl=trainer).wait(60) == 2
+    assert message in (tmp_path / "log").read_text()
+    assert not (tmp_path / "trained").exists()
