@@ -45,7 +45,7 @@ def worker_configs(folder: Path, overrides: Sequence[str]) -> dict[str, WorkerCo
 
 
 class Probe:
-    """Saves the model in `folder`. Every run after the first replays the first's routes, which rounding could change."""
+    """Saves the model in `folder`. Later runs replay the first one's routes, which rounding could change."""
 
     def __init__(self, folder: Path) -> None:
         self._loss = SFTLoss()

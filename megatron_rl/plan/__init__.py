@@ -1,1 +1,1 @@
-"""`megatron-rl plan`: check and size a run from its config and the models' config.json, with no device and no weights."""
+"""`megatron-rl plan`: check and size a run from its config and the models' config.json, with no device or weights."""

@@ -6,7 +6,7 @@ from megatron_rl.bridges.layout import check_layout
 from megatron_rl.config import MoEConfig
 from megatron_rl.errors import InputError
 from megatron_rl.plan.groups import Group
-from megatron_rl.plan.job import Job
+from megatron_rl.plan.job import GIB, Job
 from megatron_rl.trainer.learner import check_signals
 from megatron_rl.trainer.plugins import build_loss
 
@@ -15,6 +15,7 @@ def problems(job: Job) -> Iterator[str]:
     run, hardware = job.run, job.hardware
     for group in job.groups:
         yield from layout_problems(job, group)
+    yield from _server_problems(job)
     if run.rollout.max_new_tokens >= run.packing.max_tokens * run.parallel.cp and run.steps:
         yield (
             f"rollout.max_new_tokens={run.rollout.max_new_tokens} leaves no room for a prompt in packing.max_tokens="
@@ -41,6 +42,26 @@ def layout_problems(job: Job, group: Group) -> Iterator[str]:
     if (teacher := group.teacher) and group.teacher_layers != "nowhere":
         theirs = parallel if teacher.family.experts else parallel.model_copy(update={"ep": 1, "etp": 1})
         yield from (f"For the teacher, {line}" for line in _lines(lambda: check_layout(theirs, teacher.family)))
+
+
+def _server_problems(job: Job) -> Iterator[str]:
+    if (servers := job.run.rollout.sglang) is None or servers.urls:
+        return
+    tp, per_node, ranks = servers.tp, job.hardware.gpus_per_node, job.run.parallel.world_size
+    if (heads := job.policy.model.family.hf.num_attention_heads) % tp:
+        yield f"rollout.sglang.tp={tp} does not divide the model's {heads} attention heads."
+    if servers.colocate and servers.replicas * tp > ranks:
+        yield f"rollout.sglang has replicas x tp = {servers.replicas * tp} GPUs, but the policy has {ranks} to share."
+    if job.run.device == "cpu":
+        return
+    if tp > per_node or (job.nodes > 1 and per_node % tp):
+        yield f"rollout.sglang.tp={tp} does not divide the {per_node} GPUs of a node, so a server would span two."
+    weights, static = job.server_bytes()
+    if weights >= static:
+        yield (
+            f"With rollout.sglang.tp={tp}, a GPU holds {weights / GIB:.1f} GiB of weights in a share of "
+            f"{static / GIB:.1f} GiB. Raise tp or flags.mem_fraction_static, or give the urls of larger servers."
+        )
 
 
 def _lines(check: Callable[[], None]) -> list[str]:

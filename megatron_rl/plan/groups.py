@@ -97,7 +97,8 @@ class Group:
         shard = trained.dense // copies + trained.experts * parallel.ep * parallel.etp // (copies * parallel.tp)
         master = 4 if config.model.dtype == "bfloat16" else 0
         moments = 8 if options.name == "adamw" else 4 if options.momentum else 0
-        return (0, shard * (4 + moments)) if options.offload else (shard * (master + moments), 0)
+        # On the host there is always a master copy, and a copy of the gradient.
+        return (0, shard * (8 + moments)) if options.offload else (shard * (master + moments), 0)
 
 
 def read_groups(run: RunConfig) -> list[Group]:
@@ -107,7 +108,7 @@ def read_groups(run: RunConfig) -> list[Group]:
     policy, others = Group("policy", run.worker_config(), Parameters(read_family(run.model.path), run.lora)), []
     if run.advantage.kl_coef or "ref_logprobs" in build_loss(run.loss).requires:
         policy = replace(policy, has_reference=True)
-    if (teacher := run.teacher) and teacher.path:
+    if (teacher := run.teacher) and teacher.path and not teacher.sglang:
         model = Parameters(read_family(teacher.path))
         policy = replace(policy, teacher=model)
         if teacher.parallel:

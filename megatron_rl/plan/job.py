@@ -11,6 +11,7 @@ from megatron_rl.weights.export import BUCKET_BYTES
 
 GIB = 1 << 30
 RESERVE = 4 * GIB  # on each GPU, for the CUDA context, NCCL's buffers and fragmentation
+_SERVER_SHARE = 0.85  # about what SGLang chooses without mem_fraction_static
 _BUCKET_COPIES = 2  # as received, and under Hugging Face's names
 
 
@@ -40,7 +41,9 @@ class Job:
 
     @property
     def gpus(self) -> int:
-        return sum(group.config.parallel.world_size for group in self.groups)
+        servers = self.run.rollout.sglang
+        apart = servers.replicas * servers.tp if servers and not servers.urls and not servers.colocate else 0
+        return apart + sum(group.config.parallel.world_size for group in self.groups)
 
     @property
     def nodes(self) -> int:
@@ -63,19 +66,35 @@ class Job:
         if group.name != "policy":
             yield Phase(f"{group.name}'s group", max(map(sum, held)), host)
             return
-        resident, sampler = max(memory.resident for memory in held), self._embedded_bytes()
-        yield Phase("generate", resident + sampler + self._cache_bytes(self.run.rollout.batch_size), host)
+        servers, resident = self.run.rollout.sglang, max(memory.resident for memory in held)
+        # The embedded engine keeps the whole model on the driver's GPU, which a rank uses too.
+        embedded = 0 if servers else element_bytes(self.run) * group.model.total
+        generate = Phase("generate", resident + embedded + (0 if servers else self._cache_bytes()), host)
+        buckets = _BUCKET_COPIES * (servers.bucket_bytes if servers else BUCKET_BYTES)
+        update = Phase("update the sampler", resident + embedded + buckets, host)
+        if servers and not servers.urls:
+            weights, static = self.server_bytes()
+            generate = generate._replace(gpu=max(resident, static))
+            if servers.colocate:  # the ranks offload, and gradients that are zero need no copy
+                parked = ranks * max(memory.resident - memory.gradients for memory in held)
+                kept = max(memory.weights for memory in held)
+                generate = generate._replace(gpu=static, host=host + parked)
+                update = update._replace(gpu=kept + weights + buckets, host=host + parked)
+        yield generate
         if group.teacher_layers != "nowhere":
-            yield Phase("teacher pass", peak(group.teacher_pass) + sampler, host)
-        yield Phase("train", max(map(sum, held)) + sampler, host)
-        yield Phase("update the sampler", resident + sampler + _BUCKET_COPIES * BUCKET_BYTES, host)
+            yield Phase("teacher pass", peak(group.teacher_pass) + embedded, host)
+        yield Phase("train", max(map(sum, held)) + embedded, host)
+        yield update
 
-    def _embedded_bytes(self) -> int:
-        """The embedded engine keeps the whole model on the driver's GPU, which a rank uses too."""
-        return element_bytes(self.run) * self.policy.model.total
+    def server_bytes(self) -> tuple[int, int]:
+        """On one GPU of a launched server: its weights, and those with the cache that fills its share."""
+        servers = self.run.rollout.sglang
+        assert servers is not None
+        share = float(servers.flags.get("mem_fraction_static", _SERVER_SHARE))
+        return element_bytes(self.run) * self.policy.model.total // servers.tp, int(share * self.hardware.gpu_gib * GIB)
 
-    def _cache_bytes(self, responses: int) -> int:
+    def _cache_bytes(self) -> int:
         family = self.policy.model.family
         width = family.attention_width * family.hf.num_key_value_heads // family.hf.num_attention_heads
-        tokens = responses * self.run.rollout.max_new_tokens
+        tokens = self.run.rollout.batch_size * self.run.rollout.max_new_tokens
         return element_bytes(self.run) * width * family.hf.num_hidden_layers * tokens

@@ -23,8 +23,8 @@ def print_plan(run: RunConfig, hardware: Hardware) -> bool:
     over = [phase.name for phase in job.phases() if not job.fits(phase)]
     verdict = f"does NOT fit ({', '.join(over)})" if over else "fits"
     print(
-        f"The run takes {job.gpus} GPUs on {job.nodes} nodes of {hardware.gpus_per_node}. By this estimate it {verdict} "
-        f"in {hardware.gpu_gib:g} GiB a GPU, with {RESERVE // GIB} GiB left for CUDA and NCCL.",
+        f"The run takes {job.gpus} GPUs on {job.nodes} nodes of {hardware.gpus_per_node}. By this estimate it "
+        f"{verdict} in {hardware.gpu_gib:g} GiB a GPU, with {RESERVE // GIB} GiB left for CUDA and NCCL.",
         *_layouts(job),
         sep="\n",
     )
@@ -59,9 +59,8 @@ def _batch(job: Job) -> str:
     each = samples / run.updates_per_rollout
     text = (
         f"Each of {run.steps} rollouts draws {rollout.prompts_per_step} prompts x {rollout.samples_per_prompt} samples "
-        f"= {samples} responses of up to {rollout.max_new_tokens} tokens, for {run.updates_per_rollout} updates of "
-        f"{each:g} responses, which are {each / run.parallel.dp:g} for each of {run.parallel.dp} DP ranks, in "
-        f"micro-batches of up to {tokens} tokens."
+        f"= {samples} responses of up to {rollout.max_new_tokens} tokens; an update takes {each:g} of them, or "
+        f"{each / run.parallel.dp:g} per DP rank, in micro-batches of up to {tokens} tokens."
     )
     if rollout.replay_routes:
         routes = samples * rollout.max_new_tokens * len(family.sparse_layers) * family.top_k

@@ -20,7 +20,6 @@ WIDE = {"hidden_size": 128, "intermediate_size": 192}
 WIDE_MOE = WIDE | {"moe_intermediate_size": 64}
 LORA = {"r": 16, "target_modules": "all-linear"}
 CASES = {
-    "tied-tp-pp": ("qwen3-5-layers", WIDE, {"parallel": {"tp": 2, "pp": 2}}),
     "fp32-cp-dp": ("qwen2", WIDE, {"parallel": {"cp": 2, "dp": 2}, "model": {"dtype": "float32"}}),
     "shared-kv-momentum": (
         "moe",
@@ -32,9 +31,13 @@ CASES = {
         WIDE_MOE,
         {"parallel": {"pp": 2, "vpp": 2, "dp": 2, "ep": 2}, "loss": {"kl_coef": 0.1}},
     ),
-    "deepseek-etp": ("deepseek", WIDE_MOE, {"parallel": {"tp": 2, "dp": 2, "ep": 2, "etp": 2}}),
+    "deepseek-etp-offload": (
+        "deepseek",
+        WIDE_MOE,
+        {"parallel": {"tp": 2, "dp": 2, "ep": 2, "etp": 2}, "optimizer": {"offload": True}},
+    ),
     "lora": ("moe-mixed", WIDE_MOE, {"parallel": {"tp": 2, "dp": 2, "ep": 2}, "lora": LORA}),
-    "teacher": ("qwen3", WIDE, {"parallel": {"tp": 2, "pp": 2}, "loss": {"name": "gkd"}}),
+    "tied-teacher": ("qwen3-5-layers", WIDE, {"parallel": {"tp": 2, "pp": 2}, "loss": {"name": "gkd"}}),
 }
 
 
@@ -77,7 +80,7 @@ def allocated(run):
 def measured(tiny):
     runs = {}
     for case, (name, sizes, sections) in CASES.items():
-        teacher = {"teacher": {"path": tiny("llama", **WIDE)}} if case == "teacher" else {}
+        teacher = {"teacher": {"path": tiny("llama", **WIDE)}} if case == "tied-teacher" else {}
         runs[case] = run_config(tiny(name, **sizes), **sections, **teacher)
     cloudpickle.register_pickle_by_value(sys.modules[__name__])
     ranks = on_ranks(4, lambda: {case: allocated(run) for case, run in runs.items()})
@@ -90,7 +93,7 @@ def test_each_rank_holds_what_the_plan_says(measured, case):
     [group] = read_groups(run)
     for stage, found in ranks:
         planned = group.on_device(stage)._asdict()
-        print(case, stage, {k: round(planned[k] / v - 1, 4) for k, v in found.items() if v})
+        planned["optimizer"] += group.on_host(stage)  # here both are the same memory
         assert {part: planned[part] for part in found} == pytest.approx(found, rel=0.05)
 
 
@@ -104,5 +107,4 @@ def test_the_activation_estimate_is_near_what_autograd_saves(tiny, name, sizes):
         weights = storages(worker.model_chunks[0].parameters())
     found = sum(size for address, size in storages(saved).items() if address not in weights)
     family = read_groups(run)[0].model.family
-    print(name, sum(layer_bytes(run, family, layer) for layer in range(4)) / found)
     assert sum(layer_bytes(run, family, layer) for layer in range(4)) == pytest.approx(found, rel=0.25)

@@ -1,0 +1,65 @@
+import re
+from importlib import metadata
+
+import pytest
+from typer.testing import CliRunner
+
+from megatron_rl import device
+from megatron_rl.cli import app
+
+
+def doctor(*arguments):
+    return CliRunner().invoke(app, ["doctor", *arguments])
+
+
+def test_a_sound_machine_passes():
+    result = doctor()
+    assert result.exit_code == 0, result.output
+    assert re.search(rf"megatron-core +{re.escape(metadata.version('megatron-core'))} +ok", result.output)
+    errors = {name: float(error) for name, error in re.findall(r"(\w*float\d+) +(\S+), of", result.output)}
+    assert errors["float32"] < 1e-5 < errors["bfloat16"] < 0.05
+
+
+def test_a_kernel_that_is_wrong_only_in_its_gradient_is_caught(monkeypatch):
+    attention = device.blockwise_cpu_attention
+
+    def faulty(query, key, *rest):
+        return attention(query, 1.01 * key - 0.01 * key.detach(), *rest)
+
+    monkeypatch.setattr(device, "blockwise_cpu_attention", faulty)
+    result = doctor("device=cpu")
+    assert result.exit_code == 1
+    assert re.search(r"float32 .* FAILED in model\.layers\.\d\.self_attn\.k_", result.output)
+
+
+def test_a_wrong_version_and_a_package_that_does_not_load_each_get_a_remedy(tmp_path, monkeypatch):
+    for name, version in (("megatron_core", "0.15.0"), ("deep_ep", "1.2")):
+        (folder := tmp_path / f"{name}-{version}.dist-info").mkdir()
+        (folder / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+    (tmp_path / "deep_ep.py").write_text("raise ImportError('undefined symbol: _ZN3c10')")
+    monkeypatch.syspath_prepend(tmp_path)
+    result = doctor()
+    assert result.exit_code == 1
+    assert re.search(r"megatron-core +0.15.0 +FAILED +pip install 'megatron-core.*>=0.16.1", result.output)
+    assert re.search(r"deep_ep +1.2 +FAILED .*undefined symbol.*Reinstall it for torch", result.output)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("optimizer.lr=1", "does not take 'optimizer.lr=1'"),
+        ("parallel.tpp=2", "Did you mean 'tp'"),
+        ("parallel.tp=3", "does not divide the model's 8 attention heads"),
+    ],
+)
+def test_a_bad_override_is_named(override, message):
+    result = doctor(override)
+    assert result.exit_code == 2
+    assert message in result.output
+
+
+@pytest.mark.slow
+def test_a_layout_of_several_ranks_runs_on_ray():
+    result = doctor("parallel.tp=2", "parallel.ep=2")
+    assert result.exit_code == 0, result.output
+    assert "(tp=2 ep=2)" in result.output
