@@ -31,6 +31,21 @@ class Loss(GRPOLoss):
         open(f"node-{ray.get_runtime_context().get_node_id()}", "w").close()
         return super().forward(policy, batch)
 """
+# Every Python process notes where it connects and what it looks up, and refuses anything beyond this machine.
+WATCH = """\
+import os, socket, sys
+
+def watch(event, arguments):
+    if event == "socket.getaddrinfo" or (event == "socket.connect" and isinstance(arguments[1], tuple)):
+        host = str(arguments[1][0] if event == "socket.connect" else arguments[0])
+        local = host.startswith("127.") or host in ("localhost", "::1", "None", socket.gethostname())
+        with open(os.path.join(os.path.dirname(__file__), "contacts"), "a") as contacts:
+            contacts.write("local\\n" if local else f"{host}\\n")
+        if not local:
+            raise OSError(f"{host} is not on this machine")
+
+sys.addaudithook(watch)
+"""
 # Stands for node.py.
 NODE = """\
 echo "${@:2}" >> calls
@@ -90,7 +105,9 @@ def test_a_tiny_moe_trains_on_two_ray_nodes_that_stay_on_loopback_and_are_gone_a
     (tmp_path / "plugin.py").write_text(PLUGIN)
     options = "model.path=moe parallel.dp=2 parallel.ep=2 rollout.replay_routes=true loss.name=plugin:Loss"
     options += " reward.name=tests.support.runs:small_numbers"
-    launcher = launch(f"--hosts 127.0.0.1,127.0.0.2 {options}", {"RAY_OVERRIDE_RESOURCES": '{"CPU": 1}'}, ssh=SSH)
+    (tmp_path / "sitecustomize.py").write_text(WATCH)
+    variables = {"RAY_OVERRIDE_RESOURCES": '{"CPU": 1}', "PYTHONPATH": f"{tmp_path}:{os.environ['PYTHONPATH']}"}
+    launcher = launch(f"--hosts 127.0.0.1,127.0.0.2 {options}", variables, ssh=SSH)
     commands, addresses, deadline = {}, set(), time.monotonic() + 280
     while launcher.poll() is None:
         assert time.monotonic() < deadline, (tmp_path / "log").read_text()
@@ -106,6 +123,7 @@ def test_a_tiny_moe_trains_on_two_ray_nodes_that_stay_on_loopback_and_are_gone_a
     assert all(line["grad_norm"] > 0 and line["logprob_gap/max"] < 1e-4 for line in lines)
     assert len(list(tmp_path.glob("node-*"))) == 2
     assert {address.removeprefix("::ffff:") for address in addresses} == {"127.0.0.1"}
+    assert set((tmp_path / "contacts").read_text().split()) == {"local"}
     assert sum(command.split(" ")[0].endswith("/raylet") for command in commands.values()) == 2
     assert not [command for command in commands.values() if "dashboard/dashboard.py" in command]
     wait_until(lambda: not alive(commands))

@@ -7,8 +7,8 @@ from megatron_rl.config import MoEConfig
 from megatron_rl.errors import InputError
 from megatron_rl.plan.groups import Group
 from megatron_rl.plan.job import GIB, Job
-from megatron_rl.trainer.learner import check_signals
 from megatron_rl.trainer.plugins import build_loss
+from megatron_rl.trainer.signals import check_signals
 
 
 def problems(job: Job) -> Iterator[str]:

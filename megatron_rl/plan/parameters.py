@@ -61,8 +61,11 @@ class Parameters:
         routed = sum(layer[True, True] for layer in self._base)
         self.active = self.total - routed + routed * family.top_k // (family.experts or 1)
 
-    def layers(self, parallel: ParallelConfig, stage: int) -> list[int]:
-        """Return the numbers of a pipeline stage's layers."""
+    def layers(self, parallel: ParallelConfig, stage: int) -> list[bool]:
+        """Return whether each of a pipeline stage's layers has experts."""
+        return [(True, True) in self._base[number] for number in self._numbers(parallel, stage)]
+
+    def _numbers(self, parallel: ParallelConfig, stage: int) -> list[int]:
         counts = split_layers(len(self._base), parallel.pp * parallel.vpp)
         chunks = [chunk for chunk, count in enumerate(counts) for _ in range(count)]
         return [layer for layer, chunk in enumerate(chunks) if chunk % parallel.pp == stage]
@@ -89,7 +92,7 @@ class Parameters:
 
     def _share(self, layers: list[Layer], parallel: ParallelConfig, stage: int) -> Share:
         held: Layer = Counter()
-        for layer in self.layers(parallel, stage):
+        for layer in self._numbers(parallel, stage):
             held.update(layers[layer])
         return Share(
             dense=held[False, False] + held[False, True] // parallel.tp,

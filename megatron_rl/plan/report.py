@@ -23,7 +23,7 @@ def print_plan(run: RunConfig, hardware: Hardware) -> bool:
     over = [phase.name for phase in job.phases() if not job.fits(phase)]
     verdict = f"does NOT fit ({', '.join(over)})" if over else "fits"
     print(
-        f"The run takes {job.gpus} GPUs on {job.nodes} nodes of {hardware.gpus_per_node}. By this estimate it "
+        f"The run takes {job.gpus} GPUs on {job.nodes} node{'s' * (job.nodes > 1)}. By this estimate it "
         f"{verdict} in {hardware.gpu_gib:g} GiB a GPU, with {RESERVE // GIB} GiB left for CUDA and NCCL.",
         *_layouts(job),
         sep="\n",

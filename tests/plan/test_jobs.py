@@ -5,7 +5,7 @@ import shlex
 import subprocess
 import sys
 from collections import defaultdict
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -73,9 +73,17 @@ def pretending_to_be(rank, parallel):
         dist.destroy_process_group()
 
 
+@pytest.fixture
+def _on_cpu(monkeypatch):
+    """Once for all the ranks, and not on each call into Megatron."""
+    monkeypatch.setattr("megatron_rl.engine.topology.megatron_on_cpu", nullcontext)
+    with cpu.megatron_on_cpu():
+        yield
+
+
 def build_on_meta(family, config):
     meta = torch.device("meta")
-    with cpu.megatron_on_cpu(), mock.patch.object(cpu, "_CPU", meta), meta:
+    with mock.patch.object(cpu, "_CPU", meta), meta:
         return Model(family, None, config, replace(select_device("cpu"), place=meta))
 
 
@@ -96,6 +104,7 @@ def checkpoint_shapes(family):
 
 
 @each_job
+@pytest.mark.usefixtures("_on_cpu")
 @pytest.mark.parametrize("layers", [5, pytest.param(None, marks=pytest.mark.slow)], ids=["5-layers", "all-layers"])
 def test_every_weight_has_one_place_in_each_replica(job, layers, tmp_path, monkeypatch):
     monkeypatch.chdir(save_architectures(tmp_path, **{"num_hidden_layers": layers} if layers else {}))
