@@ -6,7 +6,8 @@ SGLANG_PYTHON := $(abspath $(SGLANG_VENV))/bin/python
 PIP := -m pip install --quiet $(PIP_FLAGS)
 PIP_INSTALL := $(BIN)/python $(PIP) --constraint constraints.txt
 
-.PHONY: install install-sglang demo demo-sglang test test-sglang test-slow lint bench bench-gkd bench-sync
+.PHONY: install install-sglang demo demo-sglang test test-sglang test-megatron-0.19 test-slow lint
+.PHONY: bench bench-gkd bench-sync
 
 install: $(VENV)/.installed
 
@@ -40,6 +41,18 @@ test: install
 
 test-sglang: install install-sglang
 	SGLANG_PYTHON=$(SGLANG_PYTHON) $(BIN)/python -m pytest -m sglang tests/sglang
+
+# Python 3.12 gets megatron-core 0.19. Its wheel also runs on 3.11, so it is laid over whichever release is installed.
+MEGATRON_19 := $(abspath $(VENV))/megatron-0.19
+
+$(MEGATRON_19)/.installed: $(VENV)/.installed
+	$(BIN)/python $(PIP) --no-deps --upgrade --target $(MEGATRON_19) --python-version 3.12 megatron-core==0.19.2
+	$(BIN)/python $(PIP) --no-deps --upgrade --target $(MEGATRON_19) triton==3.9.0
+	touch $@
+
+test-megatron-0.19: $(MEGATRON_19)/.installed
+	PYTHONPATH=$(MEGATRON_19) $(BIN)/python -W ignore -c 'import megatron.core as core; assert core.__version__.startswith("0.19")'
+	PYTHONPATH=$(MEGATRON_19) $(BIN)/python -m pytest tests/engine/test_parity.py tests/engine/checkpoint
 
 test-slow: install
 	$(BIN)/python -m pytest -m slow

@@ -144,12 +144,14 @@ class Server:
     def end_update(self) -> None:
         self._call_if_known("/end_weight_update")
 
-    def _call_if_known(self, route: str) -> None:
+    def _call_if_known(self, route: str, admin: bool = True) -> None:
         """SGLang 0.5.20 and earlier have no sessions, and need none."""
         try:
-            self.call(route, {})
+            self.call(route, {}, admin=admin)
         except Refused as error:
-            if error.status != 404:
+            if error.status == 401 and admin and self.api_key:  # a route that it lacks is guarded by the other key
+                self._call_if_known(route, admin=False)
+            elif error.status != 404:
                 raise
 
     def flush_cache(self) -> None:

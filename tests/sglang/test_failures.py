@@ -117,11 +117,13 @@ def test_a_server_without_sessions_takes_an_update(served, trained):
 
     def as_an_older_server(route, body):
         if route.endswith("_weight_update"):
+            if routes.count(route) % 2:  # it wants the API key before it admits that it lacks a route
+                return 401, '{"error": "Unauthorized"}'
             client(real).call(route, {})  # the real one insists
             return 404, '{"detail": "Not Found"}'
         return None
 
-    with proxy(real, as_an_older_server) as (url, _), engine(url) as rollout:
+    with proxy(real, as_an_older_server) as (url, routes), engine(url) as rollout:
         trained.update_weights(rollout)
     assert_holds(real, trained)
 
