@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 _FAILED = "The last weight update failed, so the servers are paused."
 _MEMORY = {"weights", "kv_cache", "cuda_graph"}
-_LENGTHS = ("max_req_input_len", "max_req_len")
+_SPARE_TOKENS = 5  # the context is at least this much longer than the longest prompt that a server takes
 _GREEDY = 1e-6  # below this temperature SGLang takes the likeliest token, and reports log-probs at temperature 1
 
 
@@ -156,12 +156,12 @@ class SGLangEngine(RolloutEngine, ServedEngine):
         if return_routes and not all(server.facts["enable_return_routed_experts"] for server in servers):
             raise InputError("return_routes needs a MoE, served with --enable-return-routed-experts.")
         routes = (config.num_hidden_layers, config.num_experts_per_tok) if return_routes else None
-        longest, context = (min(server.facts[name] for server in servers) for name in _LENGTHS)
+        longest = min(server.facts["max_req_input_len"] for server in servers)
 
         def ask_for(index: int, prompt: list[int]) -> Ask[list[Completion]]:
             if len(prompt) > longest:
                 raise InputError(f"prompts[{index}] has {len(prompt)} tokens, but the servers take at most {longest}.")
-            params = sampling_params(count, min(limit, context - len(prompt)), temperature, stops)
+            params = sampling_params(count, min(limit, longest + _SPARE_TOKENS - len(prompt)), temperature, stops)
             body = {"input_ids": prompt, "sampling_params": params, "return_logprob": True}
 
             async def ask(server: Server) -> list[Completion]:
