@@ -83,6 +83,6 @@ def _by_handle(bucket: Bucket) -> bytes:
         storage._shared_incref()
         typed = _Call(reductions.rebuild_typed_storage, (named, torch.uint8))
         handle = _Call(reductions.rebuild_tensor, (Tensor, typed, (0, buffer.shape, (1,), False)))
-    # Protocol 2 spells a function's name out as plain lines.
-    pickled = pickle.dumps(flattened_bucket(bucket.layout, handle), protocol=2, fix_imports=False)
+    # Protocol 3 spells a function's name out as plain lines.
+    pickled = pickle.dumps(flattened_bucket(bucket.layout, handle), protocol=3)
     return pickled.replace(_TORCH_REBUILD, _SGLANG_REBUILD)
