@@ -27,6 +27,9 @@ class EmbeddedEngine(RolloutEngine):
     Args:
         path: A hub name or a folder.
         batch_size: How many responses are decoded at once.
+
+    Attributes:
+        generator: Every draw comes from it, so its state is all that a checkpoint needs of the engine. Provisional.
     """
 
     def __init__(
@@ -46,7 +49,7 @@ class EmbeddedEngine(RolloutEngine):
         model = AutoModelForCausalLM.from_pretrained(checkpoint.folder, dtype=getattr(torch, dtype))
         self._model = model.to(self._device).eval().requires_grad_(False)
         self._batch_size = batch_size
-        self._generator = torch.Generator(self._device).manual_seed(seed)
+        self.generator = torch.Generator(self._device).manual_seed(seed)
         self._version: int | None = 0
 
     @property
@@ -122,7 +125,7 @@ class EmbeddedEngine(RolloutEngine):
                 cache.batch_select_indices(self._tensor(sources))
                 logits, mask = logits[sources], mask[sources]
             logprobs = (logits.float() / temperature).log_softmax(-1)
-            inputs = torch.multinomial(logprobs.exp(), 1, generator=self._generator)
+            inputs = torch.multinomial(logprobs.exp(), 1, generator=self.generator)
             drawn = zip(active, inputs[:, 0].tolist(), logprobs.gather(1, inputs)[:, 0].tolist(), strict=True)
             for reply, token, logprob in drawn:
                 reply.tokens.append(token)

@@ -66,6 +66,18 @@ class Checkpoints:
                 warnings.warn(f"{problem} Going back to {whole[-1].path}.", stacklevel=2)
         return whole[-1] if whole else None
 
+    def load_latest(self, workers: Mapping[str, Any]) -> Saved | None:
+        """Load `latest`. One that fails its checksums is renamed, with a warning, unless no earlier one is whole."""
+        while saved := self.latest():
+            try:
+                saved.load(workers)
+                break
+            except InputError as error:
+                if " is damaged: " not in str(error) or len(self._scan()[0]) == 1:
+                    raise
+                warnings.warn(f"{error} Doing so. The damaged one is now {_set_aside(saved.path)}.", stacklevel=2)
+        return saved
+
     def best(self) -> Saved | None:
         """Return the whole checkpoint with the best score, the earliest of equals, or None if none has a score."""
         scored = [saved for saved in self._scan()[0] if saved.score is not None]
@@ -91,7 +103,7 @@ class Checkpoints:
             (staging / _RECORD).write_text(json.dumps(record | {"files": sizes}, indent=1), encoding="utf-8")
             _sync(staging / _RECORD, staging)
             if step in damaged:
-                path.rename(path.with_name(f"damaged-{path.name}-{uuid.uuid4().hex[:8]}"))
+                _set_aside(path)
             staging.rename(path)
             _sync(self.folder)
         best = self.best()
@@ -138,6 +150,10 @@ def _read(path: Path, step: int) -> Saved:
         if (found := (path / name).stat().st_size) != size:
             raise ValueError(f"{name} has {found} bytes, not {size}")
     return Saved(path=path, step=step, workers=record["workers"], state=record["state"], score=record["score"])
+
+
+def _set_aside(path: Path) -> Path:
+    return path.rename(path.with_name(f"damaged-{path.name}-{uuid.uuid4().hex[:8]}"))
 
 
 def _check_json(state: Any) -> None:

@@ -3,10 +3,19 @@
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    model_validator,
+)
 
 from megatron_rl.config import MoEConfig, OptimizerConfig, ParallelConfig, Section, WorkerConfig
 from megatron_rl.trainer.data import DataConfig
+from megatron_rl.trainer.monitors import LogConfig
 from megatron_rl.trainer.rewards import RewardConfig
 from megatron_rl.trainer.rollout_config import RolloutConfig, ServedTeacherConfig
 
@@ -73,6 +82,30 @@ class CriticConfig(Section):
     """In the first steps, train only the critic."""
 
 
+class EvalConfig(Section):
+    data: dict[str, Any] = Field(min_length=1)
+    """The options in which the held-out data differs from the run's `data`, such as `path` or `split`."""
+    every: PositiveInt | None = None
+    """Steps between evaluations. There is always one before the first step, and one after the last."""
+    samples_per_prompt: PositiveInt = 1
+    temperature: PositiveFloat | None = None
+    """Defaults to the run's."""
+
+    def data_config(self, training: DataConfig) -> DataConfig:
+        own = {"response_key", "teacher_prompt_key", *(("subset", "split") if "path" in self.data else ())}
+        return DataConfig.model_validate(training.model_dump(exclude=own) | self.data)
+
+
+class CheckpointConfig(Section):
+    every: PositiveInt
+    """Steps between checkpoints. There is also one after the last step, and one on SIGTERM."""
+    keep_last: PositiveInt = 2
+    keep_best: bool = False
+    """Also save at each evaluation, and keep the checkpoint with the highest `eval/reward/mean`."""
+    max_restarts: NonNegativeInt = 3
+    """How many times one call of `train` rebuilds the workers after a rank is lost."""
+
+
 class RunConfig(WorkerConfig):
     version: Literal[1] = 1
     """Of this file format."""
@@ -88,6 +121,10 @@ class RunConfig(WorkerConfig):
     critic: CriticConfig | None = None
     sft: SFTConfig | None = None
     """A supervised phase first. Its end is the reference of the RL phase, which starts with a fresh optimizer."""
+    eval: EvalConfig | None = None
+    checkpoint: CheckpointConfig | None = None
+    """With this section the run saves checkpoints in `output_dir`, and goes on from the latest one that is there."""
+    log: LogConfig = LogConfig()
     steps: NonNegativeInt
     """Rollouts in the RL phase."""
     updates_per_rollout: PositiveInt = 1
@@ -103,8 +140,19 @@ class RunConfig(WorkerConfig):
             raise ValueError("model.head must be 'lm'. For a critic, add the critic section.")
         if self.rollout.replay_routes and self.rollout.on_policy_fraction < 1:
             raise ValueError("rollout.replay_routes needs on_policy_fraction=1: ready-made responses have no routes.")
-        if not self.steps and self.sft is None:
-            raise ValueError("steps=0 with no sft section leaves nothing to do.")
+        if not self.total_steps and self.eval is None:
+            raise ValueError("steps=0 with no sft or eval section leaves nothing to do.")
+        if not self.total_steps and self.checkpoint:
+            raise ValueError("Evaluation alone reads no checkpoint. Remove that section, and use another output_dir.")
+        if self.checkpoint and self.checkpoint.keep_best and self.eval is None:
+            raise ValueError("checkpoint.keep_best needs an eval section.")
+        if self.eval:
+            try:
+                self.eval.data_config(self.data)
+            except ValidationError as error:
+                first = error.errors()[0]
+                where = ".".join(map(str, ("eval.data", *first["loc"])))
+                raise ValueError(f"{where}: {first['msg'].removeprefix('Value error, ')}") from None
         if self.updates_per_rollout > self.rollout.prompts_per_step:
             raise ValueError("updates_per_rollout is above rollout.prompts_per_step. Each update needs a whole group.")
         if (self.critic is None) == (self.advantage.name == "gae"):
@@ -121,6 +169,14 @@ class RunConfig(WorkerConfig):
         if teacher and teacher.offload and teacher.parallel:
             raise ValueError("teacher.offload is for a teacher on the student's ranks. Remove it, or teacher.parallel.")
         return self
+
+    @property
+    def sft_steps(self) -> int:
+        return self.sft.steps if self.sft else 0
+
+    @property
+    def total_steps(self) -> int:
+        return self.sft_steps + self.steps
 
     def worker_config(self, *, path: str | None = None, head: str = "lm", **sections: Any) -> WorkerConfig:
         """Return the policy's config, or with changes that of a critic or a teacher. Those have no `lora` or `moe`."""

@@ -14,7 +14,7 @@ from typing import Self
 from megatron_rl.errors import InputError
 from megatron_rl.trainer.plugins import find
 from megatron_rl.trainer.reward_process import RewardProcess
-from megatron_rl.trainer.reward_script import Outcome, call
+from megatron_rl.trainer.reward_script import Outcome, call, checked
 from megatron_rl.trainer.rewards import REWARDS, Attempt, RewardConfig
 
 _METRICS = {"error": "reward/errors", "timeout": "reward/timeouts", "not_a_number": "reward/not_numbers"}
@@ -46,19 +46,19 @@ class Grader:
         if REWARDS.get(self.name) and not has_labels:
             raise InputError(f"reward.name={self.name!r} needs labels, but the rows have none. Set data.label_key.")
         # The user's module may load a model, so only the processes that call it import it.
-        here = config.timeout is None or ":" not in self.name or self.name.startswith("__main__:")
+        here = config.deadline is None or ":" not in self.name or self.name.startswith("__main__:")
         self._function = find("reward.name", self.name, REWARDS) if here else None
         self._processes: list[RewardProcess] = []
         self._idle: SimpleQueue[RewardProcess] = SimpleQueue()
         self._threads = ThreadPoolExecutor(config.workers, thread_name_prefix="grader")
-        if config.timeout is None or self.name == "none":
+        if config.deadline is None or self.name == "none":
             return
         if self.name.startswith("__main__:"):
             raise InputError(
                 f"No other process can import {self.name}. Move it to a module, or set reward.timeout=null."
             )
         try:
-            self._processes.extend(RewardProcess(self.name, config.timeout) for _ in range(config.workers))
+            self._processes.extend(RewardProcess(self.name, config.deadline) for _ in range(config.workers))
             for process in self._processes:
                 process.wait_until_ready()
                 self._idle.put(process)
@@ -80,14 +80,18 @@ class Grader:
                 metrics[_METRICS[outcome[0]]] += 1
                 first = first or f"{places[index] if places else f'attempts[{index}]'}: it {outcome[1]}"
                 warning = f"The reward {self.name} failed on {failed} of {len(attempts)} responses"
-                if failed / len(attempts) > (limit := self._config.max_failed_fraction):
+                if failed / len(attempts) > (limit := self._config.tolerance):
                     raise InputError(f"{warning} so far, over reward.max_failed_fraction={limit:g}. First at {first}")
         return Grades(rewards, metrics, warning and f"{warning}, which are left out. First at {first}")
 
     def _outcomes(self, attempts: Sequence[Attempt]) -> Generator[tuple[int, Outcome], None, None]:
         if not self._processes:
             assert self._function is not None
-            yield from ((index, call(self._function, attempt)) for index, attempt in enumerate(attempts))
+            for index, attempt in enumerate(attempts):  # where none may fail, an exception reaches the caller as it is
+                yield (
+                    index,
+                    call(self._function, attempt) if self._config.tolerance else checked(self._function(attempt)),
+                )
             return
         futures = {self._threads.submit(self._call, attempt): index for index, attempt in enumerate(attempts)}
         try:

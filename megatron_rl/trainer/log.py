@@ -27,7 +27,9 @@ _SHOWN = {
     "grad_norm": "grad norm",
     "logprob_gap/mean": "sampler gap",
 }
-_OUTPUTS = ("metrics.jsonl", "samples.jsonl", "model", "adapter", "tensorboard", "wandb")
+_OUTPUTS = ("metrics.jsonl", "samples.jsonl", "model", "adapter")
+# A folder of one of these names may be the user's own. It is a run's if it has such a file.
+_MARKED = {"checkpoints": "step-*/trainer.json", "tensorboard": "events.out.*", "wandb": "run-id"}
 
 
 class RunLog:
@@ -35,13 +37,14 @@ class RunLog:
         self._config, self._console = config, Console(highlight=False, markup=False, soft_wrap=True)
         self.folder = config.output_dir.expanduser()
         self.model_folder, self.adapter_folder = self.folder / "model", self.folder / "adapter"
-        self._step, self._steps = 0, config.steps + (config.sft.steps if config.sft else 0)
+        self._step, self._steps = 0, config.total_steps
         self._first_step, self._started, self._last = 0, 0.0, 0.0
-        self._monitors = make_monitors(options or LogConfig())
+        self._monitors = make_monitors(options or config.log)
         self._open: list[Monitor] = []
-        written = {self.model_folder.resolve(), self.adapter_folder.resolve()}
-        for path in (config.lora, *(part.path for part in (config.model, config.teacher, config.critic) if part)):
-            if isinstance(path, str) and Path(path).expanduser().resolve() in written:
+        written = {(self.folder / name).resolve() for name in _OUTPUTS}
+        models = [part.path for part in (config.model, config.teacher, config.critic) if part]
+        for path in (config.lora, *models, config.data.path, config.eval and config.eval.data.get("path")):
+            if isinstance(path, str | Path) and Path(path).expanduser().resolve() in written:
                 raise InputError(f"This run reads {path} and would also write there. Choose another output_dir.")
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
@@ -51,10 +54,11 @@ class RunLog:
     def start(self) -> None:
         """Begin a new run, moving an earlier one's files aside so that none is overwritten."""
         self.close()
-        if any((self.folder / name).exists() for name in _OUTPUTS):
+        marked = [name for name, mark in _MARKED.items() if any((self.folder / name).glob(mark))]
+        if marked or any((self.folder / name).exists() for name in _OUTPUTS):
             aside = next(path for n in itertools.count(1) if not (path := self.folder / f"earlier-{n}").exists())
             aside.mkdir()
-            for name in (*_OUTPUTS, "run.yaml"):
+            for name in (*marked, *_OUTPUTS, "run.yaml"):
                 if (self.folder / name).exists():
                     (self.folder / name).rename(aside / name)
             self.say(f"Moved an earlier run to {aside}.")

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
-from pydantic import Field
+from pydantic import Field, PositiveFloat
 
 from megatron_rl.config import Section
 from megatron_rl.errors import InputError
@@ -17,6 +17,8 @@ class LogConfig(Section):
     """Write TensorBoard's events to `output_dir/tensorboard`."""
     wandb_project: str | None = Field(default=None, min_length=1)
     """Log to this Weights & Biases project. Its other settings come from the `WANDB_*` environment variables."""
+    peak_tflops: PositiveFloat | None = None
+    """One device's peak in the model's dtype, without sparsity. With it, `perf/mfu` is reported."""
 
 
 class Monitor(Protocol):

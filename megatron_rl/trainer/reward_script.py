@@ -24,11 +24,14 @@ Outcome = float | tuple[str, str]  # a reward, or the kind of failure and its de
 
 def call(function: Callable[[Any], Any], attempt: Any) -> Outcome:
     try:
-        reward = function(attempt)
-        if isinstance(reward, Real) and math.isfinite(reward):
-            return float(reward)
+        return checked(function(attempt))
     except Exception:
         return "error", f"raised:\n{traceback.format_exc().rstrip()}"
+
+
+def checked(reward: Any) -> Outcome:
+    if isinstance(reward, Real) and math.isfinite(reward):
+        return float(reward)
     return "not_a_number", f"gave {reward!r:.100}, not a number."
 
 

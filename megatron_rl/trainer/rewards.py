@@ -1,6 +1,6 @@
 """The `reward` section of a run's config, and the names that it knows."""
 
-from typing import Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
@@ -16,15 +16,24 @@ class RewardConfig(Section):
     name: str = "auto"
     """`last_number`, `math`, `none`, or `module:function` from an `Attempt` to a number. `auto` is the first if the
     rows have labels, and otherwise `none`."""
-    timeout: PositiveFloat | None = 30.0
-    """Seconds for one response, in a process of its own. None calls the function in the driver, with no deadline."""
+    timeout: PositiveFloat | Literal["auto"] | None = "auto"
+    """Seconds for one response, in a process of its own. None calls the function in the driver, with no deadline.
+    `auto` is 30 for `math`, and otherwise None."""
     workers: PositiveInt = 1
     """How many processes grade at once."""
-    max_failed_fraction: float = Field(default=0.1, ge=0, lt=1)
-    """The run stops if the reward fails on more than this share of a batch."""
+    max_failed_fraction: Annotated[float, Field(ge=0, lt=1)] | Literal["auto"] = "auto"
+    """The run stops if the reward fails on more than this share of a batch. `auto` is 0.1 for `math`, otherwise 0."""
+
+    @property
+    def deadline(self) -> float | None:
+        return self.timeout if self.timeout != "auto" else 30.0 if self.name == "math" else None
+
+    @property
+    def tolerance(self) -> float:
+        return self.max_failed_fraction if self.max_failed_fraction != "auto" else 0.1 if self.name == "math" else 0.0
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.timeout is None and self.workers > 1:
-            raise ValueError("timeout=null grades in the driver, so workers has no effect. Remove one of them.")
+        if self.deadline is None and self.workers > 1:
+            raise ValueError("With no timeout the driver grades, so workers has no effect. Set timeout, or remove it.")
         return self

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import Field, PositiveInt, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from megatron_rl.config import Section
 from megatron_rl.rollout.flags import check_flags, check_memory_saver
@@ -65,6 +65,10 @@ class RolloutConfig(Section):
     """1 draws the next rollout while this one is trained on, so that it is one rollout old."""
     function: str | None = None
     """`module:function`, an async one from an `Episode` and a `Task` to a sample or a list of them."""
+    max_resamples: NonNegativeInt = 0
+    """How many times in a step the groups whose rewards are all equal are replaced by those of new prompts."""
+    max_logprob_gap: PositiveFloat | None = None
+    """Stop the run if `logprob_gap/mean` is above this, on a rollout that the current weights drew."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

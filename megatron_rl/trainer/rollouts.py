@@ -2,16 +2,18 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager
-from itertools import islice
+from typing import Any
 
-from megatron_rl import RolloutError, Sample, WorkerGroup
+import torch
+
+from megatron_rl import RolloutError, WorkerGroup
 from megatron_rl.rollout import EmbeddedEngine, SGLangEngine
 from megatron_rl.rollout.sglang import EngineOptions
+from megatron_rl.trainer.batch import Batch
 from megatron_rl.trainer.config import RunConfig
-from megatron_rl.trainer.data import Row
 from megatron_rl.trainer.sampler import Sampler
 
 
@@ -24,11 +26,17 @@ class Rollouts:
         self._config, self._sampler, self._actor, self._say = config, sampler, actor, say
         self._served = served = config.rollout.sglang
         self.engine: EmbeddedEngine | SGLangEngine
+        self._generator: torch.Generator | None = None
+        self._ahead: Future[Batch] | None = None
+        self._state_before_ahead: dict[str, Any] = {}
         if served is None:
             model, size = config.model, config.rollout.batch_size
             self.engine = EmbeddedEngine(
                 model.path, dtype=model.dtype, device=config.device, batch_size=size, seed=config.seed
             )
+            self._generator = self.engine.generator
+            # The interpreter aborts if it ends while a thread is in torch, so a run that stops in good order waits.
+            cleanup.push(lambda error_type, *_: None if error_type else self._wait())
             return
         options = {name: getattr(served, name) for name in EngineOptions.model_fields}
         options["folder"] = served.folder or config.output_dir / "sync"
@@ -55,23 +63,49 @@ class Rollouts:
             self.engine.release_memory()
             actor.reload_to_gpu()
 
-    def batches(self, draws: Iterator[Row], steps: int) -> Iterator[tuple[list[Sample], dict[str, float]]]:
-        """Yield each step's samples, with the metrics of its sync. The caller trains between two of them."""
-        size = self._config.rollout.prompts_per_step
-        ahead: Future[list[Sample]] | None = None
+    def batches(self, steps: int) -> Iterator[tuple[Batch, dict[str, float]]]:
+        """Yield each step's batch, with the metrics of its sync. The caller trains between two of them."""
         for left in reversed(range(steps)):
-            samples = None if ahead is None else ahead.result()
-            with self.turn() as metrics:
-                if samples is None:
-                    samples = self._sampler.sample(self.engine, list(islice(draws, size)))
-                ahead = self._start(list(islice(draws, size))) if self._config.rollout.max_staleness and left else None
-            if versions := [sample.weight_version for sample in samples if sample.weight_version is not None]:
+            batch, self._ahead = self._ahead.result() if self._ahead else None, None
+            with self._turn() as metrics:
+                batch = batch or self._sampler.rollout(self.engine)
+                if self._config.rollout.max_staleness and left:
+                    self._state_before_ahead = self.state()
+                    self._ahead = self._start()
+            if versions := [sample.weight_version for sample in batch.samples if sample.weight_version is not None]:
                 lag = self._actor.weight_version - min(versions)
                 metrics |= {"rollout/weight_version": min(versions), "rollout/staleness": lag}
-            yield samples, metrics
+            yield batch, metrics
+
+    def state(self) -> dict[str, Any]:
+        """A rollout that is drawn ahead has not been trained on, so a resumed run draws it again."""
+        if self._ahead:
+            return self._state_before_ahead
+        state = self._sampler.state()
+        if generator := self._generator:
+            state[f"engine_{generator.device.type}"] = generator.get_state().numpy().tobytes().hex()
+        return state
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self._sampler.restore(state)
+        if (generator := self._generator) and (saved := state.get(f"engine_{generator.device.type}")):
+            generator.set_state(torch.tensor(list(bytes.fromhex(saved)), dtype=torch.uint8))
 
     @contextmanager
-    def turn(self) -> Iterator[dict[str, float]]:
+    def aside(self) -> Iterator[EmbeddedEngine | SGLangEngine]:
+        """Lend the engine, with the current weights. The embedded one's draws leave those of training as they were."""
+        self._wait()
+        with self._turn(), ExitStack() as borrowed:
+            if generator := self._generator:
+                borrowed.callback(generator.set_state, generator.get_state())
+                generator.manual_seed(self._config.seed)
+            yield self.engine
+
+    def _wait(self) -> None:
+        wait([self._ahead] if self._ahead else [])
+
+    @contextmanager
+    def _turn(self) -> Iterator[dict[str, float]]:
         """Give the engine the current weights, and for the length of the block any GPUs that it shares."""
         actor, engine = self._actor, self.engine
         if not (isinstance(engine, SGLangEngine) and self._served and self._served.colocate):
@@ -93,13 +127,13 @@ class Rollouts:
             self._say(f"The weight update failed, and is tried once more: {error}")
             return self._actor.update_weights(self.engine, adapter_only)
 
-    def _start(self, rows: Sequence[Row]) -> "Future[list[Sample]]":
+    def _start(self) -> "Future[Batch]":
         """In a daemon thread, so that a failed run need not wait for it."""
-        future: Future[list[Sample]] = Future()
+        future: Future[Batch] = Future()
 
         def run() -> None:
             try:
-                future.set_result(self._sampler.sample(self.engine, rows))
+                future.set_result(self._sampler.rollout(self.engine))
             except BaseException as error:
                 future.set_exception(error)
 

@@ -30,6 +30,11 @@ def check_signals(config: RunConfig, loss: LossBase, has_reward: bool) -> None:
         )
     if not wants_advantages(loss) and (taught or estimator != type(estimator)()):
         raise InputError(f"{type(loss).__name__} reads no advantages, so the options for them would have no effect.")
+    if config.rollout.max_resamples and not (has_reward and compares_within_groups(config, loss)):
+        raise InputError(
+            "rollout.max_resamples needs a reward, at least 2 rollout.samples_per_prompt, and a loss that reads "
+            "the advantages of grpo, rloo or opmd."
+        )
     if teacher and teacher.sglang:
         if taught:
             check_teacher_temperature("For teacher.advantage_coef, temperature", config.temperature)
@@ -40,6 +45,12 @@ def check_signals(config: RunConfig, loss: LossBase, has_reward: bool) -> None:
 
 def wants_advantages(loss: LossBase) -> bool:
     return "advantages" in loss.requires or loss.uses_old_logprobs
+
+
+def compares_within_groups(config: RunConfig, loss: LossBase) -> bool:
+    """Whether a group whose rewards are all equal learns nothing from them."""
+    by_group = config.advantage.name in ("grpo", "rloo", "opmd") and config.rollout.samples_per_prompt > 1
+    return by_group and "advantages" in loss.requires
 
 
 def _terms(loss: LossBase) -> list[LossBase]:

@@ -18,7 +18,7 @@ from tests.support.runs import in_this_process
 class Scripted(RolloutEngine):
     """Answers with the turns that it was given, each under a newer version."""
 
-    stop_token_ids = (1,)
+    stop_token_ids, generator = (1,), torch.Generator()
 
     def __init__(self, *turns):
         self.turns, self.prompts = turns, []

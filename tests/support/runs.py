@@ -4,12 +4,15 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 from unittest import mock
 
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from megatron_rl import MegatronWorker, WorkerGroup
+from megatron_rl.trainer.config_file import read_config
+from megatron_rl.trainer.loop import train
 from tests.support.models import VOCAB, save_model
 
 RUN = """\
@@ -50,6 +53,19 @@ def make_run_folder(folder):
 
 def read_metrics(folder):
     return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def train_here(*overrides, into="out"):
+    """Run the working directory's run.yaml, and return its metrics."""
+    train(read_config(Path("run.yaml"), [f"output_dir={into}", *overrides]))
+    return read_metrics(Path(into))
+
+
+def untimed(lines):
+    return [
+        {name: value for name, value in line.items() if not name.startswith(("time/", "perf/", "sync/"))}
+        for line in lines
+    ]
 
 
 def small_numbers(attempt):

@@ -44,6 +44,7 @@ def math():
 
 
 def users_grader(name="users_rewards:run", **options):
+    options = {"timeout": 30, "max_failed_fraction": 0.1} | options
     return Grader(RewardConfig(name=name, **options), has_labels=False)
 
 
@@ -127,7 +128,7 @@ def test_several_threads_share_several_processes_that_load_no_torch():
 def test_a_hung_reward_dies_with_a_killed_driver():
     script = (
         "from megatron_rl.trainer.grader import *\n"
-        "grader = Grader(RewardConfig(name='users_rewards:run'), has_labels=False)\n"
+        "grader = Grader(RewardConfig(name='users_rewards:run', timeout=30), has_labels=False)\n"
         "grader.grade([Attempt(text='hang()', stopped=True, label=None, row={})])"
     )
     with subprocess.Popen([sys.executable, "-c", script]) as driver:
@@ -143,6 +144,16 @@ def test_a_hung_reward_dies_with_a_killed_driver():
 def test_with_no_timeout_the_reward_runs_in_the_driver():
     with users_grader(timeout=None, max_failed_fraction=0.5) as grader:
         assert grader.grade(attempts("os.getpid()", "1 / 0")).rewards == [os.getpid(), None]
+
+
+def test_by_default_a_users_reward_runs_in_the_driver_and_any_failure_stops_the_run():
+    with Grader(RewardConfig(name="users_rewards:run"), has_labels=False) as grader:
+        assert grader.grade(attempts("os.getpid()")).rewards == [os.getpid()]
+        with pytest.raises(ZeroDivisionError):
+            grader.grade(attempts(*"1" * 99, "1 / 0"))
+        with pytest.raises(InputError, match="gave None, not a number"):
+            grader.grade(attempts(*"1" * 99, "None"))
+    assert [RewardConfig(name=name).deadline for name in ("auto", "last_number", "math")] == [None, None, 30]
 
 
 def test_auto_is_last_number_where_there_are_labels():

@@ -103,6 +103,16 @@ def test_a_bad_row_is_reported_by_line(tmp_path, lines, message):
 
 
 @pytest.mark.parametrize(
+    ("columns", "label"),
+    [({"completion": "4", "label": True}, "label"), ({"answer": 4, "reward_model.ground_truth": 5}, "answer")],
+)
+def test_a_users_reward_gets_the_label_that_the_first_release_gave_it(tmp_path, columns, label):
+    (tmp_path / "rows").write_text(json.dumps({"prompt": "say 4", "input": "x", "solution": "y", **columns}))
+    data = PromptFile(DataConfig(path=tmp_path / "rows"), reward="mine:reward")
+    assert (data.prompt_key, data.label_key) == ("prompt", label)
+
+
+@pytest.mark.parametrize(
     ("options", "wanted"),
     [({"system_prompt": "1"}, "<s> system 1 user say 3 assistant"), ({"chat_template": False}, "<s> say 3")],
 )

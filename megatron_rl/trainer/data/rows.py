@@ -39,10 +39,13 @@ class Columns:
         # Beside a completion, true or false is a thumbs-up, and no answer.
         votes = any(isinstance(column(row, "label"), bool) and column(row, "completion") for row in records)
         labels = [key for key in LABEL_KEYS if not (votes and key == "label")]
+        # A column with a dot in its own name, as a flattened table has, gives way to any other.
+        usual = [key for key in labels if "." not in key or not any(key in row for row in records)]
         if reward in ("math", "last_number"):
-            self.label: str | None = self._choose("label_key", labels, ["solution"]) or self._lack("label", labels)
-        else:
-            self.label = self._choose("label_key", labels)
+            self.label: str | None = self._choose("label_key", usual, labels, ["solution"])
+            self.label = self.label or self._lack("label", labels)
+        else:  # a reward of the user's own may well want the vote
+            self.label = self._choose("label_key", usual, LABEL_KEYS if ":" in reward else labels)
         self.response = None
         if with_responses:
             answered = [self.prompt] if any(_is_answered(column(row, self.prompt)) for row in records) else []
