@@ -115,9 +115,11 @@ def test_a_sampler_that_is_off_stops_the_run_before_that_update_is_saved(monkeyp
     assert max(Path("out/checkpoints").iterdir()).name == "step-000002"
 
 
-def test_the_gap_of_a_stale_rollout_is_not_held_to_the_limit():
-    options = ["rollout.max_staleness=1", "loss.corrections=[{name: importance_sampling}]"]
-    assert train_here(REWARD, *options, "rollout.max_logprob_gap=1e-3")[1]["logprob_gap/mean"] > 1e-3
+def test_a_stale_rollout_is_not_held_to_the_gap_limit_nor_changed_by_an_evaluation():
+    options = [REWARD, "rollout.max_staleness=1", "loss.corrections=[{name: importance_sampling}]"]
+    stale = train_here(*options, "rollout.max_logprob_gap=1e-3")[-1]
+    assert stale["logprob_gap/mean"] > 1e-3
+    assert train_here(*options, HELD_OUT, "eval.every=1")[-1]["grad_norm"] == stale["grad_norm"]
 
 
 def matrices(folder, *parts):

@@ -89,6 +89,12 @@ def test_a_run_resumes_within_and_at_the_end_of_each_phase():
             train_here(*options, SAVING, *change)
 
 
+def test_a_kl_term_is_not_added_to_a_run_that_kept_no_supervised_reference():
+    train_here(REWARD, SAVING, "sft.steps=1", "steps=1")
+    with pytest.raises(InputError, match="A KL term cannot be added now"):
+        train_here(*KL, SAVING, "sft.steps=1")
+
+
 def test_the_choice_of_ready_made_responses_resumes():
     options = ["loss.name=sft", "rollout={on_policy_fraction: 0.5, prompts_per_step: 6, max_new_tokens: 2}"]
     whole = train_here(*options, into="whole")
