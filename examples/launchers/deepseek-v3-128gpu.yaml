@@ -23,5 +23,6 @@ rollout:
 loss:
   name: grpo
   clip_high: 0.28
+checkpoint: {every: 20}
 steps: 1000
 output_dir: outputs/deepseek-v3-128gpu

@@ -26,5 +26,6 @@ rollout:
 loss:
   name: gkd
   beta: 1.0  # reverse KL
+checkpoint: {every: 20}
 steps: 500
 output_dir: outputs/distill-qwen3-235b-to-30b-64gpu

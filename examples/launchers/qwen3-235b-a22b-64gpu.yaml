@@ -25,5 +25,6 @@ rollout:
 loss:
   name: grpo
   clip_high: 0.28
+checkpoint: {every: 20}
 steps: 1000
 output_dir: outputs/qwen3-235b-a22b-64gpu

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from pathlib import Path
@@ -89,6 +90,9 @@ class WorkerGroup:
         self._size, self._closed = config.parallel.world_size, False
         self._ranks = ranks = Ranks(self._size, config.device, placement_group, placement_timeout)
         try:
+            nodes, tp = [node for _, node, _ in ranks.places], config.parallel.tp
+            if ranks.device == "cuda" and any(len(set(nodes[at : at + tp])) > 1 for at in range(0, self._size, tp)):
+                warnings.warn(f"A group of parallel.tp={tp} spans machines, which is very slow.", stacklevel=2)
             model = config.model.model_copy(update={"path": _absolute(config.model.path)})
             lora = _absolute(config.lora) if isinstance(config.lora, str) else config.lora
             theirs = config.model_copy(update={"model": model, "lora": lora, "device": ranks.device})

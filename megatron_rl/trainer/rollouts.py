@@ -112,9 +112,9 @@ class Rollouts:
             yield self._sync()
             return
         actor.offload_to_cpu(keep_weights=True)
-        engine.resume_memory()
         metrics = self._sync()
         actor.offload_to_cpu()
+        engine.resume_memory()
         yield metrics
         engine.release_memory()
         actor.reload_to_gpu()

@@ -29,7 +29,8 @@ def run(tmp_path, monkeypatch):
     def start(example, model, *overrides):
         train(read_config(ROOT / "examples" / example, [*TINY, f"model.path={model}", *overrides]))
         assert "secret" not in Path("out/run.yaml").read_text()
-        return {name: [line.get(name) for line in lines] for lines in [read_metrics(Path("out"))] for name in lines[-1]}
+        lines = [line for line in read_metrics(Path("out")) if line["step"]]
+        return {name: [line.get(name) for line in lines] for name in lines[-1]}
 
     return start
 
@@ -42,13 +43,14 @@ def test_the_demo_learns_on_a_server_that_it_launches_beside_itself_and_stops(ru
     others = descendants()
     with loopback_ray():
         launch = [f"rollout.sglang.python={sglang_python()}", "rollout.sglang.flags={skip-tokenizer-init: true}"]
-        metrics = run("demo_sglang.yaml", "model", REWARD, *launch, "steps=10")
+        metrics = run("demo_sglang.yaml", "model", REWARD, *launch, "eval={data: {}, samples_per_prompt: 8}", "steps=10")
         assert descendants() == others
         with pytest.raises(RolloutError, match=r"(?s)ended while it started.*has no SGLang"):
             SGLangEngine.launch(tmp_path / "model")
     assert fmean(metrics["reward/mean"][-3:]) > metrics["reward/mean"][0] + 0.3
     assert max(metrics["logprob_gap/max"]) < 1e-4
     assert metrics["rollout/staleness"] == [0] * 10
+    assert metrics["eval/reward/mean"][-1] > metrics["reward/mean"][0] + 0.3
 
 
 def test_the_next_rollout_is_drawn_during_training_and_is_one_step_old(run, served):
