@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import io
 import logging
 import warnings
@@ -37,7 +38,19 @@ def without_known_warnings() -> Iterator[None]:
         yield
 
 
-with quiet():
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """The imports make very many objects that all stay. Searching them for garbage takes a fifth of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+with quiet(), _without_collections():
     import mbridge  # noqa: F401
     from megatron.core import optimizer as _  # noqa: F401
     from megatron.core import parallel_state

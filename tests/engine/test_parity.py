@@ -45,6 +45,7 @@ LAYOUTS = {
     "8-ranks": ("moe-tied", {"tp": 2, "pp": 2, "vpp": 2, "cp": 2, "ep": 2}),
     "8-ranks-dp": ("moe", {"tp": 2, "cp": 2, "dp": 2, "ep": 4}),
 }
+LARGE_FAMILIES = ["mixtral", "qwen2-moe", "granite", "glm", "deepseek", "deepseek-lite"]
 FAMILY_LAYOUTS = {
     "tp2-cp2-ep2-etp2": {"tp": 2, "cp": 2, "ep": 2, "etp": 2},
     "tp2-pp2-cp2-ep4": {"tp": 2, "pp": 2, "cp": 2, "ep": 4},
@@ -94,11 +95,14 @@ def test_gradients_match_transformers(tiny, layout):
 
 
 @pytest.mark.parametrize("layout", FAMILY_LAYOUTS)
-@pytest.mark.parametrize("name", ["mixtral", "qwen2-moe", "granite", "glm", "deepseek", "deepseek-lite"])
-def test_the_large_families_match_transformers_in_mixed_layouts(tiny, name, layout):
-    model = {"recompute": "full" if "pp" in FAMILY_LAYOUTS[layout] else "none"}
-    options = config(tiny(name), parallel=FAMILY_LAYOUTS[layout], packing={"max_tokens": 14}, model=model)
-    check(tiny(name), "token_mean", on_ranks(options.parallel.world_size, lambda: measure(options, "token_mean"))[0])
+def test_the_large_families_match_transformers_in_mixed_layouts(tiny, subtests, layout):
+    parallel, paths = FAMILY_LAYOUTS[layout], {name: tiny(name) for name in LARGE_FAMILIES}
+    model = {"recompute": "full" if "pp" in parallel else "none"}
+    cases = [config(path, parallel=parallel, packing={"max_tokens": 14}, model=model) for path in paths.values()]
+    results = on_ranks(cases[0].parallel.world_size, lambda: [measure(case, "token_mean") for case in cases], 250)[0]
+    for (name, path), result in zip(paths.items(), results, strict=True):
+        with subtests.test(name):
+            check(path, "token_mean", result)
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,8 @@ _CONTEXT.set_forkserver_preload(["megatron_rl.engine.state", "tests.support.prel
 
 def _main(payload, rank, size, store, pipe):
     os.environ["GLOO_SOCKET_IFNAME"] = loopback_interface()
+    if "SGLANG_PYTHON" not in os.environ:  # a server in a group with these ranks would not connect that way
+        os.environ["TORCH_GLOO_LAZY_INIT"] = "1"  # most of Megatron's groups are never used
     try:
         dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=size)
         outcome = True, pickle.loads(payload)()

@@ -4,6 +4,7 @@ Run this file with the interpreter that has SGLang. It takes the keys from $SGLA
 """
 
 import argparse
+import gc
 import os
 import signal
 import sys
@@ -37,6 +38,7 @@ def main() -> None:
     if known.nnodes == 1:  # torch's TCP store listens on every interface, whatever the host
         store = f"file://{os.environ.pop('MEGATRON_RL_FOLDER', None) or tempfile.mkdtemp(prefix='sglang-')}/store"
         os.environ.setdefault("SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE", store)
+    gc.disable()  # what the imports make all stays
     if known.device == "cpu":
         import on_cpu  # type: ignore[import-not-found]
 
@@ -46,6 +48,11 @@ def main() -> None:
     from sglang.srt.server_args import prepare_server_args
     from sglang.srt.utils import kill_process_tree
 
+    if known.device == "cpu":
+        import sglang.srt.entrypoints.http_server  # noqa: F401
+
+        gc.freeze()  # a collection in a forked child would copy every page of it
+    gc.enable()
     try:
         run_server(prepare_server_args(arguments))
     finally:
