@@ -21,7 +21,7 @@ transformers.logging.disable_progress_bar()
 # There are more processes than cores, so a thread that spins takes time from the one it waits for. OpenMP's threads do
 # that, and so do gloo's when they preempt the holder of their lock, which batch scheduling prevents.
 os.environ["OMP_NUM_THREADS"] = "1"
-os.environ["RAY_worker_niceness"] = "0"  # its actors would otherwise starve beside the other tests
+os.environ.update(RAY_worker_niceness="0")  # its actors would otherwise starve beside the other tests
 torch.set_num_threads(1)
 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
