@@ -46,7 +46,7 @@ test-sglang: install install-sglang
 MEGATRON_19 := $(abspath $(VENV))/megatron-0.19
 
 $(MEGATRON_19)/.installed: $(VENV)/.installed
-	$(BIN)/python $(PIP) --no-deps --upgrade --target $(MEGATRON_19) --python-version 3.12 megatron-core==0.19.2
+	$(BIN)/python $(PIP) --no-deps --upgrade --target $(MEGATRON_19) --python-version 3.12 --ignore-requires-python megatron-core==0.19.2
 	$(BIN)/python $(PIP) --no-deps --upgrade --target $(MEGATRON_19) triton==3.9.0
 	touch $@
 
