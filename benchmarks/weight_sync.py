@@ -40,7 +40,6 @@ MOE = {
 MEMORY_BUCKET = 8 << 20
 OURS, RAW, LOAD = "update_weights, process_group", "raw broadcast", "the server's own load"
 EXPORT, PER_TENSOR = "mbridge export alone", "mbridge export, sent per tensor"
-SLOW = (PER_TENSOR, "update_weights, http")  # these run once
 
 
 def report_times(worker: MegatronWorker, url: str, folder: Path, repeats: int) -> None:
@@ -50,13 +49,13 @@ def report_times(worker: MegatronWorker, url: str, folder: Path, repeats: int) -
     variants = {RAW: baselines.raw_broadcast(sizes), LOAD: load}
     variants[EXPORT] = lambda: baselines.timed(lambda: sum(1 for _ in export()))
     variants[PER_TENSOR] = baselines.per_tensor_sync(export, server)
-    for transport in ("http", "disk", "shared_memory", "process_group"):
+    for transport in ("disk", "shared_memory", "process_group"):
         engine = SGLangEngine(url, transport=transport, folder=folder / "sync")
         variants[f"update_weights, {transport}"] = lambda e=engine: baselines.timed(lambda: worker.update_weights(e))
-    seconds: dict[str, list[float]] = {name: [0.0] * (name in SLOW) for name in variants}
+    seconds: dict[str, list[float]] = {name: [0.0] * (name == PER_TENSOR) for name in variants}
     for turn in range(repeats + 1):  # the first warms up, and verifies
         for name, variant in variants.items():
-            if name not in SLOW or turn == 1:
+            if name != PER_TENSOR or turn == 1:  # it takes minutes
                 seconds[name].append(variant())
     sample = [Sample(prompt=[5], response=list(range(100, 164)))]
     with SGLangTeacher(url) as served:
