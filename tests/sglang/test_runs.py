@@ -44,7 +44,12 @@ def test_the_demo_learns_on_a_server_that_it_launches_beside_itself_and_stops(ru
     with loopback_ray():
         launch = [f"rollout.sglang.python={sglang_python()}", "rollout.sglang.flags={skip-tokenizer-init: true}"]
         metrics = run(
-            "demo_sglang.yaml", "model", REWARD, *launch, "eval={data: {}, samples_per_prompt: 8}", "steps=10"
+            "demo_sglang.yaml",
+            "model",
+            REWARD,
+            *launch,
+            "eval={data: {path: prompts.jsonl}, samples_per_prompt: 8}",
+            "steps=10",
         )
         assert descendants() == others
         with pytest.raises(RolloutError, match=r"(?s)ended while it started.*has no SGLang"):
