@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from megatron_rl.errors import InputError
-from megatron_rl.kernels.attention import blockwise_cpu_attention, sdpa_attention
+from megatron_rl.kernels.attention import sdpa_attention
+from megatron_rl.kernels.cpu_attention import blockwise_cpu_attention
 
 
 @dataclass(frozen=True)

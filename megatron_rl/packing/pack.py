@@ -20,12 +20,13 @@ from megatron_rl.sample import Sample
 class Span(NamedTuple):
     """Consecutive tokens of one segment on one CP rank. The last query is at the last of `keys`.
 
-    `queries` counts in the rank's own tokens. `keys` (the segment up to here) and `prefix` count in the whole pack.
+    `queries` counts in the rank's own tokens. `keys` (the segment up to here) and `prefixes` (the earlier segments
+    that it continues, in order) count in the whole pack.
     """
 
     queries: slice
     keys: slice
-    prefix: slice | None
+    prefixes: tuple[slice, ...]
 
 
 @dataclass(frozen=True)
@@ -127,7 +128,8 @@ def build_pack(
     key_order = torch.cat(held).argsort()
     spans, positions, offset = [], [], 0
     for segment, start, stop in pieces[cp_rank]:
-        spans.append(Span(slice(offset, offset + stop - start), slice(segment.start, stop), segment.prefix))
+        prefixes = (segment.prefix,) if segment.prefix else ()
+        spans.append(Span(slice(offset, offset + stop - start), slice(segment.start, stop), prefixes))
         before = segment.prefix.stop - segment.prefix.start if segment.prefix else 0
         positions.append(torch.arange(start, stop) - segment.start + before)
         offset += stop - start

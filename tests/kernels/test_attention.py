@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from megatron_rl.kernels.attention import blockwise_cpu_attention, sdpa_attention
+from megatron_rl.kernels.attention import sdpa_attention
+from megatron_rl.kernels.cpu_attention import blockwise_cpu_attention
 from megatron_rl.packing.pack import build_pack
 from tests.support.models import make_samples
 
@@ -16,10 +17,11 @@ def test_kernels_match_a_dense_mask(kernel, dtype, tolerance, cp, cp_rank):
     *inputs, grad = [torch.randn(shape, generator=generator).to(dtype).requires_grad_() for shape in shapes]
 
     visible = torch.zeros(own, own * cp, dtype=torch.bool)
-    for queries, keys, prefix in pack.spans:
+    for queries, keys, prefixes in pack.spans:
         for row in range(queries.start, queries.stop):
             visible[row, keys.start : keys.stop - (queries.stop - 1 - row)] = True
-            visible[row, prefix or slice(0)] = True
+            for prefix in prefixes:
+                visible[row, prefix] = True
     query, key, value = inputs[0].double(), *(tensor.double().repeat_interleave(2, 1) for tensor in inputs[1:])
     scores = (torch.einsum("qhd,khd->hqk", query, key) * 0.3).masked_fill(~visible, -torch.inf)
     wanted = torch.einsum("hqk,khd->qhd", scores.softmax(-1), value).to(dtype)

@@ -1,0 +1,81 @@
+"""`sdpa_attention` for the CPU, from the blocks of a pack that are wholly causal or wholly visible."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megatron_rl.kernels.attention import heads_first
+from megatron_rl.packing.pack import Span
+
+
+def blockwise_cpu_attention(query: Tensor, key: Tensor, value: Tensor, spans: Sequence[Span], scale: float) -> Tensor:
+    """Run torch's CPU flash kernel on each block that is wholly causal or wholly visible, and merge the results.
+
+    No key is copied and no mask is built, and all the responses to a prompt attend to it in one call.
+    """
+    width = value.shape[-1]
+    if width == key.shape[-1]:
+        return _Blockwise.apply(query, key, value, _blocks(spans), scale)
+    # The kernel has one head size, and latent attention has two.
+    padded = (F.pad(tensor, (0, max(width, key.shape[-1]) - tensor.shape[-1])) for tensor in (query, key, value))
+    return _Blockwise.apply(*padded, _blocks(spans), scale)[..., :width]
+
+
+class _Block(NamedTuple):
+    queries: slice
+    keys: slice
+    causal: bool
+
+
+def _blocks(spans: Sequence[Span]) -> list[_Block]:
+    """Return first the causal blocks, which cover each query once, and then the others."""
+    causal, earlier = [], []
+    readers: dict[tuple[int, int], list[slice]] = {}
+    for queries, keys, prefixes in spans:
+        split = keys.stop - (queries.stop - queries.start)
+        causal.append(_Block(queries, slice(split, keys.stop), True))
+        if keys.start < split:
+            earlier.append(_Block(queries, slice(keys.start, split), False))
+        for prefix in prefixes:
+            runs = readers.setdefault((prefix.start, prefix.stop), [])
+            joins = runs and runs[-1].stop == queries.start
+            runs.append(slice(runs.pop().start, queries.stop) if joins else queries)
+    return causal + earlier + [_Block(run, slice(*prefix), False) for prefix, runs in readers.items() for run in runs]
+
+
+class _Blockwise(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, blocks: list[_Block], scale: float) -> Tensor:
+        output = query.new_empty(query.shape, dtype=torch.float32)
+        log_norm = query.new_empty(query.shape[:2], dtype=torch.float32)
+        for rows, keys, causal in blocks:
+            operands = map(heads_first, (query[rows], key[keys], value[keys]))
+            part, norm = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*operands, 0.0, causal, scale=scale)
+            part, norm = part[0].transpose(0, 1), norm[0].T
+            if causal:
+                output[rows], log_norm[rows] = part, norm
+            else:
+                output[rows].lerp_(part.float(), torch.sigmoid(norm - log_norm[rows])[..., None])
+                log_norm[rows] = torch.logaddexp(norm, log_norm[rows])
+        output = output.to(query.dtype)
+        ctx.save_for_backward(query, key, value, output, log_norm)
+        ctx.blocks, ctx.scale = blocks, scale
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, output, log_norm = ctx.saved_tensors
+        grad = grad.contiguous()
+        totals = [tensor.new_zeros(tensor.shape, dtype=torch.float32) for tensor in (query, key, value)]
+        for rows, keys, causal in ctx.blocks:
+            # Given the merged output and normalizer, the kernel returns exactly this block's share of the gradient.
+            operands = map(heads_first, (grad[rows], query[rows], key[keys], value[keys], output[rows], log_norm[rows]))
+            parts = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+                *operands, 0.0, causal, scale=ctx.scale
+            )
+            for total, where, part in zip(totals, (rows, keys, keys), parts, strict=True):
+                total[where].add_(part[0].transpose(0, 1))
+        return *(total.to(query.dtype) for total in totals), None, None
