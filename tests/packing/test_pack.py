@@ -47,10 +47,10 @@ def test_every_target_sees_exactly_its_own_history(samples, share, cp, multiple)
     for pack in packs:
         assert [row for span in pack.spans for row in range(length)[span.queries]] == list(range(length))
         for slot, source, target in zip(pack.slots.tolist(), pack.sources.tolist(), pack.targets.tolist(), strict=True):
-            queries, keys, prefix = next(span for span in pack.spans if source < span.queries.stop)
-            parts = prefix or slice(0), slice(keys.start, keys.stop - (queries.stop - 1 - source))
-            history = tokens[parts[0]] + tokens[parts[1]]
-            assert positions[parts[0]] + positions[parts[1]] == list(range(len(history)))
+            queries, keys, prefixes = next(span for span in pack.spans if source < span.queries.stop)
+            parts = *prefixes, slice(keys.start, keys.stop - (queries.stop - 1 - source))
+            history = [token for part in parts for token in tokens[part]]
+            assert [position for part in parts for position in positions[part]] == list(range(len(history)))
             assert slot not in found
             found[slot] = [*history, target]
     assert [found[slot] for slot in range(len(found))] == [
