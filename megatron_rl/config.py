@@ -105,6 +105,10 @@ class OptimizerConfig(Section):
     """Where the decay ends."""
     offload: bool = False
     """Keep the master weights and the moments in host memory, and run the update on the CPU."""
+    overlap: bool = False
+    """Reduce gradients during `train_step`'s last backward pass, and gather the new weights during the next call."""
+    bucket_size: PositiveInt | None = None
+    """With `overlap`, how many parameters go in one collective. Megatron's default is 40 million or more."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -117,6 +121,8 @@ class OptimizerConfig(Section):
             raise ValueError("decay_steps and min_lr have no effect unless decay is 'linear' or 'cosine'.")
         if self.decay != "constant" and self.decay_steps is None:
             raise ValueError(f"decay={self.decay!r} needs decay_steps.")
+        if self.bucket_size and not self.overlap:
+            raise ValueError("bucket_size has no effect without overlap=True.")
         if self.min_lr > self.lr:
             raise ValueError(f"min_lr={self.min_lr} is above lr={self.lr}.")
         return self

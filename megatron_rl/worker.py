@@ -48,11 +48,14 @@ class MegatronWorker:
     @property
     def weight_version(self) -> int:
         """How many optimizer steps have changed the weights."""
-        return self._open_state.version
+        return self._unfinished_state.version
 
     @property
     def model_chunks(self) -> list[torch.nn.Module]:
-        """This rank's Megatron modules, for a subclass to inspect. Provisional."""
+        """This rank's Megatron modules, for a subclass to inspect. Provisional.
+
+        With `optimizer.overlap` every rank must ask, since this waits for the last step's weights.
+        """
         return list(self._state.policy.chunks)
 
     @overload
@@ -117,7 +120,12 @@ class MegatronWorker:
     @dispatch_collect("samples", "first")
     def train_step(self, samples: Sequence[Sample], loss: LossBase) -> dict[str, float]:
         """Run `forward_backward` and then `optimizer_step`, and return the step's metrics."""
-        self.forward_backward(samples, loss)
+        state = self._unfinished_state
+        state.step_follows = True
+        try:
+            self.forward_backward(samples, loss)
+        finally:
+            state.step_follows = False
         return self.optimizer_step()
 
     @dispatch_collect("samples", "first")
@@ -126,7 +134,8 @@ class MegatronWorker:
 
         Several calls equal one call on all their samples. The reference and teacher run here if the loss needs them.
         """
-        return self._state.forward_backward(cast(Shard, samples), loss)
+        self._check_loaded()
+        return self._unfinished_state.forward_backward(cast(Shard, samples), loss)
 
     @dispatch_collect("broadcast", "first")
     def optimizer_step(self, lr: float | None = None) -> dict[str, float]:
@@ -232,19 +241,28 @@ class MegatronWorker:
             self.shutdown()
 
     @property
-    def _open_state(self) -> "RankState":
+    def _unfinished_state(self) -> "RankState":
+        """The last step's weights may still be on their way."""
         self._check_open()
         return cast("RankState", self._live)
 
     @property
+    def _open_state(self) -> "RankState":
+        self._unfinished_state.finish_step()
+        return self._unfinished_state
+
+    @property
     def _state(self) -> "RankState":
-        if self._open_state.offloaded:
-            raise InputError("The worker is offloaded to the CPU. Call reload_to_gpu() first.")
+        self._check_loaded()
         return self._open_state
 
     @property
     def _outputs(self) -> "Outputs":
         return (self._state if self._open_state.offloaded == "all" else self._open_state).outputs
+
+    def _check_loaded(self) -> None:
+        if self._unfinished_state.offloaded:
+            raise InputError("The worker is offloaded to the CPU. Call reload_to_gpu() first.")
 
     def _check_open(self) -> None:
         if self._live is None:

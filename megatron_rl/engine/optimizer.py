@@ -1,10 +1,12 @@
 """Megatron's DDP and distributed optimizer around a model: fp32 gradients, and master weights sharded over DP and CP.
 
 Gradients stay local until `step`, which reduces them once. When it returns, every rank holds the new weights.
+With the option `overlap`, the reduction may begin earlier, and the new weights are whole only after `finish_step`.
 """
 
 import math
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -21,6 +23,7 @@ from megatron_rl.compat.megatron import (
 )
 from megatron_rl.config import OptimizerConfig
 from megatron_rl.engine.model import Model
+from megatron_rl.engine.overlap import Overlap
 from megatron_rl.engine.topology import megatron_scope
 
 
@@ -51,7 +54,12 @@ class Optimizer:
     def __init__(self, model: Model) -> None:
         self._config = config = model.config.optimizer
         self._device = model.device
-        ddp = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
+        ddp = DistributedDataParallelConfig(
+            use_distributed_optimizer=True,
+            grad_reduce_in_fp32=True,
+            overlap_grad_reduce=config.overlap,
+            bucket_size=config.bucket_size,
+        )
         options = megatron_optimizer.OptimizerConfig(
             lr=config.lr,
             bf16=model.dtype == torch.bfloat16,
@@ -64,6 +72,7 @@ class Optimizer:
             self.wrapped = [DistributedDataParallel(model.megatron_config, ddp, chunk) for chunk in model.chunks]
             self._optimizer = megatron_optimizer.get_megatron_optimizer(options, self.wrapped)
             replace_inner_optimizers(self._optimizer, *_torch_optimizer(config), offload=config.offload)
+        self.overlap = Overlap(self.wrapped) if config.overlap else None
         self.reset()
 
     def reset(self) -> None:
@@ -100,8 +109,15 @@ class Optimizer:
         for shard in optimizer_shards(self._optimizer):
             yield from (value for value in (shard.master, *shard.state.values()) if isinstance(value, Tensor))
 
+    def finish_step(self) -> None:
+        if self.overlap:
+            with megatron_scope(self._device):
+                self.overlap.finish_gathering()
+
     def zero_grad(self) -> None:
         with megatron_scope(self._device):
+            if self.overlap:
+                self.overlap.abandon_reductions()
             for chunk in self.wrapped:
                 chunk.zero_grad_buffer()
             self._optimizer.zero_grad()
@@ -111,7 +127,7 @@ class Optimizer:
         """Apply the summed gradient over `denominator`, unless it is not finite."""
         lr = learning_rate(self._config, self.steps_done) if lr is None else lr
         scale = 1 / max(denominator, 1)
-        with megatron_scope(self._device):
+        with megatron_scope(self._device), self.overlap.asynchronous() if self.overlap else nullcontext():
             finalize_model_grads(self.wrapped)
             for chunk in self.wrapped:
                 chunk.scale_gradients(scale)
@@ -126,4 +142,7 @@ class Optimizer:
                 self._optimizer.step_with_ready_grads()
                 self.steps_done += 1
         self.zero_grad()
+        if self.overlap:
+            with megatron_scope(self._device):
+                self.overlap.start_gathering()
         return {"grad_norm": norm, "lr": lr, "skipped_step": float(not math.isfinite(norm))}

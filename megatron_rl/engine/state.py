@@ -6,7 +6,7 @@ here gives the same answer on all ranks.
 
 import dataclasses
 import math
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -34,7 +34,7 @@ from megatron_rl.engine.routing import Routing
 from megatron_rl.engine.scoring import compute_logprobs, compute_values
 from megatron_rl.engine.teacher import BaseTeacher, LoadedTeacher, Teacher
 from megatron_rl.engine.topology import joined
-from megatron_rl.errors import InputError
+from megatron_rl.errors import InputError, LossError
 from megatron_rl.losses import LossBase, WeightedSum
 from megatron_rl.packing.plan import ModelCosts, Shard
 from megatron_rl.packing.validate import Routers
@@ -46,6 +46,7 @@ class RankState:
         self.config, self.version = config, 0
         self.failure: str | None = None
         self.offloaded: Literal["all", "all but the weights"] | None = None
+        self.step_follows = False  # whether the optimizer steps right after the next forward_backward
         self._calls = 0  # of forward_backward; it seeds the random numbers that a loss draws
         self._edits = 0  # to the weights; unlike the version, a checkpoint does not set it back
         self._step: Totals | None = None
@@ -91,6 +92,11 @@ class RankState:
     @cached_property
     def _optimizer(self) -> Optimizer:
         return Optimizer(self.policy)
+
+    def finish_step(self) -> None:
+        """Wait for the last step's weights. All that reads or replaces them does so first, but `forward_backward`."""
+        if "_optimizer" in vars(self):
+            self._optimizer.finish_step()
 
     def offload(self, keep_weights: bool) -> None:
         keep_weights &= self.offloaded != "all"
@@ -161,6 +167,8 @@ class RankState:
 
     def forward_backward(self, shard: Shard, loss: LossBase) -> dict[str, float]:
         self._check_step(shard, loss)
+        if "ref_logprobs" in shard.summary.missing or "teacher" in loss.requires:
+            self.finish_step()
         if "ref_logprobs" in shard.summary.missing:
             found = self.reference_logprobs(shard)
             samples = [
@@ -169,14 +177,20 @@ class RankState:
             ]
             shard = dataclasses.replace(shard, samples=samples)
         lessons = self._lessons(shard) if "teacher" in loss.requires else None
-        optimizer = self._optimizer
+        optimizer, overlap = self._optimizer, self._optimizer.overlap
+        if overlap and overlap.reducing:
+            raise InputError("With optimizer.overlap, train_step can call forward_backward only once.")
         step, self._step = self._step, None
         call, self._calls = self._calls, self._calls + 1
         try:
-            totals = accumulate_gradients(self.policy, optimizer.wrapped, shard, loss, lessons, self.info, call)
+            with overlap.passes(len(shard.micro_batches), last=self.step_follows) if overlap else nullcontext():
+                totals = accumulate_gradients(self.policy, optimizer.wrapped, shard, loss, lessons, self.info, call)
             step = step or Totals()
             step.merge(totals)
         except BaseException as error:  # part of this call is mixed into the buffers and cannot be taken out
+            if overlap and not isinstance(error, LossError):  # the other ranks may never join what this one began
+                self.failure = f"A pass failed while gradients or weights were on their way: {error!r}"
+                raise
             optimizer.zero_grad()
             error.add_note("All gradients since the last optimizer step were dropped.")
             raise
