@@ -1,6 +1,7 @@
 """Import Megatron-Core quietly, and mend its faults that show on any device (0.16.1 to 0.19)."""
 
 import contextlib
+import dataclasses
 import functools
 import gc
 import io
@@ -103,6 +104,14 @@ def mark_parameter(parameter: torch.Tensor, *, dim: int | None, expert: bool, pa
     )
     if expert and dim is None:
         vars(parameter)["shared"] = parallel_state.get_expert_tensor_parallel_rank() > 0
+
+
+def replace_dense_mlp(mlp_spec: Any, mlp: Any) -> Any:
+    """Return a layer spec's MLP with another class, unless it has experts. The spec is a partial from 0.19 on."""
+    if isinstance(mlp_spec, functools.partial):
+        is_dense = not hasattr(mlp_spec.keywords["submodules"], "experts")
+        return functools.partial(mlp.as_mlp_submodule, **mlp_spec.keywords) if is_dense else mlp_spec
+    return mlp_spec if hasattr(mlp_spec.submodules, "experts") else dataclasses.replace(mlp_spec, module=mlp)
 
 
 def replace_experts(mlp_spec: Any, experts: type[torch.nn.Module]) -> None:

@@ -2,20 +2,23 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.transformer.identity_op import IdentityOp
+from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.spec_utils import ModuleSpec
 from torch import Tensor
 
 from megatron_rl.bridges.family import Family
-from megatron_rl.compat.megatron import replace_experts
+from megatron_rl.compat.megatron import replace_dense_mlp, replace_experts
 from megatron_rl.engine.attention import PackedAttention, RingAttention
 from megatron_rl.engine.experts import GroupedExperts
 from megatron_rl.engine.latent_attention import LatentAttention
 from megatron_rl.engine.options import Kernels
+from megatron_rl.kernels.norm import rms_norm
+from megatron_rl.kernels.swiglu import swiglu
 
 
 class RMSNorm(torch.nn.RMSNorm):
@@ -23,6 +26,16 @@ class RMSNorm(torch.nn.RMSNorm):
 
     def __init__(self, config: Any, hidden_size: int, eps: float, **unused: Any) -> None:
         super().__init__(hidden_size, eps=eps, dtype=config.params_dtype)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return rms_norm(x, self.weight, cast(float, self.eps))
+
+
+class DenseMLP(MLP):
+    """Megatron's own needs a compiler for its fused activation, and without one keeps two more tensors."""
+
+    def forward(self, hidden: Tensor, **unused: Any) -> tuple[Tensor, None]:
+        return self.linear_fc2(swiglu(self.linear_fc1(hidden)[0]))
 
 
 def _add_to_residual(factor: float, output: tuple[Tensor, None], residual: Tensor, dropout: float) -> Tensor:
@@ -49,6 +62,8 @@ def block_spec(config: Any, family: Family, kernels: Kernels, vp_stage: int | No
         if config.multi_latent_attention:
             options = {"parts": attention, "interleaved": bool(family.hf.rope_interleave)}
             layer.self_attention = ModuleSpec(module=LatentAttention, params=options)
+        if not fused:
+            layer.mlp = replace_dense_mlp(layer.mlp, DenseMLP)
         if kernels.grouped_experts and not fused:
             replace_experts(layer.mlp, GroupedExperts)
     return spec

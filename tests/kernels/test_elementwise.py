@@ -1,0 +1,28 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from megatron_rl.kernels.norm import rms_norm
+from megatron_rl.kernels.swiglu import swiglu
+
+
+def outcome(function, *inputs):
+    inputs = [tensor.detach().requires_grad_() for tensor in inputs]
+    output = function(*inputs)
+    slope = torch.randn(output.shape, generator=torch.Generator().manual_seed(1))
+    return [tensor.float() for tensor in (output, *torch.autograd.grad(output, inputs, slope.to(output.dtype)))]
+
+
+@pytest.mark.parametrize("shape", [(7, 1, 37), (5, 1, 3, 16), (0, 1, 8)])
+def test_rms_norm_matches_torch_in_double_precision(shape):
+    torch.manual_seed(0)
+    hidden, weight = (3 * torch.randn(*shape[:-1], 2 * shape[-1]) + 1)[..., : shape[-1]], torch.randn(shape[-1])
+    expected = outcome(lambda x, w: F.rms_norm(x, w.shape, w, 0.01), hidden.double(), weight.double())
+    torch.testing.assert_close(outcome(lambda x, w: rms_norm(x, w, 0.01), hidden, weight), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_swiglu_matches_its_formula(dtype):
+    torch.manual_seed(0)
+    both = (4 * torch.randn(9, 1, 74)).to(dtype)
+    torch.testing.assert_close(outcome(swiglu, both), outcome(lambda x: F.silu(x[..., :37]) * x[..., 37:], both))
