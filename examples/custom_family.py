@@ -1,4 +1,4 @@
-"""A model family of your own. Import this file, or give the trainer `families: [custom_family:Mistral]`."""
+"""A model family of your own. Import this file, or give the trainer `families: [examples.custom_family:Mistral]`."""
 
 from typing import Any
 
