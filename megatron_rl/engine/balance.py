@@ -21,10 +21,11 @@ from megatron_rl.packing.pack import Pack
 
 
 class _Parts(NamedTuple):
-    """Prompts and responses are parts, numbered from 1. Padding is part 0."""
+    """A part is a run of a pack's tokens that belong to the same samples. Padding belongs to none."""
 
+    total: int
     of_token: Tensor  # for each token that this rank's routers see
-    of_sample: Tensor  # [samples, 2]
+    pairs: Tensor  # [2, pairs]: a sample, and one of its parts
     factors: Tensor  # each sample's weight over its length squared
 
 
@@ -70,27 +71,30 @@ class BalanceLoss:
         self._current = self._parts[id(pack)]
 
     def _find_parts(self, pack: Pack) -> _Parts:
-        numbers: dict[tuple[int, int], int] = {}
-        whole, of_sample, factors = torch.zeros_like(pack.key_order), [], []
-        for history, trained in zip(pack.histories, pack.lengths, strict=True):
-            for part in history:
-                whole[part] = number = numbers.setdefault((part.start, part.stop), len(numbers) + 1)
-                of_sample.append(number)
-            factors.append((trained if self._per_token else 1) / sum(part.stop - part.start for part in history) ** 2)
-        found = self._model.own(whole[pack.places]), torch.tensor(of_sample).long().view(-1, 2), torch.tensor(factors)
-        return _Parts(*map(self._model.on_device, found))
+        edges = sorted({edge for history in pack.histories for run in history for edge in (run.start, run.stop)})
+        after = {edge: part for part, edge in enumerate(edges, 1)}
+        pairs: list[tuple[int, int]] = []
+        factors = []
+        for sample, (history, trained) in enumerate(zip(pack.histories, pack.lengths, strict=True)):
+            pairs += [(sample, part) for run in history for part in range(after[run.start], after[run.stop])]
+            factors.append((trained if self._per_token else 1) / sum(run.stop - run.start for run in history) ** 2)
+        of_token = torch.bucketize(self._model.own(pack.places), torch.tensor(edges).long(), right=True)
+        found = of_token, torch.tensor(pairs).long().view(-1, 2).T, torch.tensor(factors)
+        return _Parts(len(edges) + 1, *map(self._model.on_device, found))
 
     def _route(self, route: Callable[..., Any], logits: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         weights, chosen = route(logits, *args, **kwargs)
         model, parts, logits = self._model, self._current, logits.view(chosen.shape)
         if model.megatron_config.moe_router_score_function == "sigmoid":
             logits = torch.nn.functional.logsigmoid(logits)
-        counts = logits.new_zeros((parts.of_sample.numel() + 1, chosen.shape[1]))
+        counts = logits.new_zeros((parts.total, chosen.shape[1]))
         dist.all_reduce(
             counts.index_add_(0, parts.of_token, chosen.float()), group=mpu.get_tensor_and_context_parallel_group()
         )
-        slopes = counts[parts.of_sample].sum(1) * parts.factors[:, None] * (model.family.experts / model.family.top_k)
-        by_part = torch.zeros_like(counts).index_add_(0, parts.of_sample.flatten(), slopes.repeat_interleave(2, 0))
+        sample, part = parts.pairs
+        by_sample = counts.new_zeros((len(parts.factors), chosen.shape[1])).index_add_(0, sample, counts[part])
+        slopes = by_sample * parts.factors[:, None] * (model.family.experts / model.family.top_k)
+        by_part = torch.zeros_like(counts).index_add_(0, part, slopes[sample])
         loss = (by_part[parts.of_token] * logits.softmax(1)).sum()
         if torch.is_grad_enabled():  # once for each layer and micro-batch, recomputed or not
             self._total += loss.detach()

@@ -1,104 +1,77 @@
 """Decide which samples share a micro-batch, and which DP rank runs it, from their sizes alone.
 
-Every item is placed exactly once, no micro-batch exceeds the capacity, and every rank gets the same number of
+Every atom is placed exactly once, no micro-batch exceeds the capacity, and every rank gets the same number of
 micro-batches. An empty micro-batch is filler. The result depends on nothing but the arguments.
 """
 
 import heapq
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+import math
+from bisect import insort
+from collections.abc import Sequence
 
-# Stop dividing prompt groups once the busiest rank is this close to the mean.
-_BALANCED = 1.03
-Schedule = list[list[list[int]]]  # for each rank, for each micro-batch, its items
+from megatron_rl.packing.bundles import Bundle, Bundler
 
-
-class Size(NamedTuple):
-    tokens: int
-    cost: float
+# Stop dividing bundles once the busiest rank is this close to the mean.
+_BALANCED = 1.01
+# In successive attempts, how far over the mean a bundle may take a rank before it is divided.
+_SLACKS = (math.inf, 1.1, 1.005)
+Schedule = list[list[list[int]]]  # for each rank, for each micro-batch, its samples
 
 
-@dataclass
-class Bundle:
-    """Items that stay together. `tokens` and `cost` count each distinct prompt once."""
-
-    items: list[int] = field(default_factory=list)
-    prompts: dict[int, Size] = field(default_factory=dict)
-    tokens: int = 0
-    cost: float = 0.0
-
-    @classmethod
-    def of(cls, item: int, prompt_id: int, prompt: Size, response: Size) -> "Bundle":
-        return cls([item], {prompt_id: prompt}, prompt.tokens + response.tokens, prompt.cost + response.cost)
-
-    def size_with(self, other: "Bundle") -> Size:
-        tokens, cost = self.tokens + other.tokens, self.cost + other.cost
-        for prompt_id, prompt in other.prompts.items():
-            if prompt_id in self.prompts:
-                tokens, cost = tokens - prompt.tokens, cost - prompt.cost
-        return Size(tokens, cost)
-
-    def add(self, other: "Bundle") -> None:
-        self.tokens, self.cost = self.size_with(other)
-        self.items += other.items
-        self.prompts.update(other.prompts)
-
-
-def balance(atoms: Sequence[Bundle], *, ranks: int, capacity: int, multiple: int = 1) -> Schedule:
-    """Atoms are never divided, and each must fit the capacity."""
-    families: dict[int, list[Bundle]] = defaultdict(list)
-    for atom in atoms:
-        families[next(iter(atom.prompts))].append(atom)
-    shares = _share_out(families, ranks, capacity)
-    tight = [_first_fit(share, capacity) for share in shares]
+def balance(bundler: Bundler, *, ranks: int, multiple: int = 1) -> Schedule:
+    """Each of the bundler's atoms must fit its capacity."""
+    shares = [bundler.gather(share) for share in _share_out(bundler, bundler.gather(bundler.atoms), ranks)]
+    tight = [bundler.squeeze(share) for share in shares]
     count = -(-max(map(len, tight)) // multiple) * multiple
-    packs = [_spread(share, count, capacity) or fewest for share, fewest in zip(shares, tight, strict=True)]
-    return [[sorted(pack.items) for pack in mine] + [[] for _ in range(count - len(mine))] for mine in packs]
+    schedule = []
+    for share, fewest in zip(shares, tight, strict=True):
+        packs = sorted(_spread(bundler, share, count) or fewest, key=lambda pack: -pack.cost)
+        schedule.append([bundler.samples(pack) for pack in packs] + [[] for _ in range(count - len(packs))])
+    return schedule
 
 
-def _share_out(families: Mapping[int, list[Bundle]], ranks: int, capacity: int) -> list[list[Bundle]]:
-    """Dividing a prompt's samples repeats the prompt, so do it only where the slowest rank gains by it."""
+def _share_out(bundler: Bundler, bundles: Sequence[Bundle], ranks: int) -> list[list[Bundle]]:
+    """Dividing a bundle repeats its prefix, so do it only where the slowest rank gains by it."""
     best: list[list[Bundle]] = []
-    slowest = limit = float("inf")
-    for attempt in range(5):
-        bundles = [bundle for family in families.values() for bundle in _first_fit(family, capacity, limit)]
-        shares: list[list[Bundle]] = [[] for _ in range(ranks)]
-        loads = [(0.0, rank) for rank in range(ranks)]
-        for bundle in sorted(bundles, key=lambda bundle: -bundle.cost):
-            load, rank = loads[0]
-            shares[rank].append(bundle)
-            heapq.heapreplace(loads, (load + bundle.cost, rank))
-        if max(loads)[0] * _BALANCED < slowest:
-            best, slowest = shares, max(loads)[0]
-        mean = sum(load for load, _ in loads) / ranks
+    slowest, mean = math.inf, sum(bundle.cost for bundle in bundles) / ranks
+    for slack in _SLACKS:
+        shares = _deal(bundler, bundles, ranks, slack)
+        if (busiest := max(sum(bundle.cost for bundle in share) for share in shares)) < slowest:
+            best, slowest = shares, busiest
         if slowest <= mean * _BALANCED:
             break
-        limit = mean / 2**attempt
     return best
 
 
-def _first_fit(bundles: Iterable[Bundle], capacity: int, max_cost: float = float("inf")) -> list[Bundle]:
-    """Merge bundles into few, the longest first."""
-    packs: list[Bundle] = []
-    for bundle in sorted(bundles, key=lambda bundle: -bundle.tokens):
-        for pack in packs:
-            size = pack.size_with(bundle)
-            if size.tokens <= capacity and size.cost <= max_cost:
-                break
+def _deal(bundler: Bundler, bundles: Sequence[Bundle], ranks: int, slack: float) -> list[list[Bundle]]:
+    """Give the dearest bundle to the idlest rank, again and again. Halve one that would make it the slowest."""
+    shares: list[list[Bundle]] = [[] for _ in range(ranks)]
+    loads = [(0.0, rank) for rank in range(ranks)]
+    waiting = sorted((-bundle.cost, bundle) for bundle in bundles)
+    total, busiest = sum(bundle.cost for bundle in bundles), 0.0
+    while waiting:
+        (_, bundle), (load, rank) = heapq.heappop(waiting), loads[0]
+        if len(bundle.atoms) > 1 and load + bundle.cost > max(busiest, slack * total / ranks):
+            for half in (halves := bundler.halve(bundle)):
+                heapq.heappush(waiting, (-half.cost, half))
+            total += sum(half.cost for half in halves) - bundle.cost
         else:
-            packs.append(pack := Bundle())
-        pack.add(bundle)
-    return packs
+            shares[rank].append(bundle)
+            heapq.heapreplace(loads, (load + bundle.cost, rank))
+            busiest = max(busiest, load + bundle.cost)
+    return shares
 
 
-def _spread(bundles: Iterable[Bundle], count: int, capacity: int) -> list[Bundle] | None:
+def _spread(bundler: Bundler, bundles: Sequence[Bundle], count: int) -> list[Bundle] | None:
     """Merge bundles into `count` packs of like cost, which keeps pipeline stages and expert ranks in step."""
-    packs = [Bundle() for _ in range(count)]
+    members: list[list[Bundle]] = [[] for _ in range(count)]
+    loads = [(0.0, number, 0) for number in range(count)]  # in order of cost: a pack's cost, number and tokens
     for bundle in sorted(bundles, key=lambda bundle: -bundle.cost):
-        roomy = [pack for pack in packs if pack.size_with(bundle).tokens <= capacity]
-        if not roomy:
+        room = bundler.capacity - bundle.tokens
+        if (at := next((at for at, (_, _, tokens) in enumerate(loads) if tokens <= room), None)) is None:
             return None
-        min(roomy, key=lambda pack: pack.cost).add(bundle)
-    return sorted(packs, key=lambda pack: -pack.cost)
+        cost, number, tokens = loads.pop(at)
+        insort(loads, (cost + bundle.cost, number, tokens + bundle.tokens))
+        members[number].append(bundle)
+    packs = [bundler.join(mine) for mine in members if mine]
+    return packs if all(pack.tokens <= bundler.capacity for pack in packs) else None

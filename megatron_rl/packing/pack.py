@@ -1,19 +1,21 @@
 """The index of one micro-batch: its tokens, their positions, what each attends to, and which predict a trained token.
 
-A pack is a row of segments. A response segment attends to itself and to its prompt's segment, so one prompt can serve
-many responses. Everything that is cut for context parallelism is cut here.
+A pack is a prefix tree of segments, each of which attends to itself and to its ancestors. It is laid out depth first,
+so a segment's descendants follow it in one run. Everything that is cut for context parallelism is cut here.
 """
 
 import functools
 import math
-from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from megatron_rl.packing.tree import Reading, Tree
 from megatron_rl.sample import Sample
 
 
@@ -39,9 +41,10 @@ class Pack:
         places: Where this rank's tokens are in the whole pack.
         real: Which of them are not padding.
         edges: Where the segments start in the whole pack, and then its length.
-        histories: Where each sample's prompt, and the part of its response that is read, are in the whole pack.
+        histories: Where the tokens that are read of each sample are in the whole pack, in order.
         key_order: Puts the ranks' concatenated tokens back in pack order.
-        sources: For each trained token that this rank predicts, the place in `tokens` that predicts it.
+        sources: For each trained token that this rank predicts, the place in `tokens` that predicts it. A shared
+            place may predict for several samples.
         targets: Those trained tokens' ids.
         slots: Their places among the trained tokens of the whole pack, which are in sample order.
         lengths: Trained tokens per sample.
@@ -54,7 +57,7 @@ class Pack:
     places: Tensor
     real: Tensor
     edges: Tensor
-    histories: list[tuple[slice, slice]]
+    histories: list[tuple[slice, ...]]
     key_order: Tensor
     sources: Tensor
     targets: Tensor
@@ -67,32 +70,21 @@ class Pack:
         whole = filler.to(
             functools.reduce(torch.promote_types, [values.dtype for values in per_sample], filler.dtype), copy=True
         )
-        for values, (prompt, response) in zip(per_sample, self.histories, strict=True):
-            length = prompt.stop - prompt.start
-            whole[prompt], whole[response] = values[:length], values[length : length + response.stop - response.start]
+        for values, history in zip(per_sample, self.histories, strict=True):
+            done = 0
+            for part in history:
+                whole[part] = values[done : (done := done + part.stop - part.start)]
         return whole[self.places]
 
     def uncut(self, whole: Tensor) -> list[Tensor]:
         """From an entry for each token of the whole pack, return each sample's."""
-        return [torch.cat([whole[prompt], whole[response]]) for prompt, response in self.histories]
+        return [torch.cat([whole[part] for part in history]) for history in self.histories]
 
 
 class _Segment(NamedTuple):
     start: int
-    tokens: Tensor
-    prefix: slice | None
-
-
-def response_inputs(sample: Sample, read_all: bool) -> Tensor:
-    """Return the response tokens that the model reads: those before the last trained one, or before the very last."""
-    last = -1 if read_all or sample.loss_mask is None else int(sample.loss_mask.nonzero()[-1])
-    return sample.response[:last]
-
-
-def prefix_key(sample: Sample) -> Hashable:
-    """Samples with equal keys compute the same prompt: the same tokens, sent to the same experts."""
-    routes = None if sample.routed_experts is None else sample.routed_experts[: len(sample.prompt)].numpy()
-    return sample.prompt.numpy().tobytes(), None if routes is None else (routes.dtype, routes.tobytes())
+    stop: int
+    prefixes: tuple[slice, ...]
 
 
 def build_pack(
@@ -110,27 +102,25 @@ def build_pack(
     With `ring`, nothing is shared, and each sequence is padded so that it is cut into `2 * cp` equal pieces.
     """
     align = 2 * cp if ring else 1
-    segments, histories = _lay_out(samples, share and not ring, read_all, align)
-    predictors = []
-    for sample, (prompt, response) in zip(samples, histories, strict=True):
-        trained = sample.trained.nonzero().flatten()
-        predictors.append(torch.where(trained == 0, prompt.stop - 1, response.start + trained - 1))
-    end, unit = sum(len(segment.tokens) for segment in segments), math.lcm(align, cp * multiple)
+    readings = [Reading.of(sample, read_all) for sample in samples]
+    tokens, segments, histories = _lay_out(readings, share and not ring, align)
+    end, unit = len(tokens), math.lcm(align, cp * multiple)
     # Padding is a sequence of its own that predicts nothing. With no samples it is the whole of a filler pack.
     if padding := -end % unit if samples else unit:
-        segments.append(_Segment(end, torch.zeros(padding, dtype=torch.long), None))
-    real = torch.zeros(end + padding, dtype=torch.bool)
-    for prompt, response in histories:
-        real[prompt] = real[response] = True
+        segments.append(_Segment(end, end + padding, ()))
+    real, predictors = torch.zeros(end + padding, dtype=torch.bool), []
+    for sample, history in zip(samples, histories, strict=True):
+        places = torch.cat([torch.arange(part.start, part.stop) for part in history])
+        real[places] = True
+        predictors.append(places[len(sample.prompt) - 1 + sample.trained.nonzero().flatten()])
 
     pieces = _cut(segments, cp)
     held = [torch.cat([torch.arange(start, stop) for _, start, stop in mine]) for mine in pieces]
     key_order = torch.cat(held).argsort()
     spans, positions, offset = [], [], 0
     for segment, start, stop in pieces[cp_rank]:
-        prefixes = (segment.prefix,) if segment.prefix else ()
-        spans.append(Span(slice(offset, offset + stop - start), slice(segment.start, stop), prefixes))
-        before = segment.prefix.stop - segment.prefix.start if segment.prefix else 0
+        spans.append(Span(slice(offset, offset + stop - start), slice(segment.start, stop), segment.prefixes))
+        before = sum(prefix.stop - prefix.start for prefix in segment.prefixes)
         positions.append(torch.arange(start, stop) - segment.start + before)
         offset += stop - start
 
@@ -139,7 +129,7 @@ def build_pack(
     targets = torch.cat([nothing, *(sample.response[sample.trained] for sample in samples)])
     slots = (sources // offset == cp_rank).nonzero().flatten()
     return Pack(
-        tokens=torch.cat([segment.tokens for segment in segments])[held[cp_rank]],
+        tokens=torch.from_numpy(np.pad(tokens, (0, padding)))[held[cp_rank]],
         positions=torch.cat(positions),
         spans=spans,
         places=held[cp_rank],
@@ -156,29 +146,39 @@ def build_pack(
 
 
 def _lay_out(
-    samples: Sequence[Sample], share: bool, read_all: bool, align: int
-) -> tuple[list[_Segment], list[tuple[slice, slice]]]:
-    """Return the segments, and where each sample's prompt and response are."""
-    families: dict[Hashable, list[int]] = defaultdict(list)
-    for index, sample in enumerate(samples):
-        families[prefix_key(sample) if share else index].append(index)
-    segments, histories, end = [], {}, 0
-    for members in families.values():
-        prompt, alone = samples[members[0]].prompt, len(members) == 1
-        prefix = slice(end, end + len(prompt))
-        end = prefix.stop
-        if not alone:
-            segments.append(_Segment(prefix.start, prompt, None))
-        for index in members:
-            inputs = response_inputs(samples[index], read_all)
-            padding = prompt.new_zeros(-(len(prompt) + len(inputs)) % align)
-            if alone:  # one segment, so one attention call
-                segments.append(_Segment(prefix.start, torch.cat([prompt, inputs, padding]), None))
-            else:
-                segments.append(_Segment(end, inputs, prefix))
-            histories[index] = prefix, slice(end, end + len(inputs))
-            end += len(inputs) + len(padding)
-    return segments, [histories[index] for index in range(len(samples))]
+    readings: Sequence[Reading], share: bool, align: int
+) -> tuple[np.ndarray, list[_Segment], list[tuple[slice, ...]]]:
+    """Return the pack's tokens, its segments, and each sample's history. Each sample adds what it does not share."""
+    tree = Tree(readings, share)
+    runs, end = [np.zeros(0, dtype=np.int64)], 0
+    histories: dict[int, tuple[slice, ...]] = {}
+    history: list[slice] = []
+    follows: dict[int, int] = {}  # for each run that does not continue the one before it, where its parent stops
+    for index, shared in zip(tree.order, tree.shared(range(len(readings))), strict=True):
+        reading, history = readings[index], _first_tokens(history, shared)
+        if history and history[-1].stop == end:
+            start = history.pop().start
+        else:
+            start, follows[end] = end, history[-1].stop if history else 0
+        histories[index] = tuple(history := [*history, slice(start, end + reading.length - shared)])
+        runs.append(np.pad(np.concatenate([reading.prompt, reading.response])[shared:], (0, -reading.length % align)))
+        end += len(runs[-1])
+
+    segments = []
+    lineage: dict[int, tuple[slice, ...]] = {0: ()}  # by where a segment stops, its ancestors and itself
+    for start, stop in pairwise(sorted({*follows, *follows.values(), end})):
+        segments.append(_Segment(start, stop, lineage[follows.get(start, start)]))
+        lineage[stop] = (*segments[-1].prefixes, slice(start, stop))
+    return np.concatenate(runs), segments, [histories[index] for index in range(len(readings))]
+
+
+def _first_tokens(history: Sequence[slice], count: int) -> list[slice]:
+    parts = []
+    for part in history:
+        if count > 0:
+            parts.append(slice(part.start, min(part.stop, part.start + count)))
+        count -= part.stop - part.start
+    return parts
 
 
 def _cut(segments: Sequence[_Segment], cp: int) -> list[list[tuple[_Segment, int, int]]]:
@@ -188,8 +188,8 @@ def _cut(segments: Sequence[_Segment], cp: int) -> list[list[tuple[_Segment, int
     """
     pieces: list[list[tuple[_Segment, int, int]]] = [[] for _ in range(cp)]
     for segment in segments:
-        each, leftover = divmod(len(segment.tokens), cp)
-        front, back = segment.start, segment.start + len(segment.tokens)
+        each, leftover = divmod(segment.stop - segment.start, cp)
+        front, back = segment.start, segment.stop
         for rank, mine in enumerate(pieces):
             count = each + ((rank - segment.start) % cp < leftover)
             early = count // 2 if rank < cp - 1 else count  # the last rank's two pieces meet in the middle

@@ -11,8 +11,9 @@ from typing import Any
 from megatron_rl.config import WorkerConfig
 from megatron_rl.errors import InputError
 from megatron_rl.losses.base import LossBase
-from megatron_rl.packing.balance import Bundle, Schedule, Size, balance
-from megatron_rl.packing.pack import prefix_key, response_inputs
+from megatron_rl.packing.balance import Schedule, balance
+from megatron_rl.packing.bundles import Bundler
+from megatron_rl.packing.tree import Reading
 from megatron_rl.packing.validate import Routers, carried_teacher_data, check_loss_inputs, check_routes, check_samples
 from megatron_rl.sample import Sample
 
@@ -87,24 +88,28 @@ def plan(
     check_routes(samples, costs.routers)
     if loss is not None:
         check_loss_inputs(samples, loss)
-    packer = _Packer(config, costs, read_all)
-    for index, sample in enumerate(samples):
-        for prompt, note in ((sample.prompt, ""), (sample.teacher_prompt, " with its teacher_prompt")):
-            if prompt is not None and (length := len(prompt) + len(sample.response)) > packer.capacity:
-                raise InputError(f"samples[{index}] has {length} tokens{note}, over {packer.budget}")
+    readings = [Reading.of(sample, read_all) for sample in samples]
+    for index, (sample, reading) in enumerate(zip(samples, readings, strict=True)):
+        for prompt, note in ((reading.prompt, ""), (sample.teacher_prompt, " with its teacher_prompt")):
+            if prompt is not None and (length := len(prompt) + sample.response.numel()) > _capacity(config):
+                raise InputError(f"samples[{index}] has {length} tokens{note}, over {_budget(config)}")
 
-    atoms = []
-    for members in _sets_to_run(samples, loss, read_all, may_skip=not config.moe.aux_loss_coef):
-        atoms.append(packer.atom({index: samples[index] for index in members}))
-        if atoms[-1].tokens > packer.capacity:
+    sets = _sets_to_run(samples, readings, loss, read_all, may_skip=not config.moe.aux_loss_coef)
+    bundler = _bundler(readings, sets, config, costs)
+    for atom in bundler.atoms:
+        if atom.tokens > bundler.capacity:
+            members = bundler.samples(atom)
             raise InputError(
                 f"{type(loss).__name__} keeps group {samples[members[0]].group!r} (samples{members}) in one "
-                f"micro-batch, but its {atoms[-1].tokens} tokens are over {packer.budget}"
+                f"micro-batch, but its {atom.tokens} tokens are over {_budget(config)}"
             )
-    schedule = packer.balance(atoms, config.parallel.dp)
-    idle = sorted(set(range(len(samples))).difference(*(atom.items for atom in atoms)))
-    summary = _summarize(samples, loss, idle, read_all)
-    teacher_schedule = _teacher_schedule(samples, schedule, packer) if summary.teacher_prompts else schedule
+    schedule = teacher_schedule = balance(bundler, ranks=config.parallel.dp, multiple=_multiple(config))
+    idle = sorted(set(range(len(samples))).difference(*sets))
+    summary = _summarize(samples, readings, loss, idle, read_all)
+    # The teacher takes no routes, so with them too its prefix tree is another.
+    if summary.teacher_prompts or (summary.has_routes and loss is not None and "teacher" in loss.requires):
+        views = [Reading.of(_teacher_view(sample), read_all) for sample in samples]
+        teacher_schedule = _repack(views, schedule, config, costs)
 
     shards = []
     for rank, both in enumerate(zip(schedule, teacher_schedule, strict=True)):
@@ -115,11 +120,13 @@ def plan(
     return shards
 
 
-def _sets_to_run(samples: Sequence[Sample], loss: LossBase | None, read_all: bool, may_skip: bool) -> list[list[int]]:
+def _sets_to_run(
+    samples: Sequence[Sample], readings: list[Reading], loss: LossBase | None, read_all: bool, may_skip: bool
+) -> list[list[int]]:
     """Return the smallest sets of samples that must run together, leaving out those that need not run."""
     sets: dict[Hashable, list[int]] = defaultdict(list)
     for index, sample in enumerate(samples):
-        if len(sample.response) if read_all else sample.trained.any():
+        if len(sample.response) if read_all else readings[index].targets:
             sets[sample.group if loss is not None and loss.whole_groups else index].append(index)
     return [
         members
@@ -128,37 +135,25 @@ def _sets_to_run(samples: Sequence[Sample], loss: LossBase | None, read_all: boo
     ]
 
 
-class _Packer:
-    """Describes samples to the balancer by their sizes."""
+def _capacity(config: WorkerConfig) -> int:
+    return config.packing.max_tokens * config.parallel.cp
 
-    def __init__(self, config: WorkerConfig, costs: ModelCosts, read_all: bool) -> None:
-        self._config, self._costs, self._read_all = config, costs, read_all
-        self._prompt_ids: dict[Hashable, int] = {}
-        self.capacity = config.packing.max_tokens * config.parallel.cp
-        self.budget = (
-            f"the budget of {self.capacity} (packing.max_tokens={config.packing.max_tokens} x "
-            f"parallel.cp={config.parallel.cp}). Raise one of the two."
-        )
 
-    def atom(self, members: dict[int, Sample]) -> Bundle:
-        atom = Bundle()
-        for index, sample in members.items():
-            identity = prefix_key(sample) if self._config.packing.share_prefixes else index
-            prompt_id = self._prompt_ids.setdefault(identity, len(self._prompt_ids))
-            response = self._size(
-                len(response_inputs(sample, self._read_all)), len(sample.prompt), int(sample.trained.sum())
-            )
-            atom.add(Bundle.of(index, prompt_id, self._size(len(sample.prompt), 0, 0), response))
-        return atom
+def _budget(config: WorkerConfig) -> str:
+    return (
+        f"the budget of {_capacity(config)} (packing.max_tokens={config.packing.max_tokens} x "
+        f"parallel.cp={config.parallel.cp}). Raise one of the two."
+    )
 
-    def balance(self, atoms: list[Bundle], ranks: int) -> Schedule:
-        parallel = self._config.parallel
-        multiple = parallel.pp if parallel.vpp > 1 else 1  # the interleaved schedule runs groups of pp micro-batches
-        return balance(atoms, ranks=ranks, capacity=self.capacity, multiple=multiple)
 
-    def _size(self, tokens: int, context: int, targets: int) -> Size:
-        pairs = tokens * (context + tokens / 2)
-        return Size(tokens, tokens + self._costs.attention_pair * pairs + self._costs.head_token * targets)
+def _multiple(config: WorkerConfig) -> int:
+    """The interleaved schedule runs groups of `pp` micro-batches."""
+    return config.parallel.pp if config.parallel.vpp > 1 else 1
+
+
+def _bundler(readings: list[Reading], sets: list[list[int]], config: WorkerConfig, costs: ModelCosts) -> Bundler:
+    share = config.packing.share_prefixes
+    return Bundler(readings, sets, share, _capacity(config), costs.attention_pair, costs.head_token)
 
 
 def _teacher_view(sample: Sample) -> Sample:
@@ -166,17 +161,19 @@ def _teacher_view(sample: Sample) -> Sample:
     return Sample(prompt=prompt, response=sample.response, loss_mask=sample.loss_mask)
 
 
-def _teacher_schedule(samples: Sequence[Sample], schedule: Schedule, packer: _Packer) -> Schedule:
+def _repack(readings: list[Reading], schedule: Schedule, config: WorkerConfig, costs: ModelCosts) -> Schedule:
     """Pack each rank's samples again. They stay on their rank, which needs the teacher's outputs."""
     repacked = []
     for micro_batches in schedule:
-        atoms = [packer.atom({index: _teacher_view(samples[index])}) for members in micro_batches for index in members]
-        repacked += packer.balance(atoms, 1)
+        sets = [[index] for members in micro_batches for index in members]
+        repacked += balance(_bundler(readings, sets, config, costs), ranks=1, multiple=_multiple(config))
     count = max(map(len, repacked))
     return [mine + [[] for _ in range(count - len(mine))] for mine in repacked]
 
 
-def _summarize(samples: Sequence[Sample], loss: LossBase | None, idle: list[int], read_all: bool) -> Summary:
+def _summarize(
+    samples: Sequence[Sample], readings: list[Reading], loss: LossBase | None, idle: list[int], read_all: bool
+) -> Summary:
     versions: dict[int, int] = {}
     for index, sample in enumerate(samples):
         if sample.old_logprobs is None and sample.weight_version is not None:
@@ -184,9 +181,9 @@ def _summarize(samples: Sequence[Sample], loss: LossBase | None, idle: list[int]
     required = loss.requires if loss is not None else ()
     return Summary(
         samples=len(samples),
-        trained_tokens=sum(int(sample.trained.sum()) for sample in samples),
+        trained_tokens=sum(reading.targets for reading in readings),
         skipped_samples=len(idle),
-        complete=not any(samples[index].trained.any() for index in idle),
+        complete=not any(readings[index].targets for index in idle),
         missing=frozenset(name for name in required if any(vars(sample).get(name, 0) is None for sample in samples)),
         on_policy_versions=versions,
         has_routes=samples[0].routed_experts is not None,

@@ -34,7 +34,7 @@ def check_samples(samples: Any, vocab_size: int) -> None:
         for name, prompt in (("prompt", sample.prompt), ("teacher_prompt", sample.teacher_prompt)):
             if prompt is not None:
                 check_token_ids(f"{where}.{name}", prompt, vocab_size)
-                if not len(prompt):
+                if not prompt.numel():
                     raise InputError(f"{where}.{name} is empty. The first response token needs one to follow.")
         _check_token_fields(where, sample)
         _check_teacher_data(where, sample, vocab_size)
@@ -55,18 +55,18 @@ def check_routes(samples: Sequence[Sample], routers: Routers | None) -> None:
         if list(sample.routed_experts.shape) != shape:
             found = list(sample.routed_experts.shape)
             raise InputError(f"{where} has shape {found}, not {shape}: every token but the last, every layer, top k.")
-        routes = np.sort(sample.routed_experts.numpy()[:, layers])
-        faults = {
-            f"is outside the model's {routers.experts} experts": (routes[..., 0] < 0)
-            | (routes[..., -1] >= routers.experts),
-            "repeats an expert": (routes[..., 1:] == routes[..., :-1]).any(-1),
-        }
+        # [top k, tokens, layers]: NumPy is many times quicker along a long last axis.
+        routes = np.ascontiguousarray(sample.routed_experts.numpy().take(layers, 1).transpose(2, 0, 1))
+        repeats = np.zeros(routes.shape[1:], dtype=bool)
+        for rank in range(1, routers.top_k):
+            repeats |= (routes[:rank] == routes[rank]).any(0)
+        outside = (routes.min(0) < 0) | (routes.max(0) >= routers.experts)
+        faults = {f"is outside the model's {routers.experts} experts": outside, "repeats an expert": repeats}
         for fault, bad in faults.items():
             if bad.any():
                 token, layer = np.argwhere(bad)[0]
-                raise InputError(
-                    f"{where}[{token}, {layers[layer]}] is {routes[token, layer].tolist()}, which {fault}."
-                )
+                chosen = sorted(routes[:, token, layer].tolist())
+                raise InputError(f"{where}[{token}, {layers[layer]}] is {chosen}, which {fault}.")
 
 
 def check_loss_inputs(samples: Sequence[Sample], loss: LossBase) -> None:
@@ -83,7 +83,7 @@ def check_loss_inputs(samples: Sequence[Sample], loss: LossBase) -> None:
             if own and not isinstance(value, Tensor | int | float):
                 raise InputError(f"{where} is a {type(value).__name__}, but {name} needs numbers.")
             if own:
-                _check_finite(where, np.asarray(value), sample.trained.numpy())
+                _check_finite(where, np.asarray(value), sample)
     if "teacher" in loss.requires:
         kinds = [carried_teacher_data(sample) or "no teacher data" for sample in samples]
         if (odd := next((index for index, kind in enumerate(kinds) if kind != kinds[0]), None)) is not None:
@@ -99,14 +99,15 @@ def check_token_ids(where: str, ids: Tensor, vocab_size: int) -> None:
     if ids.ndim != 1:
         raise InputError(f"{where} has shape {list(ids.shape)}. Give a flat list of token ids.")
     array = ids.numpy()
-    if array.size and (array.min() < 0 or array.max() >= vocab_size):
+    unsigned = array.astype(np.int64, copy=False).view(np.uint64)  # so that one pass finds negative ids too
+    if array.size and unsigned.item(unsigned.argmax()) >= vocab_size:
         at = np.flatnonzero((array < 0) | (array >= vocab_size))[0]
         raise InputError(f"{where}[{at}] is token id {array[at]}, outside the model's vocabulary of {vocab_size}.")
 
 
 def _check_token_fields(where: str, sample: Sample) -> None:
-    length = len(sample.response)
-    fields = {name: value for name in ("loss_mask", *TOKEN_FIELDS) if (value := getattr(sample, name)) is not None}
+    length, own = sample.response.numel(), vars(sample)
+    fields = {name: own[name].numpy() for name in ("loss_mask", *TOKEN_FIELDS) if own[name] is not None}
     for name, value in fields.items():
         if value.ndim != 1 and not (name == "advantages" and value.ndim == 0):
             raise InputError(f"{where}.{name} has shape {list(value.shape)}. Give one entry per response token.")
@@ -114,21 +115,18 @@ def _check_token_fields(where: str, sample: Sample) -> None:
     for name, value in {**fields, **extras}.items():
         if value.ndim and len(value) != length:
             raise InputError(f"{where}.{name} has {len(value)} entries but the response has {length} tokens.")
-    if sample.loss_mask is not None:
-        mask = fields.pop("loss_mask").numpy()
-        if (bad := np.flatnonzero((mask != 0) & (mask != 1))).size:
-            raise InputError(f"{where}.loss_mask[{bad[0]}] is {mask[bad[0]]}. A mask holds only 0 and 1.")
-    trained = sample.trained.numpy()
+    if (mask := fields.pop("loss_mask", None)) is not None and np.count_nonzero(bad := (mask != 0) & (mask != 1)):
+        raise InputError(f"{where}.loss_mask[{bad.argmax()}] is {mask[bad.argmax()]}. A mask holds only 0 and 1.")
     for name, value in fields.items():
-        _check_finite(f"{where}.{name}", value.numpy(), trained)
+        _check_finite(f"{where}.{name}", value, sample)
 
 
 def _check_teacher_data(where: str, sample: Sample, vocab_size: int) -> None:
-    length, hidden, top = len(sample.response), sample.teacher_hidden, sample.teacher_topk
+    length, hidden, top = sample.response.numel(), sample.teacher_hidden, sample.teacher_topk
     if hidden is not None:
         if hidden.ndim != 2 or len(hidden) != length:
             raise InputError(f"{where}.teacher_hidden has shape {list(hidden.shape)}, not [{length}, width].")
-        _check_finite(f"{where}.teacher_hidden", hidden.sum(1, dtype=torch.float32).numpy(), sample.trained.numpy())
+        _check_finite(f"{where}.teacher_hidden", hidden.sum(1, dtype=torch.float32).numpy(), sample)
     if top is None:
         return
     where += ".teacher_topk"
@@ -137,7 +135,7 @@ def _check_teacher_data(where: str, sample: Sample, vocab_size: int) -> None:
     if top.ids.shape != top.logprobs.shape or top.ids.ndim != 2 or len(top.ids) != length or not top.ids.shape[1]:
         shapes = f"{list(top.ids.shape)} and {list(top.logprobs.shape)}"
         raise InputError(f"{where} has ids and logprobs of shapes {shapes}. Both must be [{length}, k].")
-    _check_finite(f"{where}.logprobs", top.logprobs.numpy(), sample.trained.numpy())
+    _check_finite(f"{where}.logprobs", top.logprobs.numpy(), sample)
     faults = {
         f"has an id outside the model's vocabulary of {vocab_size}": ((top.ids < 0) | (top.ids >= vocab_size)).any(1),
         "repeats an id": (top.ids.sort(1).values.diff(dim=1) == 0).any(1),
@@ -148,12 +146,13 @@ def _check_teacher_data(where: str, sample: Sample, vocab_size: int) -> None:
             raise InputError(f"{where} {fault} at response token {int(bad[0])}.")
 
 
-def _check_finite(where: str, values: np.ndarray, trained: np.ndarray) -> None:
+def _check_finite(where: str, values: np.ndarray, sample: Sample) -> None:
     """Masked positions may hold anything: they never reach a loss."""
     finite = np.isfinite(values)
-    if finite.all():
+    if np.count_nonzero(finite) == finite.size:
         return
     if not values.ndim:
         raise InputError(f"{where} is {values}. It must be finite.")
+    trained = sample.trained.numpy()
     if (bad := np.flatnonzero(~finite.reshape(len(trained), -1).all(1) & trained)).size:
         raise InputError(f"{where}[{bad[0]}] is {values[bad[0]]} on a trained token. It must be finite.")

@@ -10,6 +10,7 @@ from tests.support import reference
 from tests.support.losses import loss_from
 from tests.support.models import make_samples
 from tests.support.ranks import on_ranks
+from tests.support.strategies import conversations
 from tests.support.workers import config, train_once, weights
 
 # The model reads no further than a sample's last trained token, so the balance loss ends there too.
@@ -62,6 +63,19 @@ def test_the_auxiliary_gradient_matches_its_formula(tiny, name, reduction, recom
     reference.assert_close(gradient, reference.gradient_of(tiny(name), objective)[1])
     assert metrics["routing/aux_loss"] == pytest.approx(reference.reduce(terms, SAMPLES, reduction).item(), rel=1e-5)
     assert metrics["samples/skipped"] == 0  # one has no advantage, but its routing counts
+
+
+def test_a_token_of_a_prefix_tree_counts_in_every_sample_that_has_it(tiny):
+    samples = conversations()
+
+    def objective(model):
+        both = [(*balance(model, sample), sample) for sample in samples]
+        losses = [reference.clipped_surrogate(logprobs, sample) + COEF * term for logprobs, term, sample in both]
+        return reference.reduce(losses, samples, "token_mean")
+
+    options = config(tiny("moe"), parallel={"cp": 2}, moe={"aux_loss_coef": COEF})
+    _, gradient = on_ranks(2, lambda: train_once(options, samples, GRPOLoss()))[0]
+    reference.assert_close(gradient, reference.gradient_of(tiny("moe"), objective)[1])
 
 
 @pytest.mark.parametrize("name", ["moe", "deepseek"])

@@ -14,6 +14,7 @@ from tests.support import reference
 from tests.support.losses import loss_from
 from tests.support.models import make_samples
 from tests.support.ranks import on_ranks
+from tests.support.strategies import conversations
 from tests.support.workers import config, step_gradient, train_once, weights
 
 SAMPLES = make_samples()
@@ -53,6 +54,21 @@ def test_ranks_without_a_trained_token_still_take_part(tiny, parallel):
     metrics, gradient = train_on_ranks(tiny("qwen3"), samples, loss_from(forward), parallel=parallel)
     reference.assert_close(gradient, reference.gradient(tiny("qwen3"), samples, reference.chosen)[1])
     assert metrics["only-on-rank-0"] == pytest.approx(metrics["loss"])
+
+
+@pytest.mark.parametrize(
+    "cut",
+    [{}, {"parallel": {"cp": 2, "tp": 2}}, {"parallel": {"dp": 2}, "packing": {"max_tokens": 76}}],
+    ids=["one", "cp2-tp2", "dp2"],
+)
+def test_a_system_prompt_and_earlier_turns_are_computed_once(tiny, cut):
+    samples = conversations()
+    metrics, gradient = train_on_ranks(tiny("qwen3"), samples, GRPOLoss(), **cut)
+    reference.assert_close(gradient, reference.gradient(tiny("qwen3"), samples)[1])
+    sequences = [torch.cat([sample.prompt, sample.response]).tolist() for sample in samples]
+    distinct = len({tuple(tokens[:end]) for tokens in sequences for end in range(1, len(tokens))})
+    # Two ranks each need the system prompt, and two packs of each then repeat it with the task and the opening.
+    assert metrics["tokens/computed"] == distinct + (19 + 2 * 53 if "packing" in cut else 0)
 
 
 def test_filler_keeps_expert_ranks_in_step(tiny):

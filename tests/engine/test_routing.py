@@ -12,6 +12,7 @@ from tests.support import reference
 from tests.support.losses import loss_from
 from tests.support.models import make_samples
 from tests.support.ranks import on_ranks
+from tests.support.strategies import conversations
 from tests.support.workers import config, step_gradient
 
 PLAIN = make_samples()
@@ -146,6 +147,36 @@ def test_a_prompt_is_shared_only_where_its_routes_agree(tiny):
                 [Sample(prompt=[1] * 5, response=[n, 2], advantages=1, group=group) for n in (3, 4)]
             )
             assert worker.forward_backward(samples, GRPOLoss())["tokens/computed"] == computed
+
+
+def test_conversations_are_recorded_and_replayed_as_a_tree(tiny):
+    """A turn's routes agree with those of the others, except that every third sample's part from token 40 on."""
+    path, plain = tiny("moe"), conversations()
+    choices = torch.rand(2, 37, 4, 4, generator=torch.Generator().manual_seed(0)).argsort()[..., :2]
+    samples = []
+    for index, sample in enumerate(plain):
+        tokens = torch.cat([sample.prompt, sample.response[:-1]])
+        parted = (torch.arange(len(tokens)) >= 40) & (index % 3 == 0)
+        samples.append(sample.replace(routed_experts=choices[parted.long(), tokens]))
+
+    def run():
+        with MegatronWorker(config(path, parallel={"cp": 2, "ep": 2})) as worker:
+            _, routes = worker.compute_logps(plain, return_routes=True)
+            unrouted = worker.forward_backward(plain, loss_from(lambda policy, batch: 0 * policy.logprobs))
+            worker.optimizer_step()
+            return routes, unrouted, *step_gradient(worker, lambda: worker.train_step(samples, GRPOLoss()))
+
+    def objective(model):
+        losses = [reference.clipped_surrogate(routed_distribution(model, sample), sample) for sample in samples]
+        return reference.reduce(losses, samples, "token_mean")
+
+    routes, unrouted, metrics, gradient = on_ranks(2, run)[0]
+    reference.assert_close(gradient, reference.gradient_of(path, objective)[1])
+    assert unrouted["tokens/computed"] < metrics["tokens/computed"] < sum(len(s.routed_experts) for s in samples) / 2
+    model = reference.load(path)
+    for sample, recorded in zip(plain, routes, strict=True):
+        routed_distribution(model, sample, natural := {})
+        assert torch.equal(recorded.long().sort().values, torch.stack([*natural.values()], 1).sort().values)
 
 
 def test_routes_reach_neither_reference_nor_teacher_nor_critic(tiny):

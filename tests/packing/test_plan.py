@@ -1,18 +1,21 @@
+import dataclasses
 import random
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from benchmarks import driver_scale
 from megatron_rl import InputError, Sample
-from megatron_rl.losses import GRPOLoss
+from megatron_rl.losses import GKDLoss, GRPOLoss
 from megatron_rl.packing.pack import build_pack
 from megatron_rl.packing.plan import ModelCosts, plan
+from megatron_rl.packing.validate import Routers
 from tests.support.losses import loss_from
-from tests.support.strategies import batches
+from tests.support.strategies import batches, trees
 from tests.support.workers import config
 
-COSTS = ModelCosts(vocab_size=1000, attention_pair=0.002, head_token=0.2)
+COSTS = ModelCosts(vocab_size=1000, attention_pair=0.002, head_token=0.2, routers=Routers([True], 2, 1))
 
 
 def micro_batches(shards):
@@ -78,3 +81,57 @@ def test_a_prompt_is_not_divided_when_the_ranks_are_balanced_without():
     samples = [Sample(prompt=[group] * 50, response=[1] * 10) for _ in range(4) for group in range(4)]
     shards = plan(samples, None, config("any", parallel={"dp": 2}), COSTS)
     assert [len({int(sample.prompt[0]) for sample in shard}) for shard in shards] == [2, 2]
+
+
+def computed(samples):
+    return build_pack(samples, share=True).computed_tokens
+
+
+@settings(max_examples=150, derandomize=True, deadline=None)
+@given(trees(), st.integers(1, 3), st.integers(96, 160), st.booleans())
+def test_packs_of_prefix_trees_fit_the_budget_for_the_teacher_too(samples, dp, budget, teacher_prompts):
+    if teacher_prompts:
+        samples = [sample.replace(teacher_prompt=sample.prompt.flip(0)) for sample in samples]
+    shards = plan(samples, GKDLoss(), config("any", parallel={"dp": dp}, packing={"max_tokens": budget}), COSTS)
+    for views in (shards, [shard.for_teacher() for shard in shards]):
+        assert sorted(index for members in micro_batches(views) for index in members) == list(range(len(samples)))
+        assert all(computed([v[at] for at in members]) <= budget for v in views for members in v.micro_batches)
+
+
+@settings(max_examples=100, derandomize=True, deadline=None)
+@given(trees())
+def test_the_budget_is_spent_on_exactly_the_tokens_of_the_pack(samples):
+    tokens, longest = computed(samples), max(len(sample.prompt) + len(sample.response) for sample in samples)
+    for budget in (budget for budget in (tokens, tokens - 1) if budget >= longest):
+        [shard] = plan(samples, None, config("any", packing={"max_tokens": budget}), COSTS)
+        assert (len(shard.micro_batches) == 1) == (budget == tokens)
+
+
+def test_a_pack_that_shares_less_than_the_step_suggests_is_divided():
+    """Under the step's fork at 16, the four share 32 tokens. On their own they fork at 20, too near for one at 32."""
+    tails = [[2] * 4 + [3] * 12 + [n] for n in (4, 5, 6)] + [[2] * 4 + [4], [7] * 24]
+    samples = [Sample(prompt=[1] * 16 + tail, response=[0]) for tail in tails]
+    assert computed(samples[:4]) > 41 >= computed(samples) - 24
+    [shard] = plan(samples, None, config("any", packing={"max_tokens": 41}), COSTS)
+    assert all(computed([shard[at] for at in members]) <= 41 for members in shard.micro_batches)
+
+
+def test_samples_with_a_common_prefix_go_together():
+    samples = [
+        Sample(prompt=[system] * 100 + [task] * 20, response=[n] * 6)
+        for n in range(2)
+        for task in range(4)
+        for system in range(2)
+    ]
+    shards = plan(samples, None, config("any", parallel={"dp": 2}, packing={"max_tokens": 160}), COSTS)
+    assert [computed([samples[index] for index in members]) for members in micro_batches(shards)] == [160] * 4
+
+
+@pytest.mark.parametrize("shape", driver_scale.SHAPES)
+@pytest.mark.parametrize(("ranks", "scale"), [(8, 16), pytest.param(64, 1, marks=pytest.mark.slow)])
+def test_the_busiest_rank_of_a_large_step_is_within_3_percent_of_the_mean(shape, ranks, scale):
+    costs = dataclasses.replace(driver_scale.COSTS, attention_pair=driver_scale.COSTS.attention_pair * scale)
+    world = driver_scale.make_world(ranks, driver_scale.LONGEST // scale, costs)
+    shards = driver_scale.dispatch(world, driver_scale.make_step(shape, 128 * ranks, scale=scale))
+    loads = [driver_scale.work(shard, costs).cost for shard in shards]
+    assert max(loads) <= 1.03 * sum(loads) / ranks
