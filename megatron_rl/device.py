@@ -11,6 +11,7 @@ from torch import Tensor
 from megatron_rl.errors import InputError
 from megatron_rl.kernels.attention import sdpa_attention
 from megatron_rl.kernels.cpu_attention import blockwise_cpu_attention
+from megatron_rl.kernels.passes import TORCH_PASSES, Passes
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Device:
     backend: str
     attention: Callable[..., Tensor]
     head_dtype: torch.dtype | None
+    head_passes: Passes
 
     @contextmanager
     def seeded(self, seed: int) -> Iterator[None]:
@@ -49,9 +51,9 @@ def resolve(option: str, *, has_gpu: bool) -> str:
 
 def select_device(option: str) -> Device:
     if resolve(option, has_gpu=torch.cuda.is_available()) == "cpu":
-        return Device(torch.device("cpu"), "gloo", blockwise_cpu_attention, torch.float32)
+        return Device(torch.device("cpu"), "gloo", blockwise_cpu_attention, torch.float32, TORCH_PASSES)
     # Megatron orders its overlapped collectives on this assumption. CUDA reads it once, when it starts.
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
     os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")  # as SGLang does: the two ends of a weight sync must agree
     index = int(os.environ["LOCAL_RANK"]) if "LOCAL_RANK" in os.environ else torch.cuda.current_device()
-    return Device(torch.device("cuda", index), "nccl", sdpa_attention, None)
+    return Device(torch.device("cuda", index), "nccl", sdpa_attention, None, TORCH_PASSES)

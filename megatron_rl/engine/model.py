@@ -159,6 +159,7 @@ class Model:
             chunk_tokens=max(1, self.config.packing.head_chunk_logits // len(weight)),
             group=mpu.get_tensor_model_parallel_group(),
             dtype=self.device.head_dtype,
+            passes=self.device.head_passes,
         )
 
     def own(self, values: Tensor) -> Tensor:

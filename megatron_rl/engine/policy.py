@@ -10,8 +10,9 @@ from torch import Tensor
 
 from megatron_rl.engine.rows import TrainedRows
 from megatron_rl.errors import InputError
-from megatron_rl.kernels.divergence import bucket_logprobs, exact_divergence, jsd_terms, top_ids
+from megatron_rl.kernels.divergence import bucket_logprobs, exact_divergence, top_ids
 from megatron_rl.kernels.head import Head
+from megatron_rl.kernels.passes import jsd_terms
 from megatron_rl.losses.base import PolicyOutput
 from megatron_rl.packing.plan import Shard
 from megatron_rl.sample import TopK
@@ -47,14 +48,22 @@ class ShardedCritic(PolicyOutput):
 class ShardedPolicy(PolicyOutput):
     def __init__(self, rows: TrainedRows, lessons: Lessons | None = None, members: Sequence[int] = ()) -> None:
         self._rows, self._head, self._lessons, self._members = rows, rows.model.head(), lessons, members
-        logprobs, entropy = self._head.scores(rows.hidden, rows.model.on_device(rows.pack.targets)[:, None])
-        self._logprobs, self._entropy = rows.join(logprobs.squeeze(1)), rows.join(entropy)
+        self._targets = rows.model.on_device(rows.pack.targets)[:, None]
+        self._entropy: Tensor | None = None
+        if torch.is_grad_enabled():  # most losses report the entropy, which later would cost all the logits again
+            logprobs, entropy = self._head.scores(rows.hidden, self._targets)
+            self._entropy = rows.join(entropy)
+        else:
+            logprobs = self._head.logprobs(rows.hidden, self._targets)
+        self._logprobs = rows.join(logprobs.squeeze(1))
 
     @property
     def logprobs(self) -> Tensor:
         return self._logprobs
 
     def entropy(self) -> Tensor:
+        if self._entropy is None:
+            self._entropy = self._rows.join(self._head.scores(self._rows.hidden, self._targets)[1])
         return self._entropy
 
     def logprobs_at(self, ids: Tensor) -> Tensor:
@@ -65,7 +74,7 @@ class ShardedPolicy(PolicyOutput):
                 f"not {ids.dtype} of shape {list(ids.shape)}."
             )
         ids = rows.model.on_device(ids).long()
-        logprobs, _ = self._head.scores(rows.hidden, rows.own(ids.view(rows.tokens, -1)))
+        logprobs = self._head.logprobs(rows.hidden, rows.own(ids.view(rows.tokens, -1)))
         # Raising would need a host sync. A NaN factor reaches the gradient, so the step is skipped and reported.
         known = (ids >= 0) & (ids < self._head.vocab_size)
         return rows.join(logprobs).view(ids.shape) * (known / known)

@@ -64,7 +64,7 @@ class Teacher:
         def read(rows: TrainedRows) -> Tensor:
             head = replace(self._head(), temperature=temperature)
             ids = top_ids(head, rows.hidden, k)
-            return rows.join(torch.stack([ids.float(), head.scores(rows.hidden, ids)[0]], 1))  # ids are exact to 2^24
+            return rows.join(torch.stack([ids.float(), head.logprobs(rows.hidden, ids)], 1))  # ids are exact to 2^24
 
         with self._model(shard) as model:
             found = unmask(shard, score(model, shard.for_teacher(), read), 2, k)

@@ -1,16 +1,19 @@
 """Log-probs and entropy from hidden states, over a vocabulary that is sharded across TP ranks.
 
-Logits exist only for one chunk of tokens at a time, in fp32, and are computed again in the backward pass. Rows that
-pad the vocabulary are never read, so they take no probability and get no gradient.
+Logits exist only for one chunk of tokens at a time, in fp32. The backward pass starts from the last chunk, and computes
+the others again. Rows that pad the vocabulary are never read, so they take no probability and get no gradient.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from megatron_rl.kernels.passes import TORCH_PASSES, Passes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +24,7 @@ class Head:
         weight: `[rows, hidden]`, the same shape on every rank of `group`.
         vocab_size: The real vocabulary, without padding.
         dtype: What the operands are cast to, if anything.
+        uses: The live calls of this head, and of the copies that `replace` makes. Only the latest holds a chunk.
     """
 
     weight: Tensor
@@ -29,6 +33,8 @@ class Head:
     chunk_tokens: int
     group: dist.ProcessGroup | None = None
     dtype: torch.dtype | None = None
+    passes: Passes = TORCH_PASSES
+    uses: WeakSet["Logits"] = field(default_factory=WeakSet)
 
     @property
     def first_id(self) -> int:
@@ -43,20 +49,21 @@ class Head:
 
         The gradient of `hidden` is this rank's share: the caller sums it over the group.
         """
-        return _Scores.apply(hidden, self.weight, ids, self)
+        return _Scores.apply(hidden, self.weight, ids, self, True)
+
+    def logprobs(self, hidden: Tensor, ids: Tensor) -> Tensor:
+        """`scores` without the work for the entropy."""
+        return _Scores.apply(hidden, self.weight, ids, self, False)[0]
 
     def operand(self, tensor: Tensor) -> Tensor:
         return tensor.detach().to(self.dtype or tensor.dtype)
 
-    def logits(self, hidden: Tensor) -> Iterator[tuple[slice, Tensor]]:
-        """Yield each chunk's logits over this rank's real rows, which may be none. The next chunk overwrites them."""
-        weight = self.operand(self.weight[: self.real_rows])
-        buffer = hidden.new_empty((min(len(hidden), self.chunk_tokens), self.real_rows), dtype=torch.float32)
-        for start in range(0, len(hidden), self.chunk_tokens):
-            rows = slice(start, start + self.chunk_tokens)
-            chunk = self.operand(hidden[rows])
-            logits = _product(chunk, weight.T, buffer[: len(chunk)])
-            yield rows, logits if self.temperature == 1 else logits.div_(self.temperature)
+    def log_norm(self, logits: Tensor) -> Tensor:
+        """Return each row's log-sum-exp over this rank's columns."""
+        if not self.real_rows:
+            return logits.new_full((len(logits),), -torch.inf)
+        top, mass, _ = self.passes.moments(logits, False)
+        return top + mass.log()
 
     def gather(self, values: Tensor) -> Tensor:
         """Stack every rank's `values` along a new first axis."""
@@ -68,36 +75,81 @@ class Head:
         return stacked
 
 
-class HeadGradients:
-    """Turns each chunk's gradient of the logits into the gradients of the hidden states and of the weight."""
+class Logits:
+    """One call's logits over this rank's real rows, which may be none. Each chunk overwrites the one before."""
 
     def __init__(self, head: Head, hidden: Tensor) -> None:
-        self._head, self._hidden = head, hidden
+        self.head, self.hidden = head, hidden.detach()
+        # The short chunk comes first, so that the one which is kept is full.
+        stops = reversed(range(len(hidden), 0, -head.chunk_tokens))
+        self._chunks = [slice(max(stop - head.chunk_tokens, 0), stop) for stop in stops]
+        self._last: Tensor | None = None
+        for earlier in head.uses:
+            earlier._last = None
+        head.uses.add(self)
+
+    def forward(self) -> Iterator[tuple[slice, Tensor]]:
+        """Yield each chunk's rows and logits. What the caller leaves in the last chunk, `backward` may yield again."""
+        buffer = self._new_buffer()
+        yield from self._computed(self._chunks, buffer)
+        self._last = buffer
+
+    def backward(self) -> Iterator[tuple[slice, Tensor]]:
+        """Yield the chunks in reverse, for the caller to overwrite. A second backward pass computes them all."""
+        chunks, last, self._last = self._chunks[::-1], self._last, None
+        if last is not None and chunks:
+            yield chunks.pop(0), last
+        yield from self._computed(chunks, self._new_buffer() if last is None else last)
+
+    def _new_buffer(self) -> Tensor:
+        rows = min(len(self.hidden), self.head.chunk_tokens)
+        return self.hidden.new_empty((rows, self.head.real_rows), dtype=torch.float32)
+
+    def _computed(self, chunks: list[slice], buffer: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        if not chunks:
+            return
+        head = self.head
+        weight = head.operand(head.weight[: head.real_rows])
+        for rows in chunks:
+            hidden = head.operand(self.hidden[rows])
+            yield rows, _add_product(buffer[: len(hidden)], hidden, weight.T, beta=0, alpha=1 / head.temperature)
+
+
+class HeadGradients:
+    """Turns each chunk's gradient of the logits into the gradients of the hidden states and of the weight.
+
+    Where Megatron's DDP has given the weight a `main_grad`, its gradient is added there and autograd gets none. DDP's
+    hook is not told, so it still adds what a tied embedding gives.
+    """
+
+    def __init__(self, logits: Logits) -> None:
+        self._head, self._hidden = head, hidden = logits.head, logits.hidden
         self._weight = head.operand(head.weight[: head.real_rows])
         self._hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
-        self._weight_grad = torch.zeros_like(head.weight, dtype=torch.float32) if head.weight.requires_grad else None
+        self._total = self._weight_grad = None
+        if head.weight.requires_grad and hasattr(head.weight, "main_grad"):
+            self._total = head.weight.main_grad
+        elif head.weight.requires_grad:
+            self._total = self._weight_grad = torch.zeros_like(head.weight, dtype=torch.float32)
 
     def add(self, rows: slice, logits_grad: Tensor) -> None:
         """`logits_grad` is with respect to the logits before the temperature divides them."""
         logits_grad = logits_grad.to(self._weight.dtype)
-        _product(logits_grad, self._weight, self._hidden_grad[rows])
-        if self._weight_grad is None:
-            return
-        total, hidden = self._weight_grad[: self._head.real_rows], self._head.operand(self._hidden[rows])
-        if hidden.dtype == torch.float32:
-            total.addmm_(logits_grad.T, hidden)
-        else:
-            torch.addmm(total, logits_grad.T, hidden, out_dtype=torch.float32, out=total)
+        _add_product(self._hidden_grad[rows], logits_grad, self._weight)
+        if self._total is not None:
+            _add_product(self._total[: self._head.real_rows], logits_grad.T, self._head.operand(self._hidden[rows]))
 
     def result(self) -> tuple[Tensor, Tensor | None]:
         weight_grad = None if self._weight_grad is None else self._weight_grad.to(self._head.weight.dtype)
         return self._hidden_grad.to(self._hidden.dtype), weight_grad
 
 
-def _product(left: Tensor, right: Tensor, out: Tensor) -> Tensor:
+def _add_product(total: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
+    """Set the fp32 `total` to `beta * total + alpha * left @ right`. With `beta=0` it is not read."""
     if left.dtype == torch.float32:
-        return torch.mm(left, right, out=out)
-    return torch.mm(left, right, out_dtype=torch.float32, out=out)  # CUDA only: bf16 operands, and no rounding after
+        return total.addmm_(left, right, beta=beta, alpha=alpha)
+    # CUDA only: bf16 operands, and no rounding after.
+    return torch.addmm(total, left, right, out_dtype=torch.float32, beta=beta, alpha=alpha, out=total)
 
 
 def own_columns(head: Head, ids: Tensor) -> tuple[Tensor, Tensor]:
@@ -109,46 +161,41 @@ def own_columns(head: Head, ids: Tensor) -> tuple[Tensor, Tensor]:
 
 class _Scores(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, ids: Tensor, head: Head) -> tuple[Tensor, Tensor]:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, ids: Tensor, head: Head, with_entropy: bool
+    ) -> tuple[Tensor, Tensor | None]:
         columns, mine = own_columns(head, ids)
-        # Per token, with z the logits less their largest: that largest, sum(exp z), sum(z exp z), and the ids' logits.
+        # Per token: the three moments, and then the ids' logits.
         stats = hidden.new_zeros((len(hidden), 3 + ids.shape[1]), dtype=torch.float32)
         stats[:, 0] = torch.finfo(torch.float32).min
-        scratch = None
-        for rows, logits in head.logits(hidden) if head.real_rows else ():
-            scratch = torch.empty_like(logits) if scratch is None else scratch[: len(logits)]
+        ctx.logits = Logits(head, hidden)
+        for rows, logits in ctx.logits.forward() if head.real_rows else ():
+            stats[rows, :3] = head.passes.moments(logits, with_entropy).T
             stats[rows, 3:] = logits.gather(1, columns[rows]) * mine[rows]
-            stats[rows, 0] = top = logits.amax(1)
-            torch.exp(logits.sub_(top[:, None]), out=scratch)
-            stats[rows, 1] = scratch.sum(1)
-            stats[rows, 2] = scratch.mul_(logits).sum(1)
 
         stats = head.gather(stats)  # [ranks, tokens, 3 + k]
         top = stats[..., 0].amax(0)
         shift = stats[..., 0] - top
         mass = stats[..., 1] * shift.exp()
         total = mass.sum(0)
-        entropy = total.log() - (stats[..., 2] * shift.exp() + shift * mass).sum(0) / total
+        entropy = total.log() - (stats[..., 2] * shift.exp() + shift * mass).sum(0) / total if with_entropy else None
         logprobs = (stats[..., 3:].sum(0) - top[:, None]) - total.log()[:, None]
 
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(hidden, ids, top + total.log(), entropy)
-        ctx.head = head
+        ctx.save_for_backward(ids, top + total.log(), entropy)
         return logprobs, entropy
 
     @staticmethod
     def backward(ctx: Any, logprobs_grad: Tensor | None, entropy_grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        hidden, ids, log_norm, entropy = ctx.saved_tensors
-        head: Head = ctx.head
+        ids, log_norm, entropy = ctx.saved_tensors
+        head: Head = ctx.logits.head
         columns, mine = own_columns(head, ids)
+        # d logprob[y] / dz = onehot(y) - p, and d entropy / dz = -p (log p + entropy).
         picked = log_norm.new_zeros(ids.shape) if logprobs_grad is None else logprobs_grad / head.temperature
-        gradients = HeadGradients(head, hidden)
-        for rows, logits in head.logits(hidden) if head.real_rows else ():
-            # d logprob[y] / dz = onehot(y) - p, and d entropy / dz = -p (log p + entropy).
-            logprobs = logits.sub_(log_norm[rows, None])
-            factor = -picked[rows].sum(1, keepdim=True)
-            if entropy_grad is not None:
-                slope = -entropy_grad[rows, None] / head.temperature
-                factor = (logprobs + entropy[rows, None]).mul_(slope).add_(factor)
-            gradients.add(rows, logprobs.exp_().mul_(factor).scatter_add_(1, columns[rows], picked[rows] * mine[rows]))
-        return *gradients.result(), None, None
+        slope = None if entropy_grad is None else -entropy_grad / head.temperature
+        factor = -picked.sum(1) if slope is None else slope * entropy - picked.sum(1)
+        gradients = HeadGradients(ctx.logits)
+        for rows, logits in ctx.logits.backward() if head.real_rows else ():
+            head.passes.softmax_gradient(logits, log_norm[rows], factor[rows], None if slope is None else slope[rows])
+            gradients.add(rows, logits.scatter_add_(1, columns[rows], picked[rows] * mine[rows]))
+        return *gradients.result(), None, None, None

@@ -2,8 +2,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from megatron_rl.kernels.divergence import bucket_logprobs, exact_divergence, jsd_terms, top_ids
+from megatron_rl.kernels.divergence import bucket_logprobs, exact_divergence, top_ids
 from megatron_rl.kernels.head import Head
+from megatron_rl.kernels.passes import jsd_terms
 from tests.support.ranks import on_ranks
 
 ONE = torch.ones(1, 1)
