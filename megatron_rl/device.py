@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from megatron_rl.errors import InputError
-from megatron_rl.kernels.attention import sdpa_attention
 from megatron_rl.kernels.cpu_attention import blockwise_cpu_attention
 from megatron_rl.kernels.passes import TORCH_PASSES, Passes
+from megatron_rl.kernels.varlen_attention import varlen_attention
 
 
 @dataclass(frozen=True)
@@ -52,8 +52,10 @@ def resolve(option: str, *, has_gpu: bool) -> str:
 def select_device(option: str) -> Device:
     if resolve(option, has_gpu=torch.cuda.is_available()) == "cpu":
         return Device(torch.device("cpu"), "gloo", blockwise_cpu_attention, torch.float32, TORCH_PASSES)
+    from megatron_rl.kernels.triton_passes import TRITON_PASSES  # torch brings Triton only where it is built for CUDA
+
     # Megatron orders its overlapped collectives on this assumption. CUDA reads it once, when it starts.
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
     os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")  # as SGLang does: the two ends of a weight sync must agree
     index = int(os.environ["LOCAL_RANK"]) if "LOCAL_RANK" in os.environ else torch.cuda.current_device()
-    return Device(torch.device("cuda", index), "nccl", sdpa_attention, None, TORCH_PASSES)
+    return Device(torch.device("cuda", index), "nccl", varlen_attention, None, TRITON_PASSES)

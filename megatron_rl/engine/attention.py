@@ -1,6 +1,6 @@
 """Attention over a pack, as Megatron modules: RoPE by explicit position, shared prefixes, and context parallelism."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from torch import Tensor
 
 from megatron_rl.kernels.rope import rotate
-from megatron_rl.packing.pack import Pack
+from megatron_rl.packing.pack import Pack, Span
 
 
 @dataclass(kw_only=True)
@@ -19,6 +19,7 @@ class AttentionInputs(PackedSeqParams):
 
     kernel: Callable[..., Tensor]
     pack: Pack
+    spans: Sequence[Span]  # the pack's, where the kernel keeps its index between layers
     key_order: Tensor
     cos: Tensor
     sin: Tensor
@@ -41,8 +42,8 @@ class PackedAttention(torch.nn.Module):
     def attend(self, query: Tensor, key: Tensor, value: Tensor, inputs: AttentionInputs) -> Tensor:
         if self.cp_group.size() > 1:  # an all-gather, whose backward pass is a reduce-scatter
             gathered = gather_from_sequence_parallel_region(torch.cat([key, value], -1), group=self.cp_group)
-            key, value = gathered[inputs.key_order].split([key.shape[-1], value.shape[-1]], -1)
-        return inputs.kernel(query, key, value, inputs.pack.spans, self.scale).flatten(1)
+            key, value = gathered.index_select(0, inputs.key_order).split([key.shape[-1], value.shape[-1]], -1)
+        return inputs.kernel(query, key, value, inputs.spans, self.scale).flatten(1)
 
 
 class RingAttention(PackedAttention):

@@ -22,6 +22,7 @@ from megatron_rl.engine.options import choose_kernels, megatron_options
 from megatron_rl.engine.topology import megatron_scope
 from megatron_rl.kernels.head import Head
 from megatron_rl.kernels.rope import rope_tables
+from megatron_rl.kernels.varlen_attention import IndexedSpans
 from megatron_rl.packing.pack import Pack, build_pack
 from megatron_rl.ranks import gather, together
 from megatron_rl.sample import Sample
@@ -135,8 +136,9 @@ class Model:
 
     def inputs(self, pack: Pack) -> tuple[Tensor, AttentionInputs]:
         cos, sin = rope_tables(self.on_device(pack.positions), self._frequencies, self._rope_factor, self.dtype)
+        spans, key_order = IndexedSpans(pack.spans), self.on_device(pack.key_order)
         inputs = AttentionInputs(
-            kernel=self.device.attention, pack=pack, key_order=self.on_device(pack.key_order), cos=cos, sin=sin
+            kernel=self.device.attention, pack=pack, spans=spans, key_order=key_order, cos=cos, sin=sin
         )
         inputs.qkv_format = "thd"
         if self.kernels.ring:  # padding follows each sequence, so causal attention may take it for tokens

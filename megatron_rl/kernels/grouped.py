@@ -1,15 +1,31 @@
-"""One matrix product for all of a rank's experts."""
+"""One matrix product for all of a rank's experts.
 
+On CUDA that is one kernel, with no host sync, in bf16 on compute capability 9 or 10. Otherwise torch reads `ends` on
+the host and loops over the experts.
+"""
+
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 
 def grouped_linear(tokens: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     """Multiply rows `ends[e - 1]` to `ends[e]` of `tokens` by `weights[e].T`. `ends` is int32, on their device."""
+    if not len(tokens):  # spare the kernel an empty operand, and keep both in the graph
+        return F.linear(tokens, weights[0])
     outputs, multiple = weights.shape[1], 16 // weights.itemsize
     extra_outputs, extra_inputs = -outputs % multiple, -weights.shape[2] % multiple
     # torch's kernel needs rows of whole 16-byte words, which a LoRA rank may not fill.
     if extra_outputs or extra_inputs:
         tokens, weights = F.pad(tokens, (0, extra_inputs)), F.pad(weights, (0, extra_inputs, 0, extra_outputs))
-    product = F.grouped_mm(tokens, weights.transpose(1, 2), offs=ends)
+    weights = weights.transpose(1, 2)
+    if weights.requires_grad and torch.is_grad_enabled() and _skips_idle_experts(weights.device):
+        busy = ends.diff(prepend=ends.new_zeros(1)) > 0
+        weights.register_hook(lambda grad: grad.where(busy[:, None, None], 0))
+    product = F.grouped_mm(tokens, weights, offs=ends)
     return product[:, :outputs] if extra_outputs else product
+
+
+def _skips_idle_experts(device: torch.device) -> bool:
+    """On Blackwell, an expert without tokens may get stale memory as its gradient: pytorch/pytorch#172439."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 10

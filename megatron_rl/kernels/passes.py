@@ -37,7 +37,7 @@ def _blocks(logits: Tensor, *others: Tensor) -> Iterator[tuple[Tensor, ...]]:
 
 
 def moments(logits: Tensor, entropy: bool) -> Tensor:
-    """With z a row less its largest entry, return that entry, sum(exp z), and sum(z exp z) or 0: `[3, rows]`."""
+    """With z a row less its largest entry, return that entry, sum(exp z) and, if asked, sum(z exp z): `[3, rows]`."""
     found = logits.new_zeros((3, len(logits)))
     for block, top, mass, weighted in _blocks(logits, *found):
         shifted = block - torch.amax(block, 1, out=top)[:, None]

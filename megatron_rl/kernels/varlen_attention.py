@@ -1,0 +1,135 @@
+"""`sdpa_attention` for CUDA, in one call of torch's variable-length flash kernel.
+
+Each span is a sequence of that call, whose keys are its prefixes and then its own. The kernel aligns its causal mask
+with the last key, which is what a span needs. The copied keys are not kept: the backward pass gathers them again.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megatron_rl.kernels.attention import sdpa_attention
+from megatron_rl.packing.pack import Span
+
+# Many spans under a long prefix could gather more keys than memory holds. Beyond this many they take another call.
+_MOST_KEYS = 1 << 17
+
+
+class _Call(NamedTuple):
+    """Attributes:
+    keys: The places in the pack to gather, or None for the whole pack as it is.
+    sizes: The kernel's arguments: where each sequence's queries and keys start, and the most that any has.
+    """
+
+    queries: slice
+    keys: Tensor | None
+    sizes: tuple[Tensor, Tensor, int, int]
+
+    def operands(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        if self.keys is None:
+            return query, key, value
+        return query[self.queries], key.index_select(0, self.keys), value.index_select(0, self.keys)
+
+
+class IndexedSpans(list[Span]):
+    """A micro-batch's spans, with the index tensors that its first layer builds for all the others."""
+
+    _calls: list[_Call] | None = None
+
+    def calls(self, key: Tensor) -> list[_Call]:
+        if self._calls is None:
+            runs = list(_runs(self))
+            self._calls = [_index(run, key, alone=len(runs) == 1) for run in runs]
+        return self._calls
+
+
+def varlen_attention(query: Tensor, key: Tensor, value: Tensor, spans: Sequence[Span], scale: float) -> Tensor:
+    """The kernel has no fp32 form, so fp32 takes one call per span."""
+    if query.dtype == torch.float32:
+        return sdpa_attention(query, key, value, spans, scale)
+    calls = (spans if isinstance(spans, IndexedSpans) else IndexedSpans(spans)).calls(key)
+    # The kernel has one head size, a multiple of 8. Latent attention has two.
+    width = -(-max(key.shape[-1], value.shape[-1]) // 8) * 8
+    operands = (x if x.shape[-1] == width else F.pad(x, (0, width - x.shape[-1])) for x in (query, key, value))
+    output = _Varlen.apply(*(tensor.contiguous() for tensor in operands), calls, scale)
+    return output if value.shape[-1] == width else output[..., : value.shape[-1]]
+
+
+def _length(*parts: slice) -> int:
+    return sum(part.stop - part.start for part in parts)
+
+
+def _runs(spans: Sequence[Span]) -> Iterator[Sequence[Span]]:
+    first = gathered = 0
+    for at, span in enumerate(spans):
+        seen = _length(*span.prefixes, span.keys)
+        if gathered and gathered + seen > _MOST_KEYS:
+            yield spans[first:at]
+            first, gathered = at, 0
+        gathered += seen
+    yield spans[first:]
+
+
+def _index(spans: Sequence[Span], key: Tensor, alone: bool) -> _Call:
+    def on_device(values: Tensor) -> Tensor:
+        return values.to(key.device, non_blocking=True)
+
+    def edges(lengths: list[int]) -> Tensor:
+        return on_device(torch.tensor([0, *accumulate(lengths)], dtype=torch.int32))
+
+    parts = [part for span in spans for part in (*span.prefixes, span.keys)]
+    in_order = _length(*parts) == len(key) and all(one.stop == other.start for one, other in pairwise(parts))
+    keys = None if alone and in_order else on_device(torch.cat([torch.arange(part.start, part.stop) for part in parts]))
+    asking, seen = [_length(span.queries) for span in spans], [_length(*span.prefixes, span.keys) for span in spans]
+    # The longest is only a bound. At 1 the kernel would take its path for decoding, which rearranges the heads.
+    sizes = edges(asking), edges(seen), max(2, *asking), max(2, *seen)
+    return _Call(slice(spans[0].queries.start, spans[-1].queries.stop), keys, sizes)
+
+
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts))
+
+
+class _Varlen(torch.autograd.Function):
+    """It calls the operators under `torch.nn.attention.varlen`, whose own arguments differ between torch's releases."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, calls: list[_Call], scale: float) -> Tensor:
+        outputs, states = [], []
+        for call in calls:
+            output, log_norm, seed, unused, _ = torch.ops.aten._flash_attention_forward(
+                *call.operands(query, key, value), *call.sizes, 0.0, True, False, scale=scale
+            )
+            outputs.append(output)
+            states.append((log_norm, seed, unused))
+        output = _joined(outputs)
+        ctx.save_for_backward(query, key, value, output, *(tensor for state in states for tensor in state))
+        ctx.calls, ctx.scale = calls, scale
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, output, *states = ctx.saved_tensors
+        grad = grad.contiguous()
+
+        def gradients(at: int) -> tuple[Tensor, Tensor, Tensor]:
+            call, (log_norm, seed, unused) = ctx.calls[at], states[3 * at : 3 * at + 3]
+            operands = grad[call.queries], *call.operands(query, key, value), output[call.queries], log_norm
+            return torch.ops.aten._flash_attention_backward(
+                *operands, *call.sizes, 0.0, True, seed, unused, scale=ctx.scale
+            )
+
+        if ctx.calls[0].keys is None:
+            return *gradients(0), None, None
+        # A prefix's gradient is a sum over all the spans that read it, which half precision would round at each term.
+        query_grads, totals = [], [torch.zeros_like(tensor, dtype=torch.float32) for tensor in (key, value)]
+        for at, call in enumerate(ctx.calls):
+            query_grad, *parts = gradients(at)
+            query_grads.append(query_grad)
+            for total, part in zip(totals, parts, strict=True):
+                total.index_add_(0, call.keys, part.float())
+        return _joined(query_grads), *(total.to(key.dtype) for total in totals), None, None

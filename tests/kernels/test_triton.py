@@ -1,0 +1,127 @@
+"""The head's Triton kernels against their torch twins: in Triton's interpreter, compiled for sm_90, and on a GPU."""
+
+import multiprocessing
+from contextlib import ExitStack
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from megatron_rl.kernels.divergence import bucket_logprobs, exact_divergence
+from megatron_rl.kernels.head import Head
+from megatron_rl.kernels.passes import TORCH_PASSES
+from megatron_rl.ranks import environment, loopback_interface
+
+triton = pytest.importorskip("triton")
+
+from megatron_rl.kernels import triton_passes  # noqa: E402
+
+BETAS = (0, 0.1, 0.5, 1)
+ROWS = 2 * triton_passes._BLOCK + 40  # of the weight on each rank
+CASES = {
+    "padded": {"vocab_size": 2 * ROWS - 50, "temperature": 0.7},
+    "one-shard-all-padding": {"vocab_size": 37, "temperature": 1},
+    "sharp": {"vocab_size": ROWS + 1, "temperature": 0.1},
+}
+
+
+def head_results(passes, vocab_size, temperature, *, tokens=5, place="cpu", dtype=torch.float32):
+    """Return each output of the head, with the gradients that it gives."""
+    generator = torch.Generator().manual_seed(0)
+
+    def random(*shape):
+        return torch.randn(shape, generator=generator).to(place)
+
+    group = dist.group.WORLD if dist.is_initialized() else None
+    weight, other = ((0.3 * random(2 * ROWS, 8)).to(dtype) for _ in range(2))
+    if group:
+        weight, other = (whole.chunk(2)[group.rank()] for whole in (weight, other))
+    hidden, teacher_hidden = random(tokens, 8).to(dtype).requires_grad_(), random(tokens, 8).to(dtype)
+    ids = random(tokens, vocab_size).topk(3).indices
+    options = {"vocab_size": vocab_size, "temperature": temperature, "chunk_tokens": 3, "group": group}
+    head = Head(weight=weight.requires_grad_(), passes=passes, **options)
+    logprobs, entropy = head.scores(hidden, ids)
+    outputs = {
+        "logprobs": head.logprobs(hidden, ids),
+        "entropy": entropy,
+        "both": logprobs + entropy[:, None],
+        "buckets": bucket_logprobs(head, hidden, ids),
+        **{f"beta={b}": exact_divergence(head, hidden, replace(head, weight=other), teacher_hidden, b) for b in BETAS},
+    }
+    return {
+        name: (output.detach(), *torch.autograd.grad(output, (hidden, weight), random(*output.shape), True))
+        for name, output in outputs.items()
+    }
+
+
+def errors(case, **options):
+    """Return each tensor's distance from the twin's, as a share of the twin's norm."""
+    both = triton_passes.TRITON_PASSES, TORCH_PASSES
+    found, wanted = (head_results(passes, **CASES[case], **options) for passes in both)
+    return {
+        (name, part): float((ours.double() - theirs).norm() / theirs.norm().clamp(min=1e-30))
+        for name in wanted
+        for part, ours, theirs in zip(("value", "hidden", "weight"), found[name], wanted[name], strict=True)
+    }
+
+
+def join(store, rank):
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
+
+
+@pytest.fixture(scope="module")
+def interpreters(tmp_path_factory):
+    """Two new processes, each with half of the vocabulary. Triton chooses its interpreter when it is imported."""
+    store, context = tmp_path_factory.mktemp("ranks") / "store", multiprocessing.get_context("spawn")
+    with ExitStack() as stack:
+        with environment(TRITON_INTERPRET="1", GLOO_SOCKET_IFNAME=loopback_interface()):
+            pools = [stack.enter_context(context.Pool(1)) for _ in range(2)]
+        for joined in [pool.apply_async(join, (store, rank)) for rank, pool in enumerate(pools)]:
+            joined.get(120)
+        yield pools
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_interpreted_kernels_match_their_twins(interpreters, case):
+    for result in [pool.apply_async(errors, (case,)) for pool in interpreters]:
+        assert {name: error for name, error in result.get(120).items() if not error < 1e-5} == {}
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 1e-2)])
+@pytest.mark.parametrize("case", CASES)
+def test_kernels_match_their_twins_on_a_gpu(case, dtype, tolerance):
+    found = errors(case, place="cuda", dtype=dtype)
+    assert {name: error for name, error in found.items() if not error < tolerance} == {}
+
+
+def variants(monkeypatch, tokens):
+    """Return the kernels that a run would launch, each with all that Triton tells compiled variants apart by."""
+    launches = {}
+
+    def record(kernel, *args, grid, warmup, num_warps, **constants):
+        assert all(arg.data_ptr() % 16 == 0 for arg in args if isinstance(arg, torch.Tensor))
+        named = dict(zip(kernel.arg_names, args, strict=False)) | constants
+        kinds = {torch.Tensor: "*fp32", float: "fp32"}
+        types = {p.name: "constexpr" if p.is_constexpr else kinds[type(named[p.name])] for p in kernel.params}
+        constants = {name: named[name] for name, kind in types.items() if kind == "constexpr"}
+        launches[kernel.__name__, *constants.values()] = kernel, types, constants, num_warps
+
+    monkeypatch.setattr(triton.JITFunction, "run", record)
+    head_results(triton_passes.TRITON_PASSES, **CASES["padded"], tokens=tokens)
+    return launches
+
+
+def test_a_new_number_of_tokens_compiles_nothing(monkeypatch):
+    assert variants(monkeypatch, 1).keys() == variants(monkeypatch, 16).keys()
+
+
+def test_every_variant_compiles_for_sm_90(monkeypatch, tmp_path):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    target, launches = triton.backends.compiler.GPUTarget("cuda", 90, 32), variants(monkeypatch, 1)
+    assert len(launches) == 8
+    for kernel, types, constants, warps in launches.values():
+        aligned = {(at,): [["tt.divisibility", 16]] for at, kind in enumerate(types.values()) if kind == "*fp32"}
+        source = triton.compiler.ASTSource(kernel, types, constants, aligned)
+        assert triton.compile(source, target, {"num_warps": warps}).asm["cubin"]
