@@ -1,126 +1,142 @@
-"""Time one GRPO update (forward, backward, clip, AdamW) in fp32 on the CPU, beside TRL's GRPOTrainer.
+"""Time one GRPO update (forward, backward, clip, AdamW) in fp32 on the CPU, beside TRL, stock Megatron and the floor.
 
-Each system runs in a fresh process on the same samples, and its first update is a warm-up. No time is reported unless
-the two gradient norms of that first update agree.
+Every system loads once in its own process and warms up on shortened samples. Then they take turns on each seed's
+samples, from the same weights. A time is reported only if that update's whole gradient agrees with the first system's.
+The floor is the necessary arithmetic, at the matrix rate measured just before the seed's turns.
 """
 
 import argparse
-import contextlib
-import io
-import math
 import os
 import statistics
 import tempfile
-import time
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple
 
-from benchmarks.isolated import in_fresh_process, peak_bytes
-from benchmarks.workloads import make_workload
+import torch
+from safetensors.torch import load_file
 
-LEARNING_RATE = 1e-6
+from benchmarks.agreement import largest_error
+from benchmarks.floor import cpu_name, matrix_rate, necessary_flops
+from benchmarks.systems import NAMES
+from benchmarks.systems.base import Setup
+from benchmarks.turns import Player, Turn
+from benchmarks.workloads import make_workload, shortened
+from megatron_rl.bridges.registry import read_family
 
-
-class Measurement(NamedTuple):
-    seconds: list[float]
-    first_grad_norm: float
-    peak_bytes: int
-
-
-def run_ours(model: str, rows: list[dict], updates: int) -> Measurement:
-    from megatron_rl import MegatronWorker, Sample, WorkerConfig
-    from megatron_rl.losses import GRPOLoss
-
-    config = WorkerConfig(model={"path": model, "dtype": "float32"}, optimizer={"lr": LEARNING_RATE}, device="cpu")
-    seconds, norms = [], []
-    with MegatronWorker(config) as worker:
-        for _ in range(updates):
-            started = time.perf_counter()
-            norms.append(worker.train_step([Sample(**row) for row in rows], GRPOLoss())["grad_norm"])
-            seconds.append(time.perf_counter() - started)
-    return Measurement(seconds, norms[0], peak_bytes())
+TOLERANCE = 1e-3  # of any one tensor's gradient
+WORKLOADS = ("cpu-grouped", "cpu-unshared")
+_COLUMNS = "{:14}{:8}{:14}{:>9}{:>16}{:>10}{:>16}{:>16}"
 
 
-def run_trl(model: str, rows: list[dict], updates: int, micro_batch: int) -> Measurement:
-    """TRL's own training loop, with the workload in place of its generation and scoring."""
-    import torch
-    from datasets import Dataset
-    from transformers import TrainerCallback
-    from trl import GRPOConfig, GRPOTrainer
-    from trl.trainer.utils import pad
+class Row(NamedTuple):
+    system: str
+    seconds: float
+    share_of_floor: float
+    peak_gib: float | None = None
+    speed_over_trl: float | None = None
+    gradient_error: float | None = None
 
-    class Trainer(GRPOTrainer):
-        def _generate_and_score_completions(self, inputs: Any) -> dict[str, Any]:
-            batch = {"advantages": torch.tensor([row["advantages"] for row in rows])}
-            for name, key, side in (("prompt", "prompt", "left"), ("completion", "response", "right")):
-                ids = [torch.tensor(row[key]) for row in rows]
-                batch[f"{name}_ids"] = pad(ids, self.processing_class.pad_token_id, side)
-                batch[f"{name}_mask"] = pad([torch.ones_like(tokens) for tokens in ids], 0, side)
-            return {**batch, "num_items_in_batch": batch["completion_mask"].sum()}
-
-    seconds = []
-
-    class Clock(TrainerCallback):
-        def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
-            self.started = time.perf_counter()
-
-        def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-            seconds.append(time.perf_counter() - self.started)
-
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-        config = GRPOConfig(
-            output_dir=folder,
-            use_cpu=True,
-            bf16=False,
-            model_init_kwargs={"dtype": "float32"},
-            activation_checkpointing=False,
-            loss_type="dapo",  # the mean over all tokens of the step, as GRPOLoss's default
-            per_device_train_batch_size=micro_batch,
-            gradient_accumulation_steps=len(rows) // micro_batch,
-            num_generations=2,
-            learning_rate=LEARNING_RATE,
-            max_steps=updates,
-            logging_steps=1,
-            save_strategy="no",
-            report_to="none",
-            disable_tqdm=True,
-        )
-        prompts = Dataset.from_dict({"prompt": ["unused"] * len(rows) * updates})
-        trainer = Trainer(model, lambda **_: [], args=config, train_dataset=prompts, callbacks=[Clock()])
-        trainer.train()
-    return Measurement(seconds, trainer.state.log_history[0]["grad_norm"], peak_bytes())
+    def show(self, workload: str, seed: object) -> None:
+        formats = ("{}", "{:.2f}", "{:.0%}", "{:.1f}", "{:.2f}x", "{:.1e}")
+        cells = ["-" if value is None else form.format(value) for form, value in zip(formats, self, strict=True)]
+        print(_COLUMNS.format(workload, str(seed), *cells), flush=True)
 
 
-def main() -> None:
+def compare(players: dict[str, Player], samples: list[dict], floor: float, repeats: int) -> Iterator[Row]:
+    """Yield each system's row as soon as its last turn is over."""
+    turns: dict[str, list[Turn]] = {label: [] for label in players}
+    first, trl = next(iter(players)), None
+    with tempfile.TemporaryDirectory() as folder:
+        for label in [*players] * repeats:
+            file, error = Path(folder, "first" if label == first else "other"), None
+            turns[label].append(players[label].take_turn(samples, file))
+            if label != first:
+                error, name = largest_error(load_file(file), load_file(file.with_name("first")))
+                if error > TOLERANCE:
+                    raise SystemExit(f"The gradients of {label} and {first} differ by {error:.1e} in {name}.")
+            if len(turns[label]) == repeats:
+                seconds = statistics.median(turn.seconds for turn in turns[label])
+                trl = seconds if label == "trl" else trl
+                peak = max(turn.peak_bytes for turn in turns[label]) / 2**30
+                yield Row(label, seconds, floor / seconds, peak, trl and trl / seconds, error)
+
+
+def medians(rows: list[Row]) -> Iterator[Row]:
+    """Take each column's own median, so that a ratio is one of neighbouring turns. The error is the largest."""
+    for system in dict.fromkeys(row.system for row in rows):
+        _, *columns, errors = zip(*(row for row in rows if row.system == system), strict=True)
+        middles = [None if None in column else statistics.median(column) for column in columns]
+        yield Row(system, *middles, None if None in errors else max(errors))
+
+
+def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=["cpu-grouped", "cpu-unshared"])
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--repeats", type=int, default=2, help="timed updates; the median is reported")
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--trl-micro-batch", type=int, default=1, help="1 pads least, and is TRL's fastest on a CPU")
-    options = parser.parse_args()
+    add = parser.add_argument
+    add("workloads", nargs="*", default=WORKLOADS, help=f"of {', '.join(WORKLOADS)}")
+    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a dense model with unscaled RoPE")
+    add("--systems", nargs="+", choices=NAMES, default=["trl", "ours", "megatron"])
+    add("--seeds", "--seed", nargs="+", type=int, default=[0, 1, 2])
+    add("--repeats", type=int, default=1, help="timed updates per seed; their median counts")
+    add("--max-tokens", type=int, help="our packing.max_tokens; by default the worker's own")
+    add("--megatron-max-tokens", type=int, default=2048, help="in a micro-batch of stock Megatron")
+    add("--trl-micro-batch", type=int, default=1, help="1 pads least")
+    add("--trl-generation-batch", type=int, help="the samples whose prompts are padded alike; by default the step's")
+    add("--sweep-trl", action="store_true", help="time only TRL, and beside it micro/generation batches 2/16 4/16 1/8")
+    options = parser.parse_args(arguments)
+    if unknown := set(options.workloads) - set(WORKLOADS):
+        parser.error(f"unknown workload {min(unknown)!r}; choose from {', '.join(WORKLOADS)}")
+    for name, value in vars(options).items():
+        if type(value) is int and value < 1:
+            parser.error(f"--{name.replace('_', '-')} must be at least 1, not {value}")
+    return options
+
+
+def line_up(options: argparse.Namespace) -> dict[str, tuple[str, Setup]]:
+    """Return each row's label, with its system and setup. TRL goes first, as the others are compared with it."""
+
+    def trl(micro_batch: int, generation_batch: int | None) -> tuple[str, Setup]:
+        return "trl", Setup(options.model, micro_batch=micro_batch, generation_batch=generation_batch)
+
+    every = {
+        "trl": trl(options.trl_micro_batch, options.trl_generation_batch),
+        "ours": ("ours", Setup(options.model, max_tokens=options.max_tokens)),
+        "megatron": ("megatron", Setup(options.model, max_tokens=options.megatron_max_tokens)),
+        "transformers": ("transformers", Setup(options.model)),
+    }
+    if options.sweep_trl:
+        return {"trl": every["trl"]} | {f"trl {m}/{g}": trl(m, g) for m, g in ((2, 16), (4, 16), (1, 8))}
+    return {label: entry for label, entry in every.items() if label in options.systems}
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    options = parse(arguments)
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL would report each run
-
-    from transformers import AutoConfig
-
-    vocab_size, updates = AutoConfig.from_pretrained(options.model).vocab_size, options.repeats + 1
-    lines = [
-        f"{'workload':14}{'system':13}{'s/update':>9}{'tokens/s':>10}{'peak GiB':>10}{'grad norm':>11}{'vs TRL':>8}"
-    ]
-    for name in options.workloads:
-        rows = make_workload(name, vocab_size, options.seed)
-        tokens = sum(len(row["prompt"]) + len(row["response"]) for row in rows)
-        ours = in_fresh_process(run_ours, options.model, rows, updates)
-        trl = in_fresh_process(run_trl, options.model, rows, updates, options.trl_micro_batch)
-        if not math.isclose(ours.first_grad_norm, trl.first_grad_norm, rel_tol=1e-3):
-            raise SystemExit(f"{name}: the gradient norms differ: {ours.first_grad_norm} and {trl.first_grad_norm}.")
-        for system, result in (("megatron_rl", ours), ("TRL", trl)):
-            seconds = statistics.median(result.seconds[1:])
-            lines.append(
-                f"{name:14}{system:13}{seconds:9.1f}{tokens / seconds:10.0f}{result.peak_bytes / 2**30:10.1f}"
-                f"{result.first_grad_norm:11.4f}{statistics.median(trl.seconds[1:]) / seconds:7.2f}x"
-            )
-    print("\n".join(lines))
-    print("tokens/s counts every sample's prompt and response, whether or not a system computes the prompt again.")
+    vocab_size = read_family(options.model, "lm").hf.vocab_size
+    print(f"{options.model} in fp32, with torch {torch.__version__} on {cpu_name()}", flush=True)
+    rates = []
+    with ExitStack() as cleanup:
+        players = {label: Player(*entry, cleanup) for label, entry in line_up(options).items()}
+        for player in players.values():
+            player.take_turn(shortened(make_workload("cpu-grouped", vocab_size), 32))
+        titles = "workload", "seed", "system", "s/update", "share of floor", "peak GiB", "speed over TRL"
+        print(_COLUMNS.format(*titles, "gradient error"), flush=True)
+        for workload in options.workloads:
+            rows = []
+            for seed in options.seeds:
+                samples = make_workload(workload, vocab_size, seed)
+                rates.append(matrix_rate())
+                rows.append(floor := Row("floor", necessary_flops(options.model, samples) / rates[-1], 1))
+                floor.show(workload, seed)
+                for row in compare(players, samples, floor.seconds, options.repeats):
+                    row.show(workload, seed)
+                    rows.append(row)
+            for row in medians(rows):
+                row.show(workload, "median")
+    print(f"The matrix rate was {min(rates) / 1e9:.0f} to {max(rates) / 1e9:.0f} GFLOP/s.")
+    if len(players) == 1:
+        print("With one system, no gradient was checked.")
 
 
 if __name__ == "__main__":
