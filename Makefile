@@ -7,7 +7,7 @@ PIP := -m pip install --quiet $(PIP_FLAGS)
 PIP_INSTALL := $(BIN)/python $(PIP) --constraint constraints.txt
 
 .PHONY: install install-sglang demo demo-sglang test test-sglang test-megatron-0.19 test-slow lint
-.PHONY: bench bench-gkd bench-sync
+.PHONY: bench bench-moe bench-scale bench-gkd bench-sync gpu-check
 
 install: $(VENV)/.installed
 
@@ -66,11 +66,25 @@ lint: install
 	cd build/typed && $(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p megatron_rl
 
 bench: $(VENV)/.bench-installed
-	$(BIN)/python -m benchmarks.policy_update
+	$(BIN)/python -m benchmarks.policy_update $(ARGS)
+
+bench-moe: install
 	$(BIN)/python -m benchmarks.moe_update
+
+bench-scale: install
+	$(BIN)/python -m benchmarks.head_memory
+	$(BIN)/python -m benchmarks.scaling
+	$(BIN)/python -m benchmarks.driver_scale
+	$(BIN)/python -m benchmarks.group_overhead
 
 bench-gkd: install
 	$(BIN)/python -m benchmarks.gkd_memory
 
 bench-sync: install install-sglang
 	$(BIN)/python -m benchmarks.weight_sync --python $(SGLANG_PYTHON)
+
+# It installs nothing, so that it runs without a network: PYTHON must have the packages, but need not have this one.
+gpu-check:
+	rm -rf build/gpu-check && mkdir -p build/gpu-check
+	cp -R benchmarks tests megatron_rl build/gpu-check && cp -R losses bridges build/gpu-check/megatron_rl
+	cd build/gpu-check && $(if $(findstring /,$(PYTHON)),$(abspath $(PYTHON)),$(PYTHON)) -m benchmarks.gpu_check $(ARGS)

@@ -40,7 +40,7 @@ class Update(NamedTuple):
 
 
 class System(ABC):
-    """Takes the dicts of `make_workload`. It lasts as long as its process."""
+    """Takes the dicts of `make_workload`."""
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
@@ -52,6 +52,9 @@ class System(ABC):
     @abstractmethod
     def first_moments(self) -> dict[str, Tensor]:
         """Return AdamW's, under transformers' names."""
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of all that another system in this process would need."""
 
     def update(self, samples: list[dict]) -> Update:
         started = time.perf_counter()

@@ -21,6 +21,9 @@ class Ours(System):
     def step(self, samples: list[dict]) -> float:
         return self._worker.train_step([Sample(**sample) for sample in samples], GRPOLoss())["grad_norm"]
 
+    def close(self) -> None:
+        self._worker.shutdown()
+
     def first_moments(self) -> dict[str, Tensor]:
         from benchmarks.systems.moments import named_moments  # the worker is the first to import Megatron
 

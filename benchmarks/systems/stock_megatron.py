@@ -113,6 +113,9 @@ class StockMegatron(System):
             )
             return float(self._optimizer.step()[1])
 
+    def close(self) -> None:
+        self._groups.__exit__(None, None, None)
+
     def first_moments(self) -> dict[str, Tensor]:
         return named_moments(self.setup.model, [self._model], optimizer_shards(self._optimizer))
 

@@ -4,16 +4,16 @@ import functools
 import itertools
 import json
 import re
-import tempfile
 
 import pytest
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import LoraConfig, PeftModel
 from safetensors.torch import load_file
 
 from megatron_rl import InputError, MegatronWorker, WorkerConfig
 from megatron_rl.losses import GKDLoss, GRPOLoss
 from tests.support import reference
+from tests.support.adapters import factors, peft_gradient, random_adapter
 from tests.support.models import make_samples
 from tests.support.ranks import on_ranks
 from tests.support.workers import PROBE_LR, config, weights
@@ -42,35 +42,6 @@ CASES = {
 }
 
 
-def factors(worker):
-    return {name: tensor for bucket in worker.export_weights(adapter_only=True) for name, tensor in bucket.items()}
-
-
-def saved_by_peft(model, folder=None):
-    with tempfile.TemporaryDirectory() as scratch:
-        model.save_pretrained(folder or scratch)
-        return {
-            name: value.clone() for name, value in load_file(f"{folder or scratch}/adapter_model.safetensors").items()
-        }
-
-
-def random_adapter(path, folder, options):
-    with torch.random.fork_rng():
-        torch.manual_seed(0)
-        lora = LoraConfig(r=3, lora_alpha=2, init_lora_weights=False, **options)
-        model = get_peft_model(reference.load(path), lora)
-    return model, saved_by_peft(model, folder)
-
-
-def peft_gradient(model):
-    losses = [reference.clipped_surrogate(reference.distribution(model, sample), sample) for sample in SAMPLES]
-    reference.reduce(losses, SAMPLES, "token_mean").backward()
-    for parameter in model.parameters():
-        if parameter.requires_grad:
-            parameter.data = parameter.grad
-    return saved_by_peft(model)
-
-
 @pytest.mark.parametrize("case", CASES)
 def test_gradients_and_the_merged_export_match_peft(tiny, tmp_path, case):
     name, lora, parallel = CASES[case]
@@ -86,7 +57,7 @@ def test_gradients_and_the_merged_export_match_peft(tiny, tmp_path, case):
 
     configs = [options(model={"recompute": recompute}) for recompute in ("none", "full")]
     results = on_ranks(configs[0].parallel.world_size, lambda: list(map(run, configs)))[0]
-    wanted_logprobs, wanted = reference.logprobs(model, SAMPLES), peft_gradient(model)
+    wanted_logprobs, wanted = reference.logprobs(model, SAMPLES), peft_gradient(model, SAMPLES)
     whole = reference.as_checkpoint(PeftModel.from_pretrained(reference.load(tiny(name)), tmp_path).merge_and_unload())
     for before, merged, logprobs, gradient, norm in results:
         torch.testing.assert_close(before, start, rtol=0, atol=0)

@@ -1,4 +1,3 @@
-import math
 from itertools import pairwise
 
 import pytest
@@ -9,67 +8,14 @@ from megatron_rl.kernels import varlen_attention as varlen
 from megatron_rl.kernels.attention import sdpa_attention
 from megatron_rl.kernels.cpu_attention import blockwise_cpu_attention
 from megatron_rl.kernels.varlen_attention import IndexedSpans, varlen_attention
-from megatron_rl.packing.pack import Span, build_pack
-from tests.support.models import make_samples
+from tests.support.attention import LAYOUTS, beside_a_dense_mask, masked_scores, mix, operands, packed, tree
 
 FORWARD, BACKWARD = torch.ops.aten._flash_attention_forward.default, torch.ops.aten._flash_attention_backward.default
 PRECISIONS = [(torch.float32, 1e-5), (torch.bfloat16, 6e-2)]
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
-def packed(share=True, cp=1, cp_rank=0):
-    pack = build_pack([s for s in make_samples() if s.trained.any()], share=share, cp=cp, cp_rank=cp_rank)
-    return pack.spans, len(pack.tokens) * cp
-
-
-def tree(scale=1):
-    """A root with two branches, of which the first has two leaves."""
-    root, branch, leaf, short, other = (slice(a * scale, b * scale) for a, b in pairwise((0, 5, 9, 15, 16, 23)))
-    paths = [(root,), (root, branch), (root, branch, leaf), (root, branch, short), (root, other)]
-    return [Span(own, own, tuple(prefixes)) for *prefixes, own in paths], other.stop
-
-
-LAYOUTS = {
-    "shared": packed,
-    "unshared": lambda: packed(share=False),
-    "cp-first": lambda: packed(cp=3),
-    "cp-last": lambda: packed(cp=3, cp_rank=2),
-    "unshared-cp": lambda: packed(share=False, cp=2),
-    "tree": tree,
-    "one-token": lambda: ([Span(slice(0, 1), slice(0, 1), ())], 1),
-}
-
-
-def operands(spans, keys, dtype, widths=(8, 8), device="cpu"):
-    """Return the query, the key, the value and a gradient of the output."""
-    generator, own = torch.Generator().manual_seed(0), spans[-1].queries.stop
-    shapes = [(own, 4, widths[0]), (keys, 2, widths[0]), (keys, 2, widths[1]), (own, 4, widths[1])]
-    return [torch.randn(shape, generator=generator).to(device, dtype).requires_grad_() for shape in shapes]
-
-
-def masked_scores(query, key, visible, scale):
-    key = key.double().repeat_interleave(query.shape[1] // key.shape[1], 1)
-    return (torch.einsum("qhd,khd->hqk", query.double(), key) * scale).masked_fill(~visible, -math.inf)
-
-
-def mix(weights, value):
-    return torch.einsum("hqk,khd->qhd", weights, value.double().repeat_interleave(len(weights) // value.shape[1], 1))
-
-
-def assert_matches_a_dense_mask(kernel, spans, keys, dtype, tolerance, widths=(8, 8), device="cpu"):
-    *inputs, grad = operands(spans, keys, dtype, widths, device)
-    visible = torch.zeros(len(grad), keys, dtype=torch.bool)
-    for queries, own, prefixes in spans:
-        for row in range(queries.start, queries.stop):
-            visible[row, own.start : own.stop - (queries.stop - 1 - row)] = True
-            for prefix in prefixes:
-                visible[row, prefix] = True
-    scale = 0.3 * (8 / widths[0]) ** 0.5
-    wanted = mix(masked_scores(*inputs[:2], visible.to(device), scale).softmax(-1), inputs[2]).to(dtype)
-
-    output = kernel(*inputs, spans, scale)
-    results = [(tensor, *torch.autograd.grad(tensor, inputs, grad)) for tensor in (output, wanted)]
-    torch.testing.assert_close(*results, atol=tolerance, rtol=tolerance)
+def assert_matches_a_dense_mask(kernel, spans, keys, dtype, tolerance, widths=(8, 8)):
+    torch.testing.assert_close(*beside_a_dense_mask(kernel, spans, keys, dtype, widths), atol=tolerance, rtol=tolerance)
 
 
 class FlashInPlainTorch(TorchDispatchMode):
@@ -162,14 +108,3 @@ def test_the_real_operators_take_the_arguments_and_no_value_is_read_on_the_host(
     output = varlen_attention(*inputs, spans, 0.3)
     found = [(tensor.shape, tensor.dtype) for tensor in (output, *torch.autograd.grad(output, inputs, grad))]
     assert found == [(tensor.shape, tensor.dtype) for tensor in (grad, *inputs)]
-
-
-@needs_gpu
-@pytest.mark.parametrize(("dtype", "tolerance"), PRECISIONS)
-@pytest.mark.parametrize("widths", [(12, 6), (128, 128), (192, 128)])
-@pytest.mark.parametrize("layout", [*LAYOUTS, "long", "long-in-several-calls"])
-def test_the_flash_kernel_matches_a_dense_mask(layout, widths, dtype, tolerance, monkeypatch):
-    if layout == "long-in-several-calls":
-        monkeypatch.setattr(varlen, "_MOST_KEYS", 700)
-    spans, keys = LAYOUTS[layout]() if layout in LAYOUTS else tree(scale=37)
-    assert_matches_a_dense_mask(varlen_attention, spans, keys, dtype, tolerance, widths, "cuda")

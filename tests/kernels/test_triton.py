@@ -1,4 +1,4 @@
-"""The head's Triton kernels against their torch twins: in Triton's interpreter, compiled for sm_90, and on a GPU."""
+"""The head's Triton kernels against their torch twins: in Triton's interpreter, and compiled for sm_90."""
 
 import multiprocessing
 from contextlib import ExitStack
@@ -26,18 +26,18 @@ CASES = {
 }
 
 
-def head_results(passes, vocab_size, temperature, *, tokens=5, place="cpu", dtype=torch.float32):
+def head_results(passes, vocab_size, temperature, *, tokens=5):
     """Return each output of the head, with the gradients that it gives."""
     generator = torch.Generator().manual_seed(0)
 
     def random(*shape):
-        return torch.randn(shape, generator=generator).to(place)
+        return torch.randn(shape, generator=generator)
 
     group = dist.group.WORLD if dist.is_initialized() else None
-    weight, other = ((0.3 * random(2 * ROWS, 8)).to(dtype) for _ in range(2))
+    weight, other = (0.3 * random(2 * ROWS, 8) for _ in range(2))
     if group:
         weight, other = (whole.chunk(2)[group.rank()] for whole in (weight, other))
-    hidden, teacher_hidden = random(tokens, 8).to(dtype).requires_grad_(), random(tokens, 8).to(dtype)
+    hidden, teacher_hidden = random(tokens, 8).requires_grad_(), random(tokens, 8)
     ids = random(tokens, vocab_size).topk(3).indices
     options = {"vocab_size": vocab_size, "temperature": temperature, "chunk_tokens": 3, "group": group}
     head = Head(weight=weight.requires_grad_(), passes=passes, **options)
@@ -55,10 +55,10 @@ def head_results(passes, vocab_size, temperature, *, tokens=5, place="cpu", dtyp
     }
 
 
-def errors(case, **options):
+def errors(case):
     """Return each tensor's distance from the twin's, as a share of the twin's norm."""
     both = triton_passes.TRITON_PASSES, TORCH_PASSES
-    found, wanted = (head_results(passes, **CASES[case], **options) for passes in both)
+    found, wanted = (head_results(passes, **CASES[case]) for passes in both)
     return {
         (name, part): float((ours.double() - theirs).norm() / theirs.norm().clamp(min=1e-30))
         for name in wanted
@@ -86,14 +86,6 @@ def interpreters(tmp_path_factory):
 def test_interpreted_kernels_match_their_twins(interpreters, case):
     for result in [pool.apply_async(errors, (case,)) for pool in interpreters]:
         assert {name: error for name, error in result.get(120).items() if not error < 1e-5} == {}
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 1e-2)])
-@pytest.mark.parametrize("case", CASES)
-def test_kernels_match_their_twins_on_a_gpu(case, dtype, tolerance):
-    found = errors(case, place="cuda", dtype=dtype)
-    assert {name: error for name, error in found.items() if not error < tolerance} == {}
 
 
 def variants(monkeypatch, tokens):

@@ -1,0 +1,1 @@
+"""Check the gradients on one GPU, and time the `gpu-*` workloads there."""

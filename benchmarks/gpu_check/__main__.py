@@ -1,0 +1,122 @@
+"""Check kernels and gradients on one GPU, and time the `gpu-*` workloads beside transformers and stock Megatron.
+
+It needs no network, Ray, SGLang or Transformer Engine. It goes on after a failure, and ends with one table. MFU counts
+only the necessary arithmetic, so a prompt counts once, whoever computes it again.
+"""
+
+import argparse
+import math
+import os
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from itertools import chain
+from typing import NamedTuple
+
+import torch
+
+from benchmarks.gpu_check import kernels, speed, training
+from benchmarks.gpu_check.runner import Runner, StepFailed
+from benchmarks.systems.base import Setup
+from megatron_rl.ranks import loopback_interface
+
+# The largest relative error of any one tensor. bf16 has 8 bits, and its rounding adds up over a model's layers.
+KERNEL = {"float32": 1e-4, "bfloat16": 2e-2}
+MODEL = {"float32": 1e-4, "bfloat16": 1e-1}
+FP32 = {"float32": MODEL["float32"]}
+CHECKS = {
+    kernels.attention: KERNEL,
+    kernels.head: KERNEL,
+    kernels.experts: KERNEL,
+    training.dense: MODEL,
+    training.moe: FP32,
+    training.replay: MODEL,
+    training.latent_attention: MODEL,
+    training.lora: MODEL,
+    training.offload: MODEL,
+    training.optimizer_offload: MODEL,
+    training.overlap: MODEL,
+    training.checkpoint: MODEL,
+}
+SYSTEMS = ("transformers", "ours", "megatron")
+_NORMS_AGREE = {"float32": 1e-3, "bfloat16": 5e-2}
+_LONGEST_SAMPLE = 8704  # stock Megatron keeps logits for a whole micro-batch, so it gets no more than it needs
+
+
+class Row(NamedTuple):
+    name: str
+    passed: bool
+    figures: str
+
+    def __str__(self) -> str:
+        return f"{self.name:36}{'ok' if self.passed else 'FAILED':8}{self.figures}"
+
+
+def check_rows(runner: Runner, options: argparse.Namespace) -> Iterator[Row]:
+    for check, tolerances in CHECKS.items():
+        for dtype, tolerance in tolerances.items() if check.__name__ in options.only else ():
+            try:
+                error = runner.run(check, options.device, dtype)
+                yield Row(f"{check.__name__} {dtype}", error <= tolerance, f"error {error:.1e}, limit {tolerance:.0e}")
+            except StepFailed as failure:
+                yield Row(f"{check.__name__} {dtype}", False, str(failure))
+
+
+def speed_rows(runner: Runner, options: argparse.Namespace) -> Iterator[Row]:
+    dtype = "bfloat16" if options.device == "cuda" else "float32"
+    for model in speed.MODELS if "speed" in options.only else ():
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                hardware, rate, source = runner.run(speed.describe, options.device, dtype)
+                runner.run(speed.save_model, model, folder, options.device, dtype, options.tiny)
+            except StepFailed as failure:
+                yield Row(f"{model} model", False, str(failure))
+                continue
+            yield Row(f"{model} model", True, f"{dtype} on {hardware}; MFU is of {source}, {rate / 1e12:.3g} TFLOP/s")
+            first: dict[str, tuple[str, speed.Timing]] = {}
+            for system in SYSTEMS:
+                max_tokens = options.max_tokens if system == "ours" else _LONGEST_SAMPLE
+                setup = Setup(folder, options.device, dtype, max_tokens)
+                try:
+                    timings = runner.run(speed.time_system, system, setup, options.tiny, options.repeats)
+                except StepFailed as failure:
+                    yield Row(f"{model} {system}", False, str(failure))
+                    continue
+                for workload, own in timings.items():
+                    other, base = first.setdefault(workload, (system, own))
+                    agrees = math.isclose(own.grad_norm, base.grad_norm, rel_tol=_NORMS_AGREE[dtype])
+                    figures = (
+                        f"{own.tokens / own.seconds:9,.0f} tokens/s {own.flops / own.seconds / rate:6.1%} MFU "
+                        f"{own.peak_bytes / 2**30:5.1f} GiB {base.seconds / own.seconds:5.2f}x {other}"
+                    )
+                    refusal = f"its gradient's norm is {own.grad_norm:.4g}, and that of {other} {base.grad_norm:.4g}"
+                    yield Row(f"{model} {workload} {system}", agrees, figures if agrees else refusal)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    names = [check.__name__ for check in CHECKS] + ["speed"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
+    parser.add_argument("--tiny", action="store_true", help="shrink the timed models and samples, to test this script")
+    parser.add_argument("--only", nargs="+", choices=names, default=names)
+    parser.add_argument("--max-tokens", type=int, default=12288, help="our packing.max_tokens, sized for 80 GB")
+    parser.add_argument("--repeats", type=int, default=2, help="timed updates; their median counts")
+    parser.add_argument("--seconds", type=float, default=450, help="the steps that remain after this long fail")
+    options = parser.parse_args(arguments)
+    if options.device == "cuda" and not torch.cuda.is_available():
+        parser.error("No GPU is visible. To try the script without one, use --device cpu --tiny.")
+    os.environ.update(HF_HUB_OFFLINE="1", CUDA_DEVICE_MAX_CONNECTIONS="1")
+    os.environ.update(NCCL_SOCKET_IFNAME=loopback_interface(), GLOO_SOCKET_IFNAME=loopback_interface())
+    rows = []
+    with closing(Runner(options.seconds, step_seconds=150)) as runner:
+        for row in chain(check_rows(runner, options), speed_rows(runner, options)):
+            rows.append(row)
+            print(f"Finished {row.name}", file=sys.stderr, flush=True)
+    print(*rows, sep="\n")
+    if failed := sum(not row.passed for row in rows):
+        raise SystemExit(f"{failed} of {len(rows)} failed.")
+
+
+if __name__ == "__main__":
+    main()
