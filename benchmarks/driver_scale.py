@@ -111,7 +111,8 @@ def work(shard: Shard, costs: ModelCosts) -> Work:
 def make_world(ranks: int, max_tokens: int, costs: ModelCosts) -> World:
     config = WorkerConfig(model={"path": "unused"}, parallel={"dp": ranks}, packing={"max_tokens": max_tokens})
     alone = {f"{axis}_{name}": at for axis in ("tp", "pp", "cp", "ep") for at, name in enumerate(("rank", "size"))}
-    return World(config, [ParallelInfo(rank, ranks, rank, ranks, **alone) for rank in range(ranks)], costs)
+    places = [ParallelInfo(rank=at, world_size=ranks, dp_rank=at, dp_size=ranks, **alone) for at in range(ranks)]
+    return World(config, places, costs)
 
 
 def dispatch(world: World, samples: Sequence[Sample]) -> list[Shard]:

@@ -132,7 +132,7 @@ class PackingConfig(Section):
     max_tokens: PositiveInt = 8192
     """Tokens per micro-batch and CP rank. A prompt with its response must fit in `max_tokens * cp`."""
     share_prefixes: bool = True
-    """Whether samples with the same prompt compute it once."""
+    """Whether samples that start with the same tokens compute them once."""
     head_chunk_logits: PositiveInt = 1 << 25
     """How many logits a rank computes at one time. It bounds the output head's memory, whatever the vocabulary."""
 

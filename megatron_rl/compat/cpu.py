@@ -61,6 +61,17 @@ def _all_gather(outputs: list[torch.Tensor], tensor: torch.Tensor, group: Any = 
     return None
 
 
+def _unless_alone(collective: Callable[..., Any]) -> Callable[..., Any]:
+    """With one rank, a buffer's shard is the buffer. gloo would still copy it out and back."""
+
+    def call(output: torch.Tensor, source: torch.Tensor, *, group: Any, async_op: bool, **options: Any) -> Any:
+        if group.size() == 1 and not async_op and output.data_ptr() == source.data_ptr():
+            return None
+        return collective(output, source, group=group, async_op=async_op, **options)
+
+    return call
+
+
 # A generator of its own, so that Megatron's seeding leaves the user's random numbers alone.
 _GENERATOR = torch.Generator()
 _RANDOM: dict[str, Any] = {
@@ -112,6 +123,7 @@ def _megatron_modules(loaded: int) -> list[ModuleType]:
 @contextlib.contextmanager
 def megatron_on_cpu() -> Iterator[None]:
     """Wrap every call into Megatron in this. Every change lasts only for the block."""
+    from megatron.core.distributed import param_and_grad_buffer as buffers
     from megatron.core.tensor_parallel import random
     from megatron.core.transformer.moe import moe_utils, token_dispatcher
 
@@ -124,6 +136,8 @@ def megatron_on_cpu() -> Iterator[None]:
             (torch.Tensor, "cuda", _cuda),
             (torch.Tensor, "type", _type),
             (random, "_set_cuda_rng_state", lambda state, *_, **__: _GENERATOR.set_state(state)),
+            (buffers, "dist_reduce_scatter_func", _unless_alone(buffers.dist_reduce_scatter_func)),
+            (buffers, "dist_all_gather_func", _unless_alone(buffers.dist_all_gather_func)),
             (moe_utils, "te_general_gemm", None),  # the router uses it wherever Transformer Engine is installed
             (token_dispatcher, "maybe_move_tensor_to_cpu", _split_sizes_to_numpy),
             (token_dispatcher.MoEAlltoAllTokenDispatcher, "cuda_dtoh_stream", _Stream()),  # cached on the class

@@ -3,10 +3,10 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_rl.kernels.grouped import grouped_linear
+from megatron_rl.kernels.swiglu import swiglu
 
 
 class GroupedLinear(torch.nn.Module):
@@ -30,5 +30,5 @@ class GroupedExperts(torch.nn.Module):
     def forward(self, tokens: Tensor, tokens_per_expert: Tensor, weights: Tensor) -> tuple[Tensor, None]:
         """`tokens` are sorted by expert, and `weights` has the router's weight for each."""
         ends = tokens_per_expert.cumsum(0, dtype=torch.int32).to(tokens.device, non_blocking=True)
-        gate, up = self.linear_fc1(tokens, ends)[0].chunk(2, -1)
-        return self.linear_fc2((F.silu(gate) * up * weights[:, None]).to(tokens.dtype), ends)
+        hidden = swiglu(self.linear_fc1(tokens, ends)[0])
+        return self.linear_fc2((hidden * weights[:, None]).to(tokens.dtype), ends)

@@ -1,4 +1,4 @@
-"""The gated activation of an MLP. It keeps only its input, and makes one new tensor in each direction."""
+"""The gated activation of an MLP. It keeps only its input, whose memory then holds the gradient."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 def swiglu(both: Tensor) -> Tensor:
-    """Return `silu(gate) * up`, for the two halves of the last axis."""
+    """Return `silu(gate) * up`, for the two halves of the last axis. The backward pass overwrites `both`."""
     return _SwiGLU.apply(both)
 
 
@@ -22,8 +22,8 @@ class _SwiGLU(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         [both] = ctx.saved_tensors
-        result = torch.empty_like(both)
-        (gate, up), (gate_grad, up_grad) = both.chunk(2, -1), result.chunk(2, -1)
-        torch.ops.aten.silu_backward(torch.mul(grad, up, out=gate_grad), gate, grad_input=gate_grad)
-        torch.ops.aten.silu(gate, out=up_grad).mul_(grad)
-        return result
+        gate, up = both.chunk(2, -1)
+        activation_grad = grad * up
+        torch.ops.aten.silu(gate, out=up).mul_(grad)
+        torch.ops.aten.silu_backward(activation_grad, gate, grad_input=gate)
+        return both.detach()

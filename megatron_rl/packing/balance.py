@@ -13,8 +13,8 @@ from megatron_rl.packing.bundles import Bundle, Bundler
 
 # Stop dividing bundles once the busiest rank is this close to the mean.
 _BALANCED = 1.01
-# In successive attempts, how far over the mean a bundle may take a rank before it is divided.
-_SLACKS = (math.inf, 1.1, 1.005)
+# For successive attempts, as multiples of the mean: the load that a bundle may take a rank to, and its own cost.
+_LIMITS = ((math.inf, math.inf), (1.1, math.inf), (1.005, math.inf), (1.005, 0.5), (1.005, 0.25))
 Schedule = list[list[list[int]]]  # for each rank, for each micro-batch, its samples
 
 
@@ -34,8 +34,8 @@ def _share_out(bundler: Bundler, bundles: Sequence[Bundle], ranks: int) -> list[
     """Dividing a bundle repeats its prefix, so do it only where the slowest rank gains by it."""
     best: list[list[Bundle]] = []
     slowest, mean = math.inf, sum(bundle.cost for bundle in bundles) / ranks
-    for slack in _SLACKS:
-        shares = _deal(bundler, bundles, ranks, slack)
+    for slack, grain in _LIMITS:
+        shares = _deal(bundler, bundles, ranks, slack, grain * mean)
         if (busiest := max(sum(bundle.cost for bundle in share) for share in shares)) < slowest:
             best, slowest = shares, busiest
         if slowest <= mean * _BALANCED:
@@ -43,15 +43,15 @@ def _share_out(bundler: Bundler, bundles: Sequence[Bundle], ranks: int) -> list[
     return best
 
 
-def _deal(bundler: Bundler, bundles: Sequence[Bundle], ranks: int, slack: float) -> list[list[Bundle]]:
-    """Give the dearest bundle to the idlest rank, again and again. Halve one that would make it the slowest."""
+def _deal(bundler: Bundler, bundles: Sequence[Bundle], ranks: int, slack: float, dearest: float) -> list[list[Bundle]]:
+    """Give the dearest bundle to the idlest rank, again and again. Halve one that is over either limit."""
     shares: list[list[Bundle]] = [[] for _ in range(ranks)]
     loads = [(0.0, rank) for rank in range(ranks)]
     waiting = sorted((-bundle.cost, bundle) for bundle in bundles)
     total, busiest = sum(bundle.cost for bundle in bundles), 0.0
     while waiting:
         (_, bundle), (load, rank) = heapq.heappop(waiting), loads[0]
-        if len(bundle.atoms) > 1 and load + bundle.cost > max(busiest, slack * total / ranks):
+        if len(bundle.atoms) > 1 and bundle.cost > min(max(busiest, slack * total / ranks) - load, dearest):
             for half in (halves := bundler.halve(bundle)):
                 heapq.heappush(waiting, (-half.cost, half))
             total += sum(half.cost for half in halves) - bundle.cost

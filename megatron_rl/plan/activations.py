@@ -3,7 +3,7 @@
 from megatron_rl.bridges.family import Family
 from megatron_rl.config import WorkerConfig
 
-_HEAD_CHUNKS = 3  # fp32 chunks alive at once: the logits, the probabilities and their gradient
+_HEAD_CHUNKS = 3  # fp32 chunks alive at once, at most: the logits, a teacher's, and the operand of the gradient
 
 
 def element_bytes(config: WorkerConfig) -> int:
@@ -43,8 +43,7 @@ def working_bytes(config: WorkerConfig, family: Family, layers: list[bool], stag
     if stage < parallel.pp - 1 or config.model.head != "lm":
         return layer
     logits = min(config.packing.head_chunk_logits, config.packing.max_tokens * hf.vocab_size // parallel.tp)
-    gradients = hf.hidden_size * (hf.vocab_size // parallel.tp + config.packing.max_tokens)  # of weight and input
-    return layer + 4 * (_HEAD_CHUNKS * logits + gradients)
+    return layer + 4 * (_HEAD_CHUNKS * logits + hf.hidden_size * config.packing.max_tokens)  # and the input's gradient
 
 
 def _stream(config: WorkerConfig, family: Family) -> int:

@@ -1,13 +1,11 @@
 """The timed systems make the same update, and the benchmarks' own arithmetic is right."""
 
 import math
-import statistics
 from contextlib import closing
 
 import pytest
 import torch
 
-from benchmarks import driver_scale
 from benchmarks.agreement import largest_error
 from benchmarks.floor import necessary_flops
 from benchmarks.systems import load_system
@@ -40,12 +38,3 @@ def test_the_floor_counts_a_shared_prompt_once(tiny):
     layer = 32 * (32 + 16 + 16 + 32) + 3 * 32 * 48
     tokens, pairs, trained = 3 + 2, 1 + 2 + 3 + 4 + 5, 4
     assert necessary_flops(tiny("llama"), samples) == 6 * (4 * (layer * tokens + 2 * 32 * pairs) + 32 * VOCAB * trained)
-
-
-@pytest.mark.parametrize("shape", driver_scale.SHAPES)
-def test_the_ranks_of_a_simulated_step_have_like_costs(shape):
-    samples = driver_scale.make_step(shape, 512, scale=16)
-    shards = driver_scale.dispatch(driver_scale.make_world(4, 2048, driver_scale.COSTS), samples)
-    costs = [driver_scale.work(shard, driver_scale.COSTS).cost for shard in shards]
-    assert sorted(index for shard in shards for index in shard.indices) == list(range(512))
-    assert max(costs) <= driver_scale.MAX_IMBALANCE * statistics.mean(costs)

@@ -7,7 +7,7 @@ from megatron_rl.kernels.swiglu import swiglu
 
 
 def outcome(function, *inputs):
-    inputs = [tensor.detach().requires_grad_() for tensor in inputs]
+    inputs = [tensor.clone().requires_grad_() for tensor in inputs]
     output = function(*inputs)
     slope = torch.randn(output.shape, generator=torch.Generator().manual_seed(1))
     return [tensor.float() for tensor in (output, *torch.autograd.grad(output, inputs, slope.to(output.dtype)))]
@@ -26,3 +26,10 @@ def test_swiglu_matches_its_formula(dtype):
     torch.manual_seed(0)
     both = (4 * torch.randn(9, 1, 74)).to(dtype)
     torch.testing.assert_close(outcome(swiglu, both), outcome(lambda x: F.silu(x[..., :37]) * x[..., 37:], both))
+
+
+def test_a_second_backward_pass_through_swiglu_is_an_error():
+    total = swiglu(torch.ones(2, 4, requires_grad=True) * 2).sum()
+    total.backward(retain_graph=True)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        total.backward()

@@ -68,9 +68,9 @@ def test_ranks_with_too_few_samples_get_filler():
 def test_ranks_get_like_costs_even_with_few_prompts(prompts, dp):
     rng = random.Random(0)
     samples = [
-        Sample(prompt=[group] * 20, response=[1] * min(400, 1 + int(rng.lognormvariate(4, 0.7))))
+        Sample(prompt=[group] * 20, response=[member] * min(400, 1 + int(rng.lognormvariate(4, 0.7))))
         for group in range(prompts)
-        for _ in range(16)
+        for member in range(16)
     ]
     shards = plan(samples, None, config("any", parallel={"dp": dp}, packing={"max_tokens": 2048}), COSTS)
     loads = [sum(1.2 * len(s.response) + 0.001 * len(s.response) ** 2 for s in shard) for shard in shards]

@@ -129,6 +129,10 @@ def test_sigterm_saves_and_ends_the_run_and_no_prompt_is_skipped(monkeypatch, pr
 
 
 class Mortal(MegatronWorker):
+    def __init__(self, config):
+        torch.set_num_threads(1)  # as in this process, since other threads add in another order
+        super().__init__(config)
+
     @dispatch_collect("broadcast", "all")
     def pid(self):
         return os.getpid()
