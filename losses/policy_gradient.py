@@ -86,4 +86,6 @@ class PolicyGradientLoss(LossBase):
         """Whether the loss of this sample is zero, given a surrogate that is proportional to the advantage."""
         if self.kl_coef or self.entropy_coef or sample.advantages is None:
             return False
-        return not sample.advantages.expand(len(sample.response))[sample.trained].any()
+        if not sample.advantages.ndim and sample.advantages.item():  # the usual case, for thousands of samples a step
+            return not sample.response.numel() or (sample.loss_mask is not None and not sample.loss_mask.numpy().any())
+        return not (sample.trained.numpy() & (sample.advantages.numpy() != 0)).any()

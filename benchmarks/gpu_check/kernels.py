@@ -25,8 +25,8 @@ def attention(device: str, dtype: str) -> float:
     kernel, errors = select_device(device).attention, []
     layouts = [layout() for layout in LAYOUTS.values()] + [tree(scale=17)]
     for widths in ((12, 6), (128, 128), (192, 128)):
-        for most_keys in (varlen_attention._MOST_KEYS, 300):
-            with mock.patch.object(varlen_attention, "_MOST_KEYS", most_keys):
+        for most_keys in (varlen_attention.MOST_KEYS, 300):
+            with mock.patch.object(varlen_attention, "MOST_KEYS", most_keys):
                 for spans, keys in layouts:
                     sides = beside_a_dense_mask(kernel, spans, keys, getattr(torch, dtype), widths, device)
                     # With one key, the query's and the key's gradients are zero, and have no relative error.

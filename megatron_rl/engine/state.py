@@ -178,7 +178,7 @@ class RankState:
             shard = dataclasses.replace(shard, samples=samples)
         lessons = self._lessons(shard) if "teacher" in loss.requires else None
         optimizer, overlap = self._optimizer, self._optimizer.overlap
-        if overlap and overlap.reducing:
+        if overlap and overlap.closed:
             raise InputError("With optimizer.overlap, train_step can call forward_backward only once.")
         step, self._step = self._step, None
         call, self._calls = self._calls, self._calls + 1

@@ -127,7 +127,8 @@ class HeadGradients:
         self._weight = head.operand(head.weight[: head.real_rows])
         self._hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
         self._total = self._weight_grad = None
-        if head.weight.requires_grad and hasattr(head.weight, "main_grad"):
+        # The last is false under `torch.autograd.grad`, whose result must not become part of the step.
+        if head.weight.requires_grad and hasattr(head.weight, "main_grad") and torch.autograd._is_checkpoint_valid():
             self._total = head.weight.main_grad
         elif head.weight.requires_grad:
             self._total = self._weight_grad = torch.zeros_like(head.weight, dtype=torch.float32)

@@ -15,8 +15,8 @@ from torch import Tensor
 from megatron_rl.kernels.attention import sdpa_attention
 from megatron_rl.packing.pack import Span
 
-# Many spans under a long prefix could gather more keys than memory holds. Beyond this many they take another call.
-_MOST_KEYS = 1 << 17
+# The backward kernel holds a gradient for each gathered key and query head, so beyond this many spans take another call.
+MOST_KEYS = 1 << 15
 
 
 class _Call(NamedTuple):
@@ -67,7 +67,7 @@ def _runs(spans: Sequence[Span]) -> Iterator[Sequence[Span]]:
     first = gathered = 0
     for at, span in enumerate(spans):
         seen = _length(*span.prefixes, span.keys)
-        if gathered and gathered + seen > _MOST_KEYS:
+        if gathered and gathered + seen > MOST_KEYS:
             yield spans[first:at]
             first, gathered = at, 0
         gathered += seen

@@ -35,7 +35,7 @@ def _share_out(bundler: Bundler, bundles: Sequence[Bundle], ranks: int) -> list[
     best: list[list[Bundle]] = []
     slowest, mean = math.inf, sum(bundle.cost for bundle in bundles) / ranks
     for slack, grain in _LIMITS:
-        shares = _deal(bundler, bundles, ranks, slack, grain * mean)
+        shares = _trade(_deal(bundler, bundles, ranks, slack, grain * mean))
         if (busiest := max(sum(bundle.cost for bundle in share) for share in shares)) < slowest:
             best, slowest = shares, busiest
         if slowest <= mean * _BALANCED:
@@ -59,6 +59,28 @@ def _deal(bundler: Bundler, bundles: Sequence[Bundle], ranks: int, slack: float,
             shares[rank].append(bundle)
             heapq.heapreplace(loads, (load + bundle.cost, rank))
             busiest = max(busiest, load + bundle.cost)
+    return shares
+
+
+def _trade(shares: list[list[Bundle]]) -> list[list[Bundle]]:
+    """Dealing a few bundles to each rank leaves them uneven. Let the slowest swap one for a cheaper, while it gains."""
+    loads = [sum(bundle.cost for bundle in share) for share in shares]
+    for _ in range(4 * len(shares)):
+        if (most := max(loads)) <= _BALANCED * sum(loads) / len(loads):
+            break
+        slowest = loads.index(most)
+        swaps = (
+            (min(moved, most - loads[rank] - moved), moved, rank, give, take)
+            for give, mine in enumerate(shares[slowest])
+            for rank, share in enumerate(shares)
+            for take, theirs in enumerate(share)
+            if 0 < (moved := mine.cost - theirs.cost) < most - loads[rank]
+        )
+        if (best := max(swaps, default=None)) is None:
+            break
+        _, moved, rank, give, take = best
+        shares[slowest][give], shares[rank][take] = shares[rank][take], shares[slowest][give]
+        loads[slowest], loads[rank] = most - moved, loads[rank] + moved
     return shares
 
 

@@ -2,6 +2,7 @@
 
 from megatron_rl.bridges.family import Family
 from megatron_rl.config import WorkerConfig
+from megatron_rl.kernels.varlen_attention import MOST_KEYS
 
 _HEAD_CHUNKS = 3  # fp32 chunks alive at once, at most: the logits, a teacher's, and the operand of the gradient
 
@@ -33,6 +34,8 @@ def training_bytes(config: WorkerConfig, family: Family, layers: list[bool], sta
     inputs = len(layers) * _stream(config, family) * element_bytes(config)
     kept = inputs if config.model.recompute == "full" else sum(each[sparse] for sparse in layers)
     gradients = max(each.values())  # of the layer at work
+    # Flash attention's backward pass has a gradient for every gathered key and value, under each query head.
+    gradients += element_bytes(config) * MOST_KEYS * family.attention_width // parallel.tp
     return int(waiting * kept) + working_bytes(config, family, layers, stage) + gradients
 
 

@@ -66,11 +66,12 @@ def test_overlap_gives_the_gradient_of_transformers_and_the_same_later_steps(tin
     assert ranks[0][1] > 1
 
 
-def test_a_second_pass_inside_train_step_is_refused(tiny):
+@pytest.mark.parametrize("options", [OVERLAP, {"overlap": True}], ids=["early-buckets", "none-begun"])
+def test_a_second_pass_inside_train_step_is_refused(tiny, options):
     class Twice(MegatronWorker):
         def forward_backward(self, samples, loss):
             super().forward_backward(samples, loss)
             return super().forward_backward(samples, loss)
 
-    with Twice(config(tiny("qwen3"), optimizer=OVERLAP)) as worker, pytest.raises(InputError, match="only once"):
+    with Twice(config(tiny("qwen3"), optimizer=options)) as worker, pytest.raises(InputError, match="only once"):
         worker.train_step(SAMPLES, GRPOLoss())

@@ -92,7 +92,7 @@ def test_varlen_attention_takes_fp32():
 
 @pytest.mark.parametrize("layout", ["shared", "unshared", "cp-last", "tree"])
 def test_too_many_gathered_keys_take_further_calls(layout, monkeypatch):
-    monkeypatch.setattr(varlen, "_MOST_KEYS", 14)
+    monkeypatch.setattr(varlen, "MOST_KEYS", 14)
     spans, keys = LAYOUTS[layout]()
     with FlashInPlainTorch():
         assert_matches_a_dense_mask(varlen_attention, spans, keys, *PRECISIONS[1])

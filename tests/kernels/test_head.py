@@ -148,3 +148,12 @@ def test_the_gradient_goes_straight_to_main_grad_and_leaves_autograd_a_tied_embe
     (head.logprobs(hidden, ids).sum() + 3 * head.weight.sum()).backward()
     torch.testing.assert_close(head.weight.main_grad, 1 + wanted * (not frozen), atol=3e-5, rtol=1e-5)
     assert head.weight.grad is None if frozen else torch.equal(head.weight.grad, torch.full((32, 8), 3.0))
+
+
+def test_a_gradient_that_a_loss_only_asks_for_is_not_added_to_the_step():
+    head, hidden, ids = small_head(4)
+    head.weight.main_grad = torch.zeros(32, 8)
+    totals = head.logprobs(hidden, ids).sum(), dense_logprobs(head, hidden).gather(1, ids).sum()
+    found, wanted = (torch.autograd.grad(total, (hidden, head.weight)) for total in totals)
+    torch.testing.assert_close(found, wanted, atol=3e-5, rtol=1e-5)
+    assert not head.weight.main_grad.any()

@@ -12,6 +12,7 @@ from megatron_rl.kernels.divergence import bucket_logprobs, exact_divergence
 from megatron_rl.kernels.head import Head
 from megatron_rl.kernels.passes import TORCH_PASSES
 from megatron_rl.ranks import environment, loopback_interface
+from tests.support.formulas import jsd
 
 triton = pytest.importorskip("triton")
 
@@ -22,7 +23,7 @@ ROWS = 2 * triton_passes._BLOCK + 40  # of the weight on each rank
 CASES = {
     "padded": {"vocab_size": 2 * ROWS - 50, "temperature": 0.7},
     "one-shard-all-padding": {"vocab_size": 37, "temperature": 1},
-    "sharp": {"vocab_size": ROWS + 1, "temperature": 0.1},
+    "one-shard-of-one-column": {"vocab_size": ROWS + 1, "temperature": 0.7},
 }
 
 
@@ -66,6 +67,27 @@ def errors(case):
     }
 
 
+def sharp_errors():
+    """At temperature 0.1, return how far the kernels and their twins are from the formulas in fp64."""
+    generator = torch.Generator().manual_seed(0)
+    (hidden, taught), (weight, other) = (torch.randn(2, rows, 8, generator=generator) for rows in (5, ROWS))
+    inputs, other = (hidden.requires_grad_(), (0.3 * weight).requires_grad_()), 0.3 * other
+    ids = torch.arange(5)[:, None]
+
+    def with_gradients(outputs):
+        return [part for x in outputs for part in (x.detach(), *torch.autograd.grad(x.sum(), inputs, None, True))]
+
+    ours, theirs = ((x.double() @ w.double().T / 0.1).log_softmax(1) for x, w in (inputs, (taught, other)))
+    formulas = ours.gather(1, ids), -(ours.exp() * ours).sum(1), *(jsd(ours, theirs, b, None) for b in BETAS)
+    wanted, distances = with_gradients(formulas), []
+    for passes in (triton_passes.TRITON_PASSES, TORCH_PASSES):
+        head = Head(weight=inputs[1], vocab_size=ROWS, temperature=0.1, chunk_tokens=3, passes=passes)
+        divergences = (exact_divergence(head, hidden, replace(head, weight=other), taught, b) for b in BETAS)
+        found = with_gradients([*head.scores(hidden, ids), *divergences])
+        distances.append([float((x - y).norm() / y.norm()) for x, y in zip(found, wanted, strict=True)])
+    return distances
+
+
 def join(store, rank):
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
 
@@ -86,6 +108,12 @@ def interpreters(tmp_path_factory):
 def test_interpreted_kernels_match_their_twins(interpreters, case):
     for result in [pool.apply_async(errors, (case,)) for pool in interpreters]:
         assert {name: error for name, error in result.get(120).items() if not error < 1e-5} == {}
+
+
+def test_on_sharp_distributions_the_kernels_round_no_worse_than_their_twins(interpreters):
+    """Some gradients are then small differences of large terms, so two fp32 results do not agree with each other."""
+    for ours, twins in zip(*interpreters[0].apply_async(sharp_errors).get(120), strict=True):
+        assert ours < max(1e-5, 2 * twins)
 
 
 def variants(monkeypatch, tokens):
