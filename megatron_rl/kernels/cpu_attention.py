@@ -1,7 +1,6 @@
 """`sdpa_attention` for the CPU, from the blocks of a pack that are wholly causal or wholly visible."""
 
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -10,9 +9,6 @@ from torch import Tensor
 
 from megatron_rl.kernels.attention import heads_first
 from megatron_rl.packing.pack import Span
-
-# The kernel skips no masked work within 512 keys, so a causal block is cut into a staircase with steps of this height.
-_STEP = 128
 
 
 def blockwise_cpu_attention(query: Tensor, key: Tensor, value: Tensor, spans: Sequence[Span], scale: float) -> Tensor:
@@ -39,12 +35,10 @@ def _blocks(spans: Sequence[Span]) -> list[_Block]:
     causal, earlier = [], []
     readers: dict[tuple[int, int], list[slice]] = {}
     for queries, keys, prefixes in spans:
-        length, offset = queries.stop - queries.start, keys.stop - queries.stop
-        steps = max(1, round(length / _STEP))
-        for start, stop in pairwise(queries.start + length * step // steps for step in range(steps + 1)):
-            causal.append(_Block(slice(start, stop), slice(start + offset, stop + offset), True))
-            if keys.start < start + offset:
-                earlier.append(_Block(slice(start, stop), slice(keys.start, start + offset), False))
+        split = keys.stop - (queries.stop - queries.start)
+        causal.append(_Block(queries, slice(split, keys.stop), True))
+        if keys.start < split:
+            earlier.append(_Block(queries, slice(keys.start, split), False))
         for prefix in prefixes:
             runs = readers.setdefault((prefix.start, prefix.stop), [])
             joins = runs and runs[-1].stop == queries.start
@@ -74,9 +68,7 @@ class _Blockwise(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, output, log_norm = ctx.saved_tensors
-        grad, groups = grad.contiguous(), key.shape[1]
-        if groups % torch.get_num_threads():  # the kernel gives each thread whole key heads, so some would idle
-            key, value = (tensor.repeat_interleave(query.shape[1] // groups, 1) for tensor in (key, value))
+        grad = grad.contiguous()
         totals = [tensor.new_zeros(tensor.shape, dtype=torch.float32) for tensor in (query, key, value)]
         for rows, keys, causal in ctx.blocks:
             # Given the merged output and normalizer, the kernel returns exactly this block's share of the gradient.
@@ -86,5 +78,4 @@ class _Blockwise(torch.autograd.Function):
             )
             for total, where, part in zip(totals, (rows, keys, keys), parts, strict=True):
                 total[where].add_(part[0].transpose(0, 1))
-        totals[1:] = (total.unflatten(1, (groups, -1)).sum(2) for total in totals[1:])
         return *(total.to(query.dtype) for total in totals), None, None

@@ -60,8 +60,9 @@ def test_overlap_gives_the_gradient_of_transformers_and_the_same_later_steps(tin
         return gradient, worker.begun_early, train(OVERLAP), train({})
 
     ranks = on_ranks(config(path, **sections).parallel.world_size, run)
+    _, wanted = reference.gradient(path, SAMPLES, fp64=True)
     for gradient, _, overlapped, plain in ranks:
-        reference.assert_close(gradient, reference.gradient(path, SAMPLES)[1])
+        reference.assert_close(gradient, wanted)
         torch.testing.assert_close(overlapped, plain, rtol=0, atol=0)
     assert ranks[0][1] > 1
 

@@ -70,14 +70,6 @@ def test_kernels_match_a_dense_mask(kernel, dtype, tolerance, layout):
     assert_matches_a_dense_mask(kernel, *LAYOUTS[layout](), dtype, tolerance)
 
 
-@pytest.mark.parametrize("threads", [1, 3])
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_the_cpu_kernel_matches_in_steps_and_with_more_threads_than_key_heads(layout, threads, monkeypatch):
-    monkeypatch.setattr("megatron_rl.kernels.cpu_attention._STEP", 2)
-    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
-    assert_matches_a_dense_mask(blockwise_cpu_attention, *LAYOUTS[layout](), *PRECISIONS[0])
-
-
 @pytest.mark.parametrize("widths", [(8, 8), (12, 6), (8, 16)])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_one_varlen_call_each_way_matches_a_dense_mask(layout, widths):

@@ -92,7 +92,7 @@ OBJECTIVES = {
     ),
     "sapo": (L.SAPOLoss(), sequence_mean(sapo)),
     "opmd": (L.OPMDLoss(), token_mean(lambda x: -x.A * x.lp / 2)),
-    "tis-token": (corrected(high=1.3), token_mean(lambda x: (x.old - x.roll).exp().clamp(max=1.3) * clipped(x.r, x.A))),
+    "tis-token": (corrected(high=1.0), token_mean(lambda x: (x.old - x.roll).exp().clamp(max=1.0) * clipped(x.r, x.A))),
     "tis-sequence": (
         corrected(level="sequence", low=0.5),
         token_mean(lambda x: (x.old - x.roll).sum().exp().clamp(0.5, 2) * clipped(x.r, x.A)),

@@ -9,7 +9,11 @@ from safetensors.torch import load_file
 TOLERANCE = 1e-5
 
 
-def load(path):
+def load(path, fp64=False):
+    """In a deep model, fp32's rounding in the reference itself would take much of the tolerance."""
+    if fp64:  # the grouped experts have no such form
+        options = {"dtype": torch.float64, "experts_implementation": "eager"}
+        return transformers.AutoModelForCausalLM.from_pretrained(path, **options).eval()
     if transformers.AutoConfig.from_pretrained(path).architectures[0].endswith("ForTokenClassification"):
         return transformers.AutoModelForTokenClassification.from_pretrained(path, dtype=torch.float32).eval()
     return transformers.AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32).eval()
@@ -57,9 +61,9 @@ def as_checkpoint(model):
         return {name: tensor.clone() for name, tensor in load_file(f"{folder}/model.safetensors").items()}
 
 
-def gradient_of(path, objective):
+def gradient_of(path, objective, fp64=False):
     """Return the value of `objective(model)`, and its gradient under checkpoint names."""
-    model = load(path)
+    model = load(path, fp64)
     value = objective(model)
     value.backward()
     for parameter in model.parameters():
@@ -69,11 +73,11 @@ def gradient_of(path, objective):
     return value.item(), as_checkpoint(model)
 
 
-def gradient(path, samples, token_loss=clipped_surrogate, reduction="token_mean", temperature=1.0):
+def gradient(path, samples, token_loss=clipped_surrogate, reduction="token_mean", temperature=1.0, fp64=False):
     def objective(model):
         return reduce([token_loss(distribution(model, s, temperature), s) for s in samples], samples, reduction)
 
-    return gradient_of(path, objective)
+    return gradient_of(path, objective, fp64)
 
 
 def norm(tensors):
