@@ -15,7 +15,7 @@ from torch import Tensor
 from megatron_rl.kernels.attention import sdpa_attention
 from megatron_rl.packing.pack import Span
 
-# The backward kernel holds a gradient for each gathered key and query head, so beyond this many spans take another call.
+# The backward kernel holds a gradient for each gathered key and query head, so more than these take another call.
 MOST_KEYS = 1 << 15
 
 

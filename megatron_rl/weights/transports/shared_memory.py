@@ -2,7 +2,8 @@
 
 import os
 import pickle
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -43,20 +44,34 @@ class SharedMemory(Transport):
     def allocate(self, size: int) -> Tensor:
         if self.device.type == "cuda":
             return torch.empty(size, dtype=torch.uint8, device=self.device)
-        # torch starts a helper for this, which lives as long as the server. With our stderr it would hold a pipe open.
-        stderr = os.dup(2)
-        try:
-            with open(os.devnull, "w") as nowhere:
-                os.dup2(nowhere.fileno(), 2)
-                storage = torch.UntypedStorage._new_using_filename_cpu(size)
-        finally:
-            os.dup2(stderr, 2)
-            os.close(stderr)
+        # torch starts a helper for this, which lives as long as the server. Whoever waits for one of our pipes to
+        # close, as multiprocessing does to join a process, would wait as long.
+        with _no_descriptor_inherited():
+            storage = torch.UntypedStorage._new_using_filename_cpu(size)
         return torch.empty(0, dtype=torch.uint8).set_(storage)
 
     def send(self, servers: Sequence[Server], bucket: Bucket) -> Wait:
         payloads = {server.url: [_by_handle(bucket) for _ in range(server.ranks)] for server in servers}
         return self._in_background(servers, lambda server: post_bucket(server, payloads[server.url]))
+
+
+@contextmanager
+def _no_descriptor_inherited() -> Iterator[None]:
+    def inherit(descriptor: int, wanted: bool) -> None:
+        with suppress(OSError):  # another thread has closed it
+            os.set_inheritable(descriptor, wanted)
+
+    with ExitStack() as undo:
+        stderr = os.dup(2)
+        undo.callback(os.close, stderr)
+        undo.callback(os.dup2, stderr, 2)
+        os.dup2(undo.enter_context(open(os.devnull, "w")).fileno(), 2)  # the helper may write to it
+        for descriptor in map(int, os.listdir("/proc/self/fd")):
+            with suppress(OSError):  # the listing's own is closed by now
+                if descriptor > 2 and os.get_inheritable(descriptor):
+                    inherit(descriptor, False)
+                    undo.callback(inherit, descriptor, True)
+        yield
 
 
 class _Call(NamedTuple):
