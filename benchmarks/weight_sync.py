@@ -23,8 +23,8 @@ from megatron_rl import MegatronWorker, Sample, WorkerConfig
 from megatron_rl.ranks import gather, loopback_interface
 from megatron_rl.rollout import SGLangEngine, SGLangTeacher
 from megatron_rl.rollout.process import ServerProcess
-from megatron_rl.weights.export import BUCKET_BYTES
 from megatron_rl.weights.server import Server
+from megatron_rl.weights.sync import CPU_BUCKET_BYTES
 
 MOE = {
     "vocab_size": 4096,
@@ -44,7 +44,7 @@ EXPORT, PER_TENSOR = "mbridge export alone", "mbridge export, sent per tensor"
 
 def report_times(worker: MegatronWorker, url: str, folder: Path, repeats: int) -> None:
     server = Server(url=url, timeout=600, admin_api_key=os.environ["SGLANG_ADMIN_API_KEY"]).described()
-    load, sizes = baselines.server_load(worker, server, BUCKET_BYTES)
+    load, sizes = baselines.server_load(worker, server, CPU_BUCKET_BYTES)
     export = baselines.mbridge_export(worker)
     variants = {RAW: baselines.raw_broadcast(sizes), LOAD: load}
     variants[EXPORT] = lambda: baselines.timed(lambda: sum(1 for _ in export()))

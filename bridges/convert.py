@@ -27,7 +27,15 @@ class Placement(NamedTuple):
 
     def copy(self, part: Tensor, tensors: Mapping[str, Tensor]) -> None:
         whole = tensors[self.name] if self.row is None else tensors[self.name][self.row]
-        whole.narrow(self.dim, self.target, self.length).copy_(part.narrow(self.dim, self.source, self.length))
+        self._stretch(whole, self.target).copy_(self._stretch(part, self.source))
+
+    def _stretch(self, tensor: Tensor, start: int) -> Tensor:
+        """A view takes as long to make as a small expert takes to copy."""
+        return (
+            tensor
+            if (start, self.length) == (0, tensor.shape[self.dim])
+            else tensor.narrow(self.dim, start, self.length)
+        )
 
 
 class Converter:

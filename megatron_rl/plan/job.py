@@ -70,7 +70,7 @@ class Job:
         # The embedded engine keeps the whole model on the driver's GPU, which a rank uses too.
         embedded = 0 if servers else element_bytes(self.run) * group.model.total
         generate = Phase("generate", resident + embedded + (0 if servers else self._cache_bytes()), host)
-        buckets = _BUCKET_COPIES * (servers.bucket_bytes if servers else BUCKET_BYTES)
+        buckets = _BUCKET_COPIES * ((servers.bucket_bytes if servers else None) or BUCKET_BYTES)
         update = Phase("update the sampler", resident + embedded + buckets, host)
         if servers and not servers.urls:
             weights, static = self.server_bytes()

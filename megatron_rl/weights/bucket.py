@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import groupby
+from operator import attrgetter
 from typing import NamedTuple
 
 import torch
@@ -26,7 +28,13 @@ class Layout:
             self.entries.append(Entry(name, tuple(shape), dtype, start, self.nbytes))
 
     def views(self, buffer: Tensor) -> dict[str, Tensor]:
-        return {one.name: buffer[one.start : one.end].view(one.dtype).view(one.shape) for one in self.entries}
+        views = {}
+        for dtype, group in groupby(self.entries, attrgetter("dtype")):  # few calls, for a MoE's thousands of tensors
+            run = list(group)
+            sizes = [(one.end - one.start) // dtype.itemsize for one in run]
+            parts = buffer[run[0].start : run[-1].end].view(dtype).split_with_sizes(sizes)
+            views |= {one.name: part.view(one.shape) for one, part in zip(run, parts, strict=True)}
+        return views
 
 
 class Bucket(NamedTuple):

@@ -19,7 +19,7 @@ from megatron_rl.ranks import ParallelInfo, gather, on_first_rank, together
 from megatron_rl.weights import checks
 from megatron_rl.weights.adapter import check_adapter, load_adapter, unload_adapter
 from megatron_rl.weights.exchange import Exchange
-from megatron_rl.weights.export import Exporter
+from megatron_rl.weights.export import BUCKET_BYTES, Exporter
 from megatron_rl.weights.server import Refused, Server, each, each_that_answers
 from megatron_rl.weights.transports import TRANSPORTS, choose_transport
 from megatron_rl.weights.transports.base import Transport, Wait
@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     from megatron_rl.bridges.convert import Converter
 
 T = TypeVar("T")
+# A GPU's allocator keeps its memory. On a CPU both ends pay for each new page, so there smaller buckets are faster.
+CPU_BUCKET_BYTES = 64 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,7 +140,8 @@ class ServerSync:
         lane = [info.rank for info in source.ranks if info.pp_rank == me.pp_rank or not transport.by_stage]
         senders = transport.senders(servers, lane)
         mine = [server for server, sender in zip(servers, senders, strict=True) if sender == me.rank]
-        plan = (tuple(lane), tuple(sorted(set(senders))), request.options.bucket_bytes)
+        limit = request.options.bucket_bytes or (CPU_BUCKET_BYTES if transport.device.type == "cpu" else BUCKET_BYTES)
+        plan = (tuple(lane), tuple(sorted(set(senders))), limit)
         if plan not in self._exchanges:
             self._exchanges = {plan: Exchange(source.exporter, source.converter, *plan)}
         with together():

@@ -13,14 +13,13 @@ from pydantic import Field, PositiveInt
 from megatron_rl.config import Section
 from megatron_rl.errors import InputError
 from megatron_rl.weights.checks import Probe
-from megatron_rl.weights.export import BUCKET_BYTES
 from megatron_rl.weights.server import Server
 
 
 class SyncOptions(Section):
     transport: Literal["auto", "process_group", "shared_memory", "http", "disk"] = "auto"
     """How the weights travel."""
-    bucket_bytes: PositiveInt = BUCKET_BYTES
+    bucket_bytes: PositiveInt | None = None
     """The most that travels at a time. A tensor that is larger goes alone."""
     folder: Path | None = None
     """For `disk`: a folder of this engine's own, which the ranks and the servers see under the same path."""
