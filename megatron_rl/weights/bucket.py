@@ -28,7 +28,7 @@ class Layout:
             self.entries.append(Entry(name, tuple(shape), dtype, start, self.nbytes))
 
     def views(self, buffer: Tensor) -> dict[str, Tensor]:
-        views = {}
+        views: dict[str, Tensor] = {}
         for dtype, group in groupby(self.entries, attrgetter("dtype")):  # few calls, for a MoE's thousands of tensors
             run = list(group)
             sizes = [(one.end - one.start) // dtype.itemsize for one in run]
