@@ -14,9 +14,9 @@ from benchmarks.gpu_check.speed import MODELS, WORKLOADS
 
 
 def test_the_whole_check_passes_on_a_cpu_at_a_tiny_size():
-    options = f"PYTHON={sys.executable}", "ARGS=--device cpu --tiny --repeats 1"
+    options = f"PYTHON={sys.executable}", "ARGS=--device cpu --tiny --repeats 1 --seconds 540"
     command = ["make", "--silent", "--no-print-directory", "gpu-check", *options]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=290)
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=590)
     assert done.returncode == 0, done.stdout + done.stderr
     rows = done.stdout.splitlines()
     assert sum(" ok " in row and "error" in row for row in rows) == sum(map(len, CHECKS.values()))

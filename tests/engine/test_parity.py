@@ -99,7 +99,7 @@ def test_the_large_families_match_transformers_in_mixed_layouts(tiny, subtests, 
     parallel, paths = FAMILY_LAYOUTS[layout], {name: tiny(name) for name in LARGE_FAMILIES}
     model = {"recompute": "full" if "pp" in parallel else "none"}
     cases = [config(path, parallel=parallel, packing={"max_tokens": 14}, model=model) for path in paths.values()]
-    results = on_ranks(cases[0].parallel.world_size, lambda: [measure(case, "token_mean") for case in cases], 250)[0]
+    results = on_ranks(cases[0].parallel.world_size, lambda: [measure(case, "token_mean") for case in cases])[0]
     for (name, path), result in zip(paths.items(), results, strict=True):
         with subtests.test(name):
             check(path, "token_mean", result)

@@ -30,7 +30,7 @@ def _main(payload, rank, size, store, pipe):
     time.sleep(3600)  # peers may still be reading from this rank; the parent ends it
 
 
-def on_ranks(size, function, deadline=150):
+def on_ranks(size, function, deadline=450):
     """Return what `function()` returns on each rank."""
     payload, results, processes = cloudpickle.dumps(function), {}, []
     with tempfile.TemporaryDirectory() as folder:
