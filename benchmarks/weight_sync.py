@@ -110,7 +110,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--python", required=True, help="the interpreter that has SGLang")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=9)
     options = parser.parse_args()
     os.environ.update(SGLANG_ADMIN_API_KEY=secrets.token_hex(), GLOO_SOCKET_IFNAME=loopback_interface())
     os.environ.update(OMP_NUM_THREADS="1")
