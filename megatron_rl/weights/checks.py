@@ -27,6 +27,8 @@ def check_server(server: Server) -> None:
 
 
 def check_shapes(ours: Mapping[str, Sequence[int]], theirs: Mapping[str, Sequence[int]], *, whole: bool) -> None:
+    if ours == theirs:  # far quicker, for a MoE's thousands of tensors
+        return
     for name in [*ours, *theirs] if whole else ours:
         sent, taken = (list(side[name]) if name in side else "no such tensor" for side in (ours, theirs))
         if sent != taken:

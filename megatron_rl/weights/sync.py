@@ -53,7 +53,7 @@ class Source:
 
 
 def _order(servers: Sequence[Server], action: Callable[[Server], T]) -> list[T]:
-    return on_first_rank(lambda: each(servers, action))
+    return on_first_rank(lambda: each(servers, action)) if servers else []
 
 
 class ServerSync:
@@ -99,9 +99,14 @@ class ServerSync:
         return Report(version=version, urls=list(before), adapter=adapter, sent_bytes=sent, probe=probe)
 
     @cached_property
-    def _shapes(self) -> dict[str, list[int]]:
+    def _shapes(self) -> dict[str, tuple[int, ...]]:
         pieces = (piece for unit in self._source.exporter.holders.values() for piece in unit)
-        return {name: shape for piece in pieces for name, shape in self._source.converter.hf_shapes(piece).items()}
+        shapes = self._source.converter.hf_shapes
+        return {name: tuple(shape) for piece in pieces for name, shape in shapes(piece).items()}
+
+    @cached_property
+    def _bytes(self) -> int:
+        return sum(map(self._source.exporter.unit_bytes, self._source.exporter.holders))
 
     def _check(self, request: Request) -> Transport:
         checks.check_shapes(self._shapes, request.shapes, whole=True)
@@ -133,7 +138,7 @@ class ServerSync:
             self._push(request, transport, servers)
             for server, *both in zip(fresh, first, _order(fresh, checks.checksums), strict=True):
                 checks.check_same(server, *both)
-        return sum(map(self._source.exporter.unit_bytes, self._source.exporter.holders))
+        return self._bytes
 
     def _push(self, request: Request, transport: Transport, servers: list[Server]) -> None:
         source, me = self._source, self._source.ranks[dist.get_rank()]
