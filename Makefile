@@ -52,7 +52,7 @@ $(MEGATRON_19)/.installed: $(VENV)/.installed
 
 test-megatron-0.19: $(MEGATRON_19)/.installed
 	PYTHONPATH=$(MEGATRON_19) $(BIN)/python -W ignore -c 'import megatron.core as core; assert core.__version__.startswith("0.19")'
-	PYTHONPATH=$(MEGATRON_19) $(BIN)/python -m pytest -m '' $(ARGS) tests/engine/test_parity.py tests/engine/checkpoint tests/kernels/test_triton.py
+	PYTHONPATH=$(MEGATRON_19) $(BIN)/python -m pytest -m '' tests/engine/test_parity.py tests/engine/checkpoint tests/kernels/test_triton.py
 
 test-slow: install
 	$(BIN)/python -m pytest -m slow --numprocesses 2 --dist loadfile
