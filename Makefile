@@ -74,8 +74,8 @@ bench-moe: install
 bench-scale: install
 	$(BIN)/python -m benchmarks.head_memory
 	$(BIN)/python -m benchmarks.scaling
-	$(BIN)/python -m benchmarks.driver_scale
 	$(BIN)/python -m benchmarks.group_overhead
+	$(BIN)/python -m benchmarks.driver_scale
 
 bench-gkd: install
 	$(BIN)/python -m benchmarks.gkd_memory
