@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import gc
 import io
 import logging
 import warnings
@@ -12,6 +11,8 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
+
+from megatron_rl.garbage import without_collections
 
 
 @contextlib.contextmanager
@@ -39,19 +40,7 @@ def without_known_warnings() -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """The imports make very many objects that all stay. Searching them for garbage takes a fifth of the time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-with quiet(), _without_collections():
+with quiet(), without_collections():
     import mbridge  # noqa: F401
     from megatron.core import optimizer as _  # noqa: F401
     from megatron.core import parallel_state

@@ -96,6 +96,8 @@ class Bundler:
         return [bundle] if bundle.tokens <= self.capacity else self.halve(bundle)
 
     def _count(self, atoms: list[int]) -> Bundle:
+        if len(atoms) == 1 and len(self._places[atoms[0]]) == 1:
+            return Bundle(atoms, self._lengths[atoms[0]], self._costs[atoms[0]])
         places = sorted([place for atom in atoms for place in self._places[atom]])
         tokens, cost = 0, 0.0
         for place, shared in zip(places, self._tree.shared(places), strict=True):

@@ -3,13 +3,13 @@
 Every sample is in exactly one shard. Samples that add no gradient are in no micro-batch, but they are in the counts.
 """
 
-from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from megatron_rl.config import WorkerConfig
 from megatron_rl.errors import InputError
+from megatron_rl.garbage import without_collections
 from megatron_rl.losses.base import LossBase
 from megatron_rl.packing.balance import Schedule, balance
 from megatron_rl.packing.bundles import Bundler
@@ -81,6 +81,7 @@ class Shard(Sequence[Sample]):
         return replace(self, samples=list(map(_teacher_view, self)), micro_batches=self.teacher_micro_batches)
 
 
+@without_collections()
 def plan(
     samples: Sequence[Sample], loss: LossBase | None, config: WorkerConfig, costs: ModelCosts, *, read_all: bool = False
 ) -> list[Shard]:
@@ -88,10 +89,11 @@ def plan(
     check_routes(samples, costs.routers)
     if loss is not None:
         check_loss_inputs(samples, loss)
-    readings = [Reading.of(sample, read_all) for sample in samples]
-    for index, (sample, reading) in enumerate(zip(samples, readings, strict=True)):
-        for prompt, note in ((reading.prompt, ""), (sample.teacher_prompt, " with its teacher_prompt")):
-            if prompt is not None and (length := len(prompt) + sample.response.numel()) > _capacity(config):
+    readings, capacity = [], _capacity(config)
+    for index, sample in enumerate(samples):
+        readings.append(Reading.of(sample, read_all))
+        for prompt, note in ((sample.prompt, ""), (sample.teacher_prompt, " with its teacher_prompt")):
+            if prompt is not None and (length := prompt.numel() + sample.response.numel()) > capacity:
                 raise InputError(f"samples[{index}] has {length} tokens{note}, over {_budget(config)}")
 
     sets = _sets_to_run(samples, readings, loss, read_all, may_skip=not config.moe.aux_loss_coef)
@@ -124,15 +126,15 @@ def _sets_to_run(
     samples: Sequence[Sample], readings: list[Reading], loss: LossBase | None, read_all: bool, may_skip: bool
 ) -> list[list[int]]:
     """Return the smallest sets of samples that must run together, leaving out those that need not run."""
-    sets: dict[Hashable, list[int]] = defaultdict(list)
+    sets: dict[Hashable, list[int]] = {}
+    needed: set[Hashable] = set()
+    by_group = loss is not None and loss.whole_groups
     for index, sample in enumerate(samples):
         if len(sample.response) if read_all else readings[index].targets:
-            sets[sample.group if loss is not None and loss.whole_groups else index].append(index)
-    return [
-        members
-        for members in sets.values()
-        if loss is None or not may_skip or not all(loss.adds_no_gradient(samples[index]) for index in members)
-    ]
+            sets.setdefault(key := sample.group if by_group else index, []).append(index)
+            if key not in needed and (loss is None or not may_skip or not loss.adds_no_gradient(sample)):
+                needed.add(key)
+    return [members for key, members in sets.items() if key in needed]
 
 
 def _capacity(config: WorkerConfig) -> int:

@@ -4,7 +4,7 @@ Samples are put in the depth-first order of their prefix tree. One number for ea
 many tokens it takes over from the sample before it.
 """
 
-from bisect import bisect
+from bisect import bisect, insort
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -39,11 +39,8 @@ class Reading(NamedTuple):
             trained = sample.loss_mask.numpy() != 0
             targets, last = int(np.count_nonzero(trained)), last if read_all else trained.tobytes().rfind(1)
         routes = None if sample.routed_experts is None else sample.routed_experts.numpy()
-        return cls(prompt, response[: max(last, 0)], routes, len(prompt) + max(last, 0), targets)
-
-    def tokens_from(self, start: int) -> np.ndarray:
-        """Return the tokens from `start` to the end of the prompt or the response, whichever it is in."""
-        return self.prompt[start:] if start < len(self.prompt) else self.response[start - len(self.prompt) :]
+        response = response[: last if last > 0 else 0]
+        return cls(prompt, response, routes, len(prompt) + len(response), targets)
 
 
 class Tree:
@@ -64,8 +61,10 @@ class Tree:
         """For a pack of these ascending places, return how many tokens each takes over from the one before."""
         if len(places) < 2 or not self._share:
             return [0] * len(places)
-        common = least_between(self._common, places)
-        shared = _whole_prompts(common, [self._prompts[place] for place in places])
+        common, prompts = least_between(self._common, places), [self._prompts[place] for place in places]
+        if max(common) < min(MIN_SEGMENT, *prompts):
+            return [0] * len(places)
+        shared = _whole_prompts(common, prompts)
         forks = [0]
         for at in sorted(range(1, len(places)), key=common.__getitem__):  # from the root down
             if common[at] == self._lengths[places[at - 1]]:  # it only lengthens a segment, and makes no new one
@@ -87,12 +86,16 @@ def _whole_prompts(common: list[int], prompts: list[int]) -> list[int]:
     """Return what each sample must share for equal prompts to be computed once, however short they are."""
     shared = [0] * len(common)
     latest: dict[int, int] = {}  # by length, the last sample whose whole prompt the current one starts with
+    lengths: list[int] = []  # its keys, ascending
     for at, prompt in enumerate(prompts):
-        if latest and max(latest) > common[at]:
-            latest = {length: other for length, other in latest.items() if length <= common[at]}
+        while lengths and lengths[-1] > common[at]:
+            del latest[lengths.pop()]
         if prompt in latest:
             for between in range(latest[prompt] + 1, at + 1):
-                shared[between] = max(shared[between], prompt)
+                if shared[between] < prompt:
+                    shared[between] = prompt
+        else:
+            insort(lengths, prompt)
         latest[prompt] = at
     return shared
 
@@ -146,19 +149,18 @@ def _sort(readings: Sequence[Reading]) -> tuple[list[int], list[int]]:
 
 def _common_tokens(one: Reading, other: Reading, most: int) -> int:
     count, most = 0, min(most, one.length, other.length)
+    mine, theirs = one.prompt, other.prompt
     while count < most:
-        mine, theirs = one.tokens_from(count), other.tokens_from(count)
         width = min(len(mine), len(theirs), most - count)
-        count += (equal := _equal_rows(mine[:width], theirs[:width]))
-        if equal < width:
+        differs = mine[:width] != theirs[:width]
+        if differs[first := differs.argmax()]:
+            count += int(first)
             break
+        count += width
+        mine = mine[width:] if width < len(mine) else one.response
+        theirs = theirs[width:] if width < len(theirs) else other.response
     if count and one.routes is not None and other.routes is not None:
-        return _equal_rows(one.routes[:count], other.routes[:count])
+        differs = one.routes[:count] != other.routes[:count]
+        if differs.item(first := differs.argmax()):
+            return int(first) * count // differs.size
     return count
-
-
-def _equal_rows(one: np.ndarray, other: np.ndarray) -> int:
-    """Count the rows before the first that differs."""
-    differs = one != other
-    first = int(differs.argmax())
-    return first * len(one) // one.size if differs.item(first) else len(one)

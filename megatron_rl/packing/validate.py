@@ -1,6 +1,7 @@
 """Refuse a bad batch before any rank starts on it, naming the sample and the field."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,8 @@ from megatron_rl.sample import TOKEN_FIELDS, Sample, TopK
 
 # The worker fills these in for a sample that lacks them.
 _SUPPLIED = ("old_logprobs", "ref_logprobs", "teacher")
+_ID_FIELDS = ("response", "prompt", "teacher_prompt")
+_TESTED_TOGETHER = 64  # samples; few enough that a field of them stays in the CPU's cache
 
 
 class Routers(NamedTuple):
@@ -26,18 +29,36 @@ def check_samples(samples: Any, vocab_size: int) -> None:
         raise InputError(f"samples must be a list of Sample, not a {type(samples).__name__}.")
     if not samples:
         raise InputError("samples is empty. Pass at least one sample.")
-    for index, sample in enumerate(samples):
-        where = f"samples[{index}]"
-        if not isinstance(sample, Sample):
-            raise InputError(f"{where} is a {type(sample).__name__}, not a Sample.")
-        check_token_ids(f"{where}.response", sample.response, vocab_size)
-        for name, prompt in (("prompt", sample.prompt), ("teacher_prompt", sample.teacher_prompt)):
-            if prompt is not None:
-                check_token_ids(f"{where}.{name}", prompt, vocab_size)
-                if not prompt.numel():
-                    raise InputError(f"{where}.{name} is empty. The first response token needs one to follow.")
-        _check_token_fields(where, sample)
-        _check_teacher_data(where, sample, vocab_size)
+    numbered = enumerate(samples)
+    while block := {f"samples[{index}]": sample for index, sample in islice(numbered, _TESTED_TOGETHER)}:
+        for where, sample in block.items():
+            if not isinstance(sample, Sample):
+                raise InputError(f"{where} is a {type(sample).__name__}, not a Sample.")
+            _check_shapes(where, sample)
+            _check_teacher_data(where, sample, vocab_size)
+        _check_values(block, vocab_size)
+
+
+def _check_values(block: dict[str, Sample], vocab_size: int) -> None:
+    """Test each field of all these samples in one call, and go through them one by one only if that fails."""
+
+    def suspects(name: str, is_sound: Callable[[np.ndarray], Any]) -> list[tuple[str, Tensor, Sample]]:
+        column = [value for sample in block.values() if (value := vars(sample)[name]) is not None]
+        if not column or is_sound(torch.hstack(column).numpy()):
+            return []
+        return [
+            (f"{where}.{name}", vars(one)[name], one) for where, one in block.items() if vars(one)[name] is not None
+        ]
+
+    for name in _ID_FIELDS:  # read as unsigned, a negative id is too large as well
+        for where, ids, _ in suspects(name, lambda ids: ids.view(np.uint64).max(initial=0) < vocab_size):
+            check_token_ids(where, ids, vocab_size)
+    for where, mask, _ in suspects("loss_mask", lambda mask: ((mask == 0) | (mask == 1)).all()):
+        if (bad := np.flatnonzero((mask != 0) & (mask != 1))).size:
+            raise InputError(f"{where}[{bad[0]}] is {mask.numpy()[bad[0]]}. A mask holds only 0 and 1.")
+    for name in TOKEN_FIELDS:
+        for where, values, sample in suspects(name, lambda values: np.isfinite(values).all()):
+            _check_finite(where, values.numpy(), sample)
 
 
 def check_routes(samples: Sequence[Sample], routers: Routers | None) -> None:
@@ -96,29 +117,29 @@ def carried_teacher_data(sample: Sample) -> str | None:
 
 
 def check_token_ids(where: str, ids: Tensor, vocab_size: int) -> None:
-    if ids.ndim != 1:
-        raise InputError(f"{where} has shape {list(ids.shape)}. Give a flat list of token ids.")
     array = ids.numpy()
-    unsigned = array.astype(np.int64, copy=False).view(np.uint64)  # so that one pass finds negative ids too
-    if array.size and unsigned.item(unsigned.argmax()) >= vocab_size:
-        at = np.flatnonzero((array < 0) | (array >= vocab_size))[0]
+    if (bad := np.flatnonzero((array < 0) | (array >= vocab_size))).size:
+        at = bad[0]
         raise InputError(f"{where}[{at}] is token id {array[at]}, outside the model's vocabulary of {vocab_size}.")
 
 
-def _check_token_fields(where: str, sample: Sample) -> None:
-    length, own = sample.response.numel(), vars(sample)
-    fields = {name: own[name].numpy() for name in ("loss_mask", *TOKEN_FIELDS) if own[name] is not None}
-    for name, value in fields.items():
-        if value.ndim != 1 and not (name == "advantages" and value.ndim == 0):
-            raise InputError(f"{where}.{name} has shape {list(value.shape)}. Give one entry per response token.")
-    extras = {f"extra[{name!r}]": value for name, value in sample.extra.items() if isinstance(value, Tensor)}
-    for name, value in {**fields, **extras}.items():
-        if value.ndim and len(value) != length:
-            raise InputError(f"{where}.{name} has {len(value)} entries but the response has {length} tokens.")
-    if (mask := fields.pop("loss_mask", None)) is not None and np.count_nonzero(bad := (mask != 0) & (mask != 1)):
-        raise InputError(f"{where}.loss_mask[{bad.argmax()}] is {mask[bad.argmax()]}. A mask holds only 0 and 1.")
-    for name, value in fields.items():
-        _check_finite(f"{where}.{name}", value, sample)
+def _check_shapes(where: str, sample: Sample) -> None:
+    own, length = vars(sample), sample.response.numel()
+    for name in _ID_FIELDS:
+        if (ids := own[name]) is not None:
+            if ids.ndim != 1:
+                raise InputError(f"{where}.{name} has shape {list(ids.shape)}. Give a flat list of token ids.")
+            if name != "response" and not ids.numel():
+                raise InputError(f"{where}.{name} is empty. The first response token needs one to follow.")
+    for name in ("loss_mask", *TOKEN_FIELDS):
+        if (value := own[name]) is not None and (value.ndim or name != "advantages"):
+            if value.ndim != 1:
+                raise InputError(f"{where}.{name} has shape {list(value.shape)}. Give one entry per response token.")
+            if value.numel() != length:
+                raise InputError(f"{where}.{name} has {len(value)} entries but the response has {length} tokens.")
+    for name, value in sample.extra.items():
+        if isinstance(value, Tensor) and value.ndim and len(value) != length:
+            raise InputError(f"{where}.extra[{name!r}] has {len(value)} entries but the response has {length} tokens.")
 
 
 def _check_teacher_data(where: str, sample: Sample, vocab_size: int) -> None:

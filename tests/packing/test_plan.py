@@ -1,4 +1,5 @@
 import dataclasses
+import math
 import random
 
 import pytest
@@ -135,3 +136,22 @@ def test_the_busiest_rank_of_a_large_step_is_within_3_percent_of_the_mean(shape,
     shards = driver_scale.dispatch(world, driver_scale.make_step(shape, 128 * ranks, scale=scale))
     loads = [driver_scale.work(shard, costs).cost for shard in shards]
     assert max(loads) <= 1.03 * sum(loads) / ranks
+
+
+@pytest.mark.parametrize("at", [0, 63, 64, 149])
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"teacher_prompt": [1, -2]}, r"teacher_prompt\[1\] is token id -2"),
+        ({"response": [3, 1000]}, r"response\[1\] is token id 1000"),
+        ({"loss_mask": [1, math.nan]}, r"loss_mask\[1\] is nan"),
+        ({"advantages": [1, math.inf]}, r"advantages\[1\] is inf"),
+    ],
+)
+def test_one_bad_value_among_many_samples_is_named(at, change, message):
+    plain = Sample(prompt=[1], response=[2, 3], advantages=1.0)
+    samples = [plain, plain.replace(loss_mask=[0, 1], advantages=[math.nan, 1])] * 75
+    assert sum(map(len, plan(samples, GRPOLoss(), config("any"), COSTS))) == 150
+    samples[at] = plain.replace(**change)
+    with pytest.raises(InputError, match=rf"samples\[{at}\]\.{message}"):
+        plan(samples, GRPOLoss(), config("any"), COSTS)
