@@ -1,6 +1,5 @@
 """The head's Triton kernels against their torch twins: in Triton's interpreter, and compiled for sm_90."""
 
-import multiprocessing
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -11,12 +10,12 @@ import torch.distributed as dist
 from megatron_rl.kernels.divergence import bucket_logprobs, exact_divergence
 from megatron_rl.kernels.head import Head
 from megatron_rl.kernels.passes import TORCH_PASSES
-from megatron_rl.ranks import environment, loopback_interface
 from tests.support.formulas import jsd
+from tests.support.triton import compiling_for_sm_90, interpreter
 
-triton = pytest.importorskip("triton")
+pytest.importorskip("triton")
 
-from megatron_rl.kernels import triton_passes  # noqa: E402
+from megatron_rl.kernels import triton_passes
 
 BETAS = (0, 0.1, 0.5, 1)
 ROWS = 2 * triton_passes._BLOCK + 40  # of the weight on each rank
@@ -94,11 +93,10 @@ def join(store, rank):
 
 @pytest.fixture(scope="module")
 def interpreters(tmp_path_factory):
-    """Two new processes, each with half of the vocabulary. Triton chooses its interpreter when it is imported."""
-    store, context = tmp_path_factory.mktemp("ranks") / "store", multiprocessing.get_context("spawn")
+    """Two new processes, each with half of the vocabulary."""
+    store = tmp_path_factory.mktemp("ranks") / "store"
     with ExitStack() as stack:
-        with environment(TRITON_INTERPRET="1", GLOO_SOCKET_IFNAME=loopback_interface()):
-            pools = [stack.enter_context(context.Pool(1)) for _ in range(2)]
+        pools = [stack.enter_context(interpreter()) for _ in range(2)]
         for joined in [pool.apply_async(join, (store, rank)) for rank, pool in enumerate(pools)]:
             joined.get(120)
         yield pools
@@ -116,32 +114,9 @@ def test_on_sharp_distributions_the_kernels_round_no_worse_than_their_twins(inte
         assert ours < max(1e-5, 2 * twins)
 
 
-def variants(monkeypatch, tokens):
-    """Return the kernels that a run would launch, each with all that Triton tells compiled variants apart by."""
-    launches = {}
-
-    def record(kernel, *args, grid, warmup, num_warps, **constants):
-        assert all(arg.data_ptr() % 16 == 0 for arg in args if isinstance(arg, torch.Tensor))
-        named = dict(zip(kernel.arg_names, args, strict=False)) | constants
-        kinds = {torch.Tensor: "*fp32", float: "fp32"}
-        types = {p.name: "constexpr" if p.is_constexpr else kinds[type(named[p.name])] for p in kernel.params}
-        constants = {name: named[name] for name, kind in types.items() if kind == "constexpr"}
-        launches[kernel.__name__, *constants.values()] = kernel, types, constants, num_warps
-
-    monkeypatch.setattr(triton.JITFunction, "run", record)
-    head_results(triton_passes.TRITON_PASSES, **CASES["padded"], tokens=tokens)
-    return launches
-
-
-def test_a_new_number_of_tokens_compiles_nothing(monkeypatch):
-    assert variants(monkeypatch, 1).keys() == variants(monkeypatch, 16).keys()
-
-
-def test_every_variant_compiles_for_sm_90(monkeypatch, tmp_path):
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    target, launches = triton.backends.compiler.GPUTarget("cuda", 90, 32), variants(monkeypatch, 1)
-    assert len(launches) == 8
-    for kernel, types, constants, warps in launches.values():
-        aligned = {(at,): [["tt.divisibility", 16]] for at, kind in enumerate(types.values()) if kind == "*fp32"}
-        source = triton.compiler.ASTSource(kernel, types, constants, aligned)
-        assert triton.compile(source, target, {"num_warps": warps}).asm["cubin"]
+def test_every_variant_compiles_for_sm_90_and_a_new_number_of_tokens_compiles_nothing(tmp_path):
+    with compiling_for_sm_90(tmp_path) as variants:
+        for tokens in (1, 16):
+            head_results(triton_passes.TRITON_PASSES, **CASES["padded"], tokens=tokens)
+            assert len(variants) == 8
+    assert all(variant.asm["cubin"] for variant in variants.values())
