@@ -13,6 +13,7 @@ from unittest import mock
 import torch
 
 from megatron_rl.garbage import without_collections
+from megatron_rl.kernels.copies import add_copies, make_copies
 
 
 @contextlib.contextmanager
@@ -51,17 +52,28 @@ with quiet(), without_collections():
 vars(moe_utils).setdefault("te_general_gemm", None)
 
 
-def _unpermute_in_fp32(tokens: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-    return moe_utils.unpermute(tokens.float(), *args, **kwargs).to(tokens.dtype)
+def _permute(tokens: torch.Tensor, routing_map: torch.Tensor, **options: Any) -> tuple[Any, ...]:
+    """Megatron's own finds the order, on one column of the tokens. A family may ask for its fused kernel instead."""
+    if options["fused"]:
+        return moe_utils.permute(tokens, routing_map, **options)
+    _, weights, sources, *rest = moe_utils.permute(tokens.detach()[:, :1], routing_map, **options)
+    return make_copies(tokens, sources), weights, sources, *rest
+
+
+def _unpermute(copies: torch.Tensor, sources: torch.Tensor, **options: Any) -> torch.Tensor:
+    if options["fused"]:
+        return moe_utils.unpermute(copies, sources, **options)
+    assert "probs" not in options  # the experts have applied them
+    return add_copies(copies, sources, options["restore_shape"][0])
 
 
 def repeatable_expert_sums() -> contextlib.AbstractContextManager[Any]:
-    """Add up each token's expert outputs in fp32.
+    """Add up each token's expert outputs, and the gradients of its copies, in fp32 and in a fixed order.
 
-    Without Transformer Engine, Megatron adds them in bf16 with a GPU's atomics, in no fixed order. The rounding can
+    Without its fused permutation, Megatron adds them in bf16 with a GPU's atomics, in no fixed order. The rounding can
     change later layers' routes, and the same weights would then give other log-probs.
     """
-    return mock.patch.object(token_dispatcher, "unpermute", _unpermute_in_fp32)
+    return mock.patch.multiple(token_dispatcher, permute=_permute, unpermute=_unpermute)
 
 
 def destroy_parallel_state() -> None:
