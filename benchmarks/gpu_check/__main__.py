@@ -9,6 +9,7 @@ import math
 import os
 import sys
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from itertools import chain
@@ -29,6 +30,7 @@ CHECKS = {
     kernels.attention: KERNEL,
     kernels.head: KERNEL,
     kernels.experts: KERNEL,
+    kernels.elementwise: KERNEL,
     training.dense: MODEL,
     training.moe: FP32,
     training.replay: MODEL,
@@ -108,11 +110,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
         parser.error("No GPU is visible. To try the script without one, use --device cpu --tiny.")
     os.environ.update(HF_HUB_OFFLINE="1", CUDA_DEVICE_MAX_CONNECTIONS="1")
     os.environ.update(NCCL_SOCKET_IFNAME=loopback_interface(), GLOO_SOCKET_IFNAME=loopback_interface())
-    rows = []
+    rows, started = [], time.monotonic()
     with closing(Runner(options.seconds, step_seconds=150)) as runner:
         for row in chain(check_rows(runner, options), speed_rows(runner, options)):
             rows.append(row)
-            print(f"Finished {row.name}", file=sys.stderr, flush=True)
+            print(f"{time.monotonic() - started:4.0f} s  {row}", file=sys.stderr, flush=True)
     print(*rows, sep="\n")
     if failed := sum(not row.passed for row in rows):
         raise SystemExit(f"{failed} of {len(rows)} failed.")

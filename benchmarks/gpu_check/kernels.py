@@ -13,6 +13,7 @@ from megatron_rl.kernels.divergence import bucket_logprobs, exact_divergence
 from megatron_rl.kernels.grouped import grouped_linear
 from megatron_rl.kernels.head import Head
 from tests.support.attention import LAYOUTS, beside_a_dense_mask, tree
+from tests.support.elementwise import ELEMENTWISE, beside_its_formula
 
 
 def _error(found: tuple[Tensor, ...], wanted: tuple[Tensor, ...]) -> float:
@@ -84,6 +85,11 @@ def experts(device: str, dtype: str) -> float:
         wanted = torch.cat([x.double() @ w.double().T for x, w in zip(tokens.split(counts), weights, strict=True)])
         errors.append(_with_gradients(grouped_linear(tokens, weights, ends), wanted, (tokens, weights)))
     return max(errors)
+
+
+def elementwise(device: str, dtype: str) -> float:
+    """The norm, RoPE, SwiGLU, and the copies of tokens for their experts."""
+    return max(beside_its_formula(case, getattr(torch, dtype), device) for case in ELEMENTWISE)
 
 
 def _with_gradients(found: Tensor, wanted: Tensor, inputs: tuple[Tensor, ...]) -> float:
