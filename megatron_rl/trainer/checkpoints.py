@@ -3,10 +3,8 @@
 A checkpoint is removed only after a newer one is whole, and a damaged one is never removed. One process uses a folder.
 """
 
-import errno
 import json
 import math
-import os
 import re
 import shutil
 import uuid
@@ -18,6 +16,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from megatron_rl import InputError
+from megatron_rl.disk import sync_to_disk
 
 _FORMAT, _RECORD, _PARTIAL = 1, "trainer.json", ".partial-"
 
@@ -101,11 +100,11 @@ class Checkpoints:
                     raise InputError(f"The {name}'s ranks see another {self.folder}. Save to a shared file system.")
             sizes = {file.relative_to(staging).as_posix(): file.stat().st_size for file in staging.glob("*/*")}
             (staging / _RECORD).write_text(json.dumps(record | {"files": sizes}, indent=1), encoding="utf-8")
-            _sync(staging / _RECORD, staging)
+            sync_to_disk(staging / _RECORD, staging)
             if step in damaged:
                 _set_aside(path)
             staging.rename(path)
-            _sync(self.folder)
+            sync_to_disk(self.folder)
         best = self.best()
         for old in self._scan()[0][: -self._keep_last]:
             if best is None or old.path != best.path:  # renamed first, so that a kill leaves no half of it in view
@@ -163,15 +162,3 @@ def _check_json(state: Any) -> None:
         raise InputError(f"The trainer's state cannot be written as JSON: {error}") from error
     if not unchanged:
         raise InputError("JSON would change the trainer's state. Use lists for tuples, and strings for keys.")
-
-
-def _sync(*paths: Path) -> None:
-    for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        except OSError as error:
-            if error.errno != errno.EINVAL or not path.is_dir():  # some file systems cannot sync a folder
-                raise
-        finally:
-            os.close(descriptor)

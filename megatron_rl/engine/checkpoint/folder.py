@@ -3,10 +3,8 @@
 Both functions are collectives, which fail on all ranks or none. The ranks share the work on the checksums.
 """
 
-import errno
 import glob
 import json
-import os
 import shutil
 import uuid
 import zlib
@@ -16,6 +14,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+from megatron_rl.disk import sync_to_disk
 from megatron_rl.errors import InputError
 from megatron_rl.ranks import gather, together
 
@@ -51,9 +50,9 @@ def write_folder(path: Path, small_files: Mapping[str, bytes], write_tensors: Ca
         with together(), _saving(path):
             if rank == 0:
                 _write(staging / _MANIFEST, json.dumps({"format": FORMAT, "files": files}, indent=1).encode())
-                _sync(staging)
+                sync_to_disk(staging)
                 staging.rename(path)
-                _sync(path.parent)
+                sync_to_disk(path.parent)
     finally:
         if rank == 0:
             shutil.rmtree(staging, ignore_errors=True)
@@ -99,15 +98,4 @@ def _stamp(file: Path) -> dict[str, int]:
 
 def _write(file: Path, content: bytes) -> None:
     file.write_bytes(content)
-    _sync(file)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno != errno.EINVAL or not path.is_dir():  # some file systems cannot sync a folder
-            raise
-    finally:
-        os.close(descriptor)
+    sync_to_disk(file)
