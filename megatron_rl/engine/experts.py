@@ -30,4 +30,5 @@ class GroupedExperts(torch.nn.Module):
     def forward(self, tokens: Tensor, tokens_per_expert: Tensor, weights: Tensor) -> tuple[Tensor, None]:
         """`tokens` are sorted by expert, and `weights` has the router's weight for each."""
         ends = tokens_per_expert.cumsum(0, dtype=torch.int32).to(tokens.device, non_blocking=True)
-        return self.linear_fc2(swiglu(self.linear_fc1(tokens, ends)[0], weights), ends)
+        hidden = swiglu(self.linear_fc1(tokens, ends)[0])
+        return self.linear_fc2((hidden * weights[:, None]).to(tokens.dtype), ends)

@@ -7,14 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
-def swiglu(both: Tensor, weights: Tensor | None = None) -> Tensor:
-    """Return `silu(gate) * up`, for the two halves of the last axis. The backward pass may overwrite `both`.
-
-    Args:
-        weights: A further factor for each row of a matrix.
-    """
-    product = _SwiGLU.apply(both)
-    return product if weights is None else (product * weights[:, None]).to(both.dtype)
+def swiglu(both: Tensor) -> Tensor:
+    """Return `silu(gate) * up`, for the two halves of the last axis. The backward pass overwrites `both`."""
+    return _SwiGLU.apply(both)
 
 
 class _SwiGLU(torch.autograd.Function):

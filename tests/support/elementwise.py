@@ -31,13 +31,11 @@ def _rope(random, tokens, heads, width, pairs):
     return (random(tokens, heads, 2 * width),), lambda tensor: rope.rotate(tensor[..., width:], cos, sin), formula
 
 
-def _swiglu(random, tokens, width, weighted):
-    def formula(both, weights=None):
-        return F.silu(both[..., :width]) * both[..., width:] * (1 if weights is None else weights[:, None])
+def _swiglu(random, tokens, width):
+    def formula(both):
+        return F.silu(both[..., :width]) * both[..., width:]
 
-    both = 4 * random(tokens, 2 * width)
-    inputs = (both, random(tokens).float()) if weighted else (both[:, None],)
-    return inputs, lambda both, *weights: swiglu.swiglu(both.clone(), *weights), formula
+    return (4 * random(tokens, 1, 2 * width),), lambda both: swiglu.swiglu(both.clone()), formula
 
 
 def _copies(random, tokens, width):
@@ -62,8 +60,7 @@ ELEMENTWISE = {
     "rope": partial(_rope, heads=20, width=128, pairs=64),
     "rope-partial": partial(_rope, heads=3, width=192, pairs=32),
     "rope-odd": partial(_rope, heads=1, width=11, pairs=3),
-    "swiglu": partial(_swiglu, width=1100, weighted=False),
-    "swiglu-weighted": partial(_swiglu, width=1100, weighted=True),
+    "swiglu": partial(_swiglu, width=1100),
     "copies": partial(_copies, width=1100),
 }
 
