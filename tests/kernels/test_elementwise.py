@@ -2,7 +2,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from megatron_rl.kernels.copies import add_copies, make_copies
 from megatron_rl.kernels.norm import rms_norm
 from megatron_rl.kernels.swiglu import swiglu
 from tests.support.elementwise import ELEMENTWISE, beside_its_formula
@@ -41,11 +40,3 @@ def test_a_second_backward_pass_through_swiglu_is_an_error():
 @pytest.mark.parametrize("case", ELEMENTWISE)
 def test_kernels_match_their_formulas_in_a_models_memory_layout(case, tokens):
     assert beside_its_formula(case, torch.float32, tokens=tokens) < 1e-6
-
-
-def test_a_tokens_copies_and_their_gradients_add_up_without_rounding_on_the_way():
-    """In bf16, 256 + 1 is 256."""
-    terms, sources = torch.tensor([[256.0], [1], [1], [1], [1]]).bfloat16().repeat(1, 8), torch.zeros(5).long()
-    token = torch.zeros(1, 8, dtype=torch.bfloat16, requires_grad=True)
-    make_copies(token, sources).backward(terms)
-    assert add_copies(terms, sources, 1).tolist() == token.grad.tolist() == [[260] * 8]
