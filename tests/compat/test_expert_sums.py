@@ -10,5 +10,6 @@ def test_megatrons_dispatcher_adds_a_tokens_copies_and_their_gradients_without_r
     with repeatable_expert_sums():
         copies, _, sources, *_ = token_dispatcher.permute(token, routes, num_out_tokens=5, fused=False)
         total = token_dispatcher.unpermute(terms, sources, restore_shape=token.shape, fused=False)
+    assert copies.grad_fn.name() == "_MakeCopiesBackward"  # Megatron's own gradient rounds only on a GPU
     copies.backward(terms)
     assert total.tolist() == token.grad.tolist() == [[260] * 8]
