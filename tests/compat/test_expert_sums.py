@@ -9,7 +9,8 @@ def test_megatrons_dispatcher_adds_a_tokens_copies_and_their_gradients_without_r
     token = torch.zeros(1, 8, dtype=torch.bfloat16, requires_grad=True)
     with repeatable_expert_sums():
         copies, _, sources, *_ = token_dispatcher.permute(token, routes, num_out_tokens=5, fused=False)
-        total = token_dispatcher.unpermute(terms, sources, restore_shape=token.shape, fused=False)
-    assert copies.grad_fn.name() == "_MakeCopiesBackward"  # Megatron's own gradient rounds only on a GPU
+        total = token_dispatcher.unpermute(terms.requires_grad_(), sources, restore_shape=token.shape, fused=False)
+    # On a CPU Megatron's own sums give the same values, so only the graph shows whose they are.
+    assert [one.grad_fn.name() for one in (copies, total)] == ["_MakeCopiesBackward", "_AddCopiesBackward"]
     copies.backward(terms)
     assert total.tolist() == token.grad.tolist() == [[260] * 8]
