@@ -1,6 +1,6 @@
 """`sdpa_attention` for the CPU, from the blocks of a pack that are wholly causal or wholly visible."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +9,8 @@ from torch import Tensor
 
 from megatron_rl.kernels.attention import heads_first
 from megatron_rl.packing.pack import Span
+
+LONGEST_CAUSAL = 192  # up to 512 keys the kernel computes the masked half too, so longer blocks are cut
 
 
 def blockwise_cpu_attention(query: Tensor, key: Tensor, value: Tensor, spans: Sequence[Span], scale: float) -> Tensor:
@@ -30,20 +32,31 @@ class _Block(NamedTuple):
     causal: bool
 
 
+def _triangle(query: int, key: int, length: int) -> Iterator[_Block]:
+    """Cover the causal block that starts at this query and key."""
+    if length <= LONGEST_CAUSAL:
+        yield _Block(slice(query, query + length), slice(key, key + length), True)
+        return
+    half = length // 2
+    yield from _triangle(query, key, half)
+    yield from _triangle(query + half, key + half, length - half)
+    yield _Block(slice(query + half, query + length), slice(key, key + half), False)
+
+
 def _blocks(spans: Sequence[Span]) -> list[_Block]:
-    """Return first the causal blocks, which cover each query once, and then the others."""
-    causal, earlier = [], []
+    """Each query is in one causal block, which comes before its others."""
+    blocks: list[_Block] = []
     readers: dict[tuple[int, int], list[slice]] = {}
     for queries, keys, prefixes in spans:
         split = keys.stop - (queries.stop - queries.start)
-        causal.append(_Block(queries, slice(split, keys.stop), True))
+        blocks += _triangle(queries.start, split, keys.stop - split)
         if keys.start < split:
-            earlier.append(_Block(queries, slice(keys.start, split), False))
+            blocks.append(_Block(queries, slice(keys.start, split), False))
         for prefix in prefixes:
             runs = readers.setdefault((prefix.start, prefix.stop), [])
             joins = runs and runs[-1].stop == queries.start
             runs.append(slice(runs.pop().start, queries.stop) if joins else queries)
-    return causal + earlier + [_Block(run, slice(*prefix), False) for prefix, runs in readers.items() for run in runs]
+    return blocks + [_Block(run, slice(*prefix), False) for prefix, runs in readers.items() for run in runs]
 
 
 class _Blockwise(torch.autograd.Function):
@@ -68,14 +81,20 @@ class _Blockwise(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, output, log_norm = ctx.saved_tensors
-        grad = grad.contiguous()
         totals = [tensor.new_zeros(tensor.shape, dtype=torch.float32) for tensor in (query, key, value)]
+        # The kernel has a task for each kv head and batch entry. To busy more threads, each group becomes a batch.
+        grads, queries, outputs, log_norms, query_grads = (
+            tensor.unflatten(1, (key.shape[1], -1)).transpose(0, 2)  # [group, kv heads, tokens, ...]
+            for tensor in (grad.contiguous(), query, output, log_norm, totals[0])
+        )
         for rows, keys, causal in ctx.blocks:
+            seen = (heads_first(tensor[keys]).expand(len(grads), -1, -1, -1) for tensor in (key, value))
+            operands = grads[:, :, rows], queries[:, :, rows], *seen, outputs[:, :, rows], log_norms[:, :, rows]
             # Given the merged output and normalizer, the kernel returns exactly this block's share of the gradient.
-            operands = map(heads_first, (grad[rows], query[rows], key[keys], value[keys], output[rows], log_norm[rows]))
-            parts = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            query_grad, *parts = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
                 *operands, 0.0, causal, scale=ctx.scale
             )
-            for total, where, part in zip(totals, (rows, keys, keys), parts, strict=True):
-                total[where].add_(part[0].transpose(0, 1))
+            query_grads[:, :, rows].add_(query_grad)
+            for total, part in zip(totals[1:], parts, strict=True):
+                total[keys].add_(part.sum(0, dtype=torch.float32).transpose(0, 1))
         return *(total.to(query.dtype) for total in totals), None, None
