@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from megatron_rl.bridges.registry import read_family
+from megatron_rl.kernels.products import product
 
 
 def necessary_flops(model: str, samples: list[dict]) -> int:
@@ -27,12 +28,12 @@ def necessary_flops(model: str, samples: list[dict]) -> int:
 
 
 def matrix_rate(size: int = 2048, device: str = "cpu", dtype: torch.dtype = torch.float32) -> float:
-    """Return the FLOPs per second of the fastest of ten products of square matrices."""
-    left, right, out = torch.randn(3, size, size, device=device, dtype=dtype)
+    """Return the FLOPs per second of the fastest of ten products of square matrices, by torch or by our kernel."""
+    left, right = torch.randn(2, size, size, device=device, dtype=dtype)
     seconds = []
-    for _ in range(10):
+    for multiply in (torch.mm, product) * 5:
         started = time.perf_counter()
-        torch.mm(left, right, out=out)[0, 0].item()  # reading a value waits for the device
+        multiply(left, right)[0, 0].item()  # reading a value waits for the device
         seconds.append(time.perf_counter() - started)
     return 2 * size**3 / min(seconds)
 

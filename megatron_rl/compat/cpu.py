@@ -14,6 +14,8 @@ from unittest import mock
 
 import torch
 
+from megatron_rl.kernels import products
+
 _CPU = torch.device("cpu")
 
 
@@ -145,4 +147,22 @@ def megatron_on_cpu() -> Iterator[None]:
             undo.enter_context(mock.patch.object(owner, name, value))
         # Megatron's jit_fuser is torch.compile, which on a CPU needs a C++ compiler and recompiles for new lengths.
         undo.enter_context(torch.compiler.set_stance("force_eager"))
+        yield
+
+
+def _matmul(left: torch.Tensor, right: torch.Tensor, **options: Any) -> torch.Tensor:
+    if options or torch.is_grad_enabled() or not left.ndim >= right.ndim == 2 or not _called_by_megatron():
+        return torch.matmul(left, right, **options)
+    return products.product(left, right).contiguous()
+
+
+@contextlib.contextmanager
+def faster_linear_layers() -> Iterator[None]:
+    """Send the products inside the autograd functions of Megatron's linear layers to oneDNN, where that is faster."""
+    from megatron.core.tensor_parallel import layers
+
+    with contextlib.ExitStack() as undo:
+        if products.ONEDNN:
+            undo.enter_context(mock.patch.object(layers, "torch", _Overlay(layers.torch, matmul=_matmul)))
+            undo.enter_context(mock.patch.object(torch.Tensor, "matmul", _matmul))
         yield

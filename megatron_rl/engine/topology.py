@@ -16,7 +16,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state as mpu
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 
-from megatron_rl.compat.cpu import megatron_on_cpu
+from megatron_rl.compat.cpu import faster_linear_layers, megatron_on_cpu
 from megatron_rl.compat.megatron import destroy_parallel_state, repeatable_expert_sums, without_known_warnings
 from megatron_rl.config import ParallelConfig
 from megatron_rl.device import Device
@@ -33,6 +33,7 @@ def megatron_scope(device: Device) -> Iterator[None]:
         without_known_warnings(),
         repeatable_expert_sums(),
         megatron_on_cpu() if device.place.type == "cpu" else nullcontext(),
+        faster_linear_layers() if device.place.type == "cpu" else nullcontext(),
     ):
         yield
 

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_rl.kernels.passes import TORCH_PASSES, Passes
+from megatron_rl.kernels.products import add_product
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,7 +113,7 @@ class Logits:
         weight = head.operand(head.weight[: head.real_rows])
         for rows in chunks:
             hidden = head.operand(self.hidden[rows])
-            yield rows, _add_product(buffer[: len(hidden)], hidden, weight.T, beta=0, alpha=1 / head.temperature)
+            yield rows, add_product(buffer[: len(hidden)], hidden, weight.T, keep=False, factor=1 / head.temperature)
 
 
 class HeadGradients:
@@ -136,21 +137,13 @@ class HeadGradients:
     def add(self, rows: slice, logits_grad: Tensor) -> None:
         """`logits_grad` is with respect to the logits before the temperature divides them."""
         logits_grad = logits_grad.to(self._weight.dtype)
-        _add_product(self._hidden_grad[rows], logits_grad, self._weight)
+        add_product(self._hidden_grad[rows], logits_grad, self._weight)
         if self._total is not None:
-            _add_product(self._total[: self._head.real_rows], logits_grad.T, self._head.operand(self._hidden[rows]))
+            add_product(self._total[: self._head.real_rows], logits_grad.T, self._head.operand(self._hidden[rows]))
 
     def result(self) -> tuple[Tensor, Tensor | None]:
         weight_grad = None if self._weight_grad is None else self._weight_grad.to(self._head.weight.dtype)
         return self._hidden_grad.to(self._hidden.dtype), weight_grad
-
-
-def _add_product(total: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
-    """Set the fp32 `total` to `beta * total + alpha * left @ right`. With `beta=0` it is not read."""
-    if left.dtype == torch.float32:
-        return total.addmm_(left, right, beta=beta, alpha=alpha)
-    # CUDA only: bf16 operands, and no rounding after.
-    return torch.addmm(total, left, right, out_dtype=torch.float32, beta=beta, alpha=alpha, out=total)
 
 
 def own_columns(head: Head, ids: Tensor) -> tuple[Tensor, Tensor]:

@@ -8,9 +8,12 @@ import sys
 import torch
 
 from megatron_rl import MegatronWorker
+from megatron_rl.device import select_device
+from megatron_rl.engine.topology import megatron_scope
 from megatron_rl.losses import GRPOLoss
 from tests.support import reference
 from tests.support.models import make_samples
+from tests.support.onednn import everything_on_onednn, needs_onednn
 from tests.support.workers import config
 
 
@@ -30,7 +33,7 @@ def test_a_live_worker_leaves_torch_and_transformers_as_they_were(tiny, request)
     wanted = reference.logprobs(reference.load(path), samples)
 
     def snapshot():
-        functions = torch.Tensor.cuda, torch.Tensor.type, torch.empty, torch.cuda.current_device
+        functions = torch.Tensor.cuda, torch.Tensor.type, torch.Tensor.matmul, torch.empty, torch.cuda.current_device
         return *functions, torch.get_rng_state().tolist(), torch.get_num_threads(), os.getenv("GLOO_SOCKET_IFNAME")
 
     before = snapshot()
@@ -53,3 +56,14 @@ def test_megatron_itself_is_stock_between_calls(tiny):
             assert vars(module).get("torch", torch) is sys.modules.get(f"{module.__name__}.torch", torch)
         dispatcher = sys.modules["megatron.core.transformer.moe.token_dispatcher"]
         assert dispatcher.MoEAlltoAllTokenDispatcher.cuda_dtoh_stream is None
+
+
+@needs_onednn
+def test_all_three_products_of_megatrons_linear_layer_go_to_onednn_and_the_users_do_not(tiny):
+    with MegatronWorker(config(tiny("llama"))) as worker:
+        layer, hidden = worker.model_chunks[0].decoder.layers[0].mlp.linear_fc1, torch.ones(5, 1, 32).requires_grad_()
+        with everything_on_onednn() as onednn, megatron_scope(select_device("cpu")):
+            layer(hidden)[0].sum().backward()
+            with torch.no_grad():
+                hidden.matmul(layer.weight.T)
+    assert onednn.call_count == 3
