@@ -1,5 +1,6 @@
 """The one place that chooses between CPU and CUDA, and the kernels and backend that follow from the choice."""
 
+import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,6 +20,8 @@ class Device:
     """Attributes:
     backend: Of `torch.distributed`.
     head_dtype: What the output head's operands are cast to, or None to leave them. Its products are fp32 either way.
+    enough_tokens: What a micro-batch should have on average, at most. On a CPU each page of activations costs a fault,
+        and the next micro-batch can use many of them again.
     """
 
     place: torch.device
@@ -26,6 +29,7 @@ class Device:
     attention: Callable[..., Tensor]
     head_dtype: torch.dtype | None
     head_passes: Passes
+    enough_tokens: float = math.inf
 
     @contextmanager
     def seeded(self, seed: int) -> Iterator[None]:
@@ -51,7 +55,7 @@ def resolve(option: str, *, has_gpu: bool) -> str:
 
 def select_device(option: str) -> Device:
     if resolve(option, has_gpu=torch.cuda.is_available()) == "cpu":
-        return Device(torch.device("cpu"), "gloo", blockwise_cpu_attention, torch.float32, TORCH_PASSES)
+        return Device(torch.device("cpu"), "gloo", blockwise_cpu_attention, torch.float32, TORCH_PASSES, 2048)
     from megatron_rl.kernels.triton_passes import TRITON_PASSES  # torch brings Triton only where it is built for CUDA
 
     # Megatron orders its overlapped collectives on this assumption. CUDA reads it once, when it starts.

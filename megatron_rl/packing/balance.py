@@ -18,11 +18,17 @@ _LIMITS = ((math.inf, math.inf), (1.1, math.inf), (1.005, math.inf), (1.005, 0.5
 Schedule = list[list[list[int]]]  # for each rank, for each micro-batch, its samples
 
 
-def balance(bundler: Bundler, *, ranks: int, multiple: int = 1) -> Schedule:
-    """Each of the bundler's atoms must fit its capacity."""
+def balance(bundler: Bundler, *, ranks: int, multiple: int = 1, enough: float = math.inf) -> Schedule:
+    """Each of the bundler's atoms must fit its capacity.
+
+    Args:
+        multiple: Of which the number of micro-batches is one.
+        enough: Tokens that a rank's micro-batches have at most on average, as far as that divides no bundle.
+    """
     shares = [bundler.gather(share) for share in _share_out(bundler, bundler.gather(bundler.atoms), ranks)]
     tight = [bundler.squeeze(share) for share in shares]
-    count = -(-max(map(len, tight)) // multiple) * multiple
+    wanted = [min(len(share), math.ceil(sum(bundle.tokens for bundle in share) / enough)) for share in shares]
+    count = -(-max(*map(len, tight), *wanted) // multiple) * multiple
     schedule = []
     for share, fewest in zip(shares, tight, strict=True):
         packs = sorted(_spread(bundler, share, count) or fewest, key=lambda pack: -pack.cost)

@@ -14,7 +14,7 @@ from megatron_rl.packing.plan import ModelCosts, plan
 from megatron_rl.packing.validate import Routers
 from tests.support.losses import loss_from
 from tests.support.strategies import batches, trees
-from tests.support.workers import config
+from tests.support.workers import config, train_once
 
 COSTS = ModelCosts(vocab_size=1000, attention_pair=0.002, head_token=0.2, routers=Routers([True], 2, 1))
 
@@ -82,6 +82,26 @@ def test_a_prompt_is_not_divided_when_the_ranks_are_balanced_without():
     samples = [Sample(prompt=[group] * 50, response=[1] * 10) for _ in range(4) for group in range(4)]
     shards = plan(samples, None, config("any", parallel={"dp": 2}), COSTS)
     assert [len({int(sample.prompt[0]) for sample in shard}) for shard in shards] == [2, 2]
+
+
+@pytest.mark.parametrize(("enough", "cp", "count"), [(math.inf, 1, 1), (200, 1, 2), (100, 2, 2), (10, 1, 4)])
+def test_enough_tokens_make_more_micro_batches_but_divide_no_prompt(enough, cp, count):
+    samples = [Sample(prompt=[group] * 50, response=[turn] * 10) for turn in range(4) for group in range(4)]
+    costs = dataclasses.replace(COSTS, enough_tokens=enough)
+    found = micro_batches(plan(samples, None, config("any", parallel={"cp": cp}), costs))
+    assert sorted(index for members in found for index in members) == list(range(16))
+    assert [len({index % 4 for index in members}) for members in found] == [4 // count] * count
+
+
+def test_a_cpu_worker_runs_unrelated_samples_in_micro_batches_of_at_most_2048_tokens(tiny):
+    samples, sizes = [Sample(prompt=[first], response=[1] * 100) for first in range(22)], []
+
+    def note_size(policy, batch):
+        sizes.append(len(policy.logprobs))
+        return policy.logprobs
+
+    train_once(config(tiny("llama")), samples, loss_from(note_size))
+    assert sizes == [1100, 1100]
 
 
 def computed(samples):
