@@ -2,6 +2,7 @@
 
 Megatron's modules get a stand-in for their global name `torch`, whose "CUDA device" is the CPU. All other code keeps
 the real module: wrapping `torch.empty` for everyone breaks `with torch.device("meta")`, and with it transformers.
+A few methods of `Tensor` are replaced for everyone during a call, and act as ever unless Megatron is the caller.
 """
 
 import contextlib
@@ -150,10 +151,10 @@ def megatron_on_cpu() -> Iterator[None]:
         yield
 
 
-def _matmul(left: torch.Tensor, right: torch.Tensor, **options: Any) -> torch.Tensor:
-    if options or torch.is_grad_enabled() or not left.ndim >= right.ndim == 2 or not _called_by_megatron():
-        return torch.matmul(left, right, **options)
-    return products.product(left, right).contiguous()
+def _matmul(self: torch.Tensor, other: torch.Tensor, **options: Any) -> torch.Tensor:
+    if options or not _called_by_megatron() or not self.ndim >= other.ndim == 2:
+        return torch.matmul(self, other, **options)
+    return products.product(self, other).contiguous()
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Matrix products outside autograd.
+"""Matrix products, for the insides of autograd functions.
 
 torch gives a CPU's fp32 products to MKL, which uses AVX-512 only on Intel's. On AMD's, large ones go to torch's own
 oneDNN instead. The choice follows from the CPU and the shapes, never from a timing, so a run can be repeated.
@@ -19,7 +19,9 @@ BLOCK = 1024  # oneDNN cannot write in place, so `add_product` goes by blocks of
 
 
 def _suits_onednn(left: Tensor, right: Tensor) -> bool:
-    if not (ONEDNN and left.is_cpu and torch.backends.mkldnn.enabled):
+    if not (ONEDNN and left.is_cpu and torch.backends.mkldnn.enabled) or torch.is_autocast_enabled("cpu"):
+        return False
+    if torch.is_grad_enabled() and (left.requires_grad or right.requires_grad):  # its operator has no derivative
         return False
     return left.dtype == right.dtype == torch.float32 and left.numel() * right.shape[1] >= LEAST_WORK
 

@@ -65,5 +65,7 @@ def test_all_three_products_of_megatrons_linear_layer_go_to_onednn_and_the_users
         with everything_on_onednn() as onednn, megatron_scope(select_device("cpu")):
             layer(hidden)[0].sum().backward()
             with torch.no_grad():
-                hidden.matmul(layer.weight.T)
+                hidden.matmul(other=layer.weight.T)
     assert onednn.call_count == 3
+    assert "matmul" not in vars(torch.Tensor)
+    assert sys.modules[type(layer).__module__].torch is torch

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from megatron_rl.kernels import products
+from megatron_rl.kernels.head import Head
 from megatron_rl.kernels.products import add_product, product
 from tests.support.onednn import everything_on_onednn, needs_onednn
 
@@ -51,3 +52,27 @@ def test_small_products_other_types_and_a_disabled_onednn_stay_with_torch():
             product(square, square)
         assert not onednn.called
         product(square, square)
+
+
+def test_a_product_that_autograd_records_has_a_gradient():
+    left, right = torch.ones(3, 4, requires_grad=True), torch.ones(4, 5)
+    with everything_on_onednn():
+        product(left.detach(), right)
+        product(left, right).sum().backward()
+    assert_close(left.grad, torch.full((3, 4), 5))
+
+
+def test_autocast_rounds_no_block_of_a_total():
+    left, right = torch.randn(2, 14, 14, generator=torch.Generator().manual_seed(0))
+    with everything_on_onednn():
+        products.LEAST_WORK = 13**3  # which the blocks at the edges do not reach
+        wanted = add_product(torch.zeros(14, 14), left, right)
+        with torch.autocast("cpu", torch.bfloat16):
+            assert_close(add_product(torch.zeros(14, 14), left, right), wanted)
+
+
+def test_all_three_products_of_the_head_go_to_onednn():
+    head = Head(weight=torch.ones(8, 4, requires_grad=True), vocab_size=8, temperature=1, chunk_tokens=2)
+    with everything_on_onednn() as onednn:
+        head.logprobs(torch.ones(2, 4, requires_grad=True), torch.zeros(2, 1, dtype=torch.long)).sum().backward()
+    assert onednn.call_count == 3

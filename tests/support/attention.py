@@ -35,7 +35,7 @@ LAYOUTS = {
 def operands(spans, keys, dtype, widths=(8, 8), device="cpu"):
     """Return the query, the key, the value and a gradient of the output."""
     generator, own = torch.Generator().manual_seed(0), spans[-1].queries.stop
-    shapes = [(own, 4, widths[0]), (keys, 2, widths[0]), (keys, 2, widths[1]), (own, 4, widths[1])]
+    shapes = [(own, 6, widths[0]), (keys, 2, widths[0]), (keys, 2, widths[1]), (own, 6, widths[1])]
     return [torch.randn(shape, generator=generator).to(device, dtype).requires_grad_() for shape in shapes]
 
 
