@@ -95,7 +95,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", nargs="?", default="cpu-grouped", choices=list(SHAPES))
     parser.add_argument("--layers", type=int, default=1)
-    parser.add_argument("--seconds", type=float, default=150, help="how long the turns go on")
+    parser.add_argument("--seconds", type=float, default=720, help="how long the turns go on; the noise needs many")
     options = parser.parse_args()
     samples = [Sample(**row) for row in make_workload(options.workload, VOCAB)]
     with tempfile.TemporaryDirectory() as folder:
