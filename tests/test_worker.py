@@ -98,8 +98,17 @@ def test_workers_share_a_process_and_leave_nothing_behind(tiny):
     assert not dist.is_initialized()
 
 
-def test_shutdown_frees_weights_and_sockets_without_waiting_for_the_garbage_collector(tiny):
-    options = config(tiny("qwen3"))
+@pytest.mark.parametrize(
+    ("name", "sections"),
+    [
+        ("qwen3", {}),
+        ("deepseek", {"model": {"recompute": "full"}}),
+        ("qwen2-moe", {"moe": {"dispatcher": "allgather"}}),
+        ("moe", {"parallel": {"pp": 2, "vpp": 2}, "optimizer": {"overlap": True}}),
+    ],
+)
+def test_shutdown_frees_weights_and_sockets_without_waiting_for_the_garbage_collector(tiny, name, sections):
+    options = config(tiny(name), **sections)
 
     def run():
         gc.disable()
@@ -110,8 +119,8 @@ def test_shutdown_frees_weights_and_sockets_without_waiting_for_the_garbage_coll
             left.append((sum(type(one) is torch.nn.Parameter for one in gc.get_objects()), psutil.Process().num_fds()))
         return left
 
-    [left] = on_ranks(1, run)
-    assert left == [(0, left[0][1])] * 3  # Megatron keeps a few groups in its globals until the next worker
+    for left in on_ranks(options.parallel.world_size, run):
+        assert left == [(0, left[0][1])] * 3  # Megatron keeps a few groups in its globals until the next worker
 
 
 def test_a_layout_that_needs_more_ranks_says_how_to_get_them(tiny):

@@ -85,6 +85,16 @@ def destroy_parallel_state() -> None:
             torch.distributed.destroy_process_group(group)
 
 
+def drop_dispatchers(chunk: torch.nn.Module) -> None:
+    """Let a trained MoE be freed. It cannot run afterwards.
+
+    A token dispatcher keeps its last routing weights. Their graph leads to the gradient hooks, and so back to the
+    model, in a cycle that the garbage collector cannot see.
+    """
+    for module in chunk.modules():
+        vars(module).pop("token_dispatcher", None)
+
+
 def mark_parameter(parameter: torch.Tensor, *, dim: int | None, expert: bool, partial: bool) -> None:
     """Set the attributes by which Megatron sums a gradient over ranks, and counts it once in the norm.
 

@@ -17,6 +17,7 @@ from megatron_rl.bridges.checkpoint import Checkpoint, locate
 from megatron_rl.bridges.layout import check_layout
 from megatron_rl.bridges.peft_targets import PeftTargets
 from megatron_rl.bridges.registry import read_family
+from megatron_rl.compat.megatron import drop_dispatchers
 from megatron_rl.config import WorkerConfig
 from megatron_rl.device import select_device
 from megatron_rl.engine.checkpoint.contents import Contents, Progress
@@ -71,6 +72,8 @@ class RankState:
         self._host = HostStore(device)
 
     def close(self) -> None:
+        for chunk in self.policy.chunks:
+            drop_dispatchers(chunk)
         self._cleanup.close()
 
     def _readable_version(self) -> int:
