@@ -5,6 +5,7 @@ import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -38,12 +39,36 @@ class ParallelInfo:
         return self.pp_rank == self.pp_size - 1 and self.tp_rank == 0 and self.cp_rank == 0
 
 
+class _Control:
+    group: dist.ProcessGroup | None = None
+
+
+@contextmanager
+def control_group(timeout: timedelta) -> Iterator[None]:
+    """Send the ranks' messages to each other over gloo, for the length of a block. Entering it is a collective.
+
+    On NCCL each message would make the host wait for the GPU, and a waiting rank would keep its GPU busy.
+    """
+    _Control.group = group = dist.new_group(backend="gloo", timeout=timeout)
+    try:
+        yield
+    finally:
+        _Control.group = None
+        if group in dist.distributed_c10d._world.pg_map:  # the user may have destroyed all groups
+            dist.destroy_process_group(group)
+
+
+def control() -> dist.ProcessGroup | None:
+    """Return the group for messages in host memory. Outside a worker, that is None for the default group."""
+    return _Control.group
+
+
 def gather(value: T) -> list[T]:
     """Return every rank's `value`, in rank order."""
     if dist.get_world_size() == 1:
         return [value]
     values: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
+    dist.all_gather_object(values, value, control())
     return values
 
 

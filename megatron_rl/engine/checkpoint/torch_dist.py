@@ -21,7 +21,7 @@ from megatron.core.dist_checkpointing.strategies.torch import mcore_to_pyt_state
 
 from megatron_rl.engine.checkpoint.boxes import Box
 from megatron_rl.errors import InputError
-from megatron_rl.ranks import together
+from megatron_rl.ranks import control, together
 
 _METADATA_CLASSES = {
     "torch": {"Size", "bfloat16", "float32"},
@@ -71,7 +71,8 @@ def write_tensors(folder: Path, boxes: Iterable[Box]) -> None:
     """A collective, which fails on all ranks or none. Ranks that hold the same boxes share the work of writing them."""
     planner = dcp.DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
     try:
-        dcp.save(_state_dict(boxes), storage_writer=_Writer(folder, per_thread_copy_ahead=0), planner=planner)
+        writer = _Writer(folder, per_thread_copy_ahead=0)
+        dcp.save(_state_dict(boxes), storage_writer=writer, planner=planner, process_group=control())
     except dcp.CheckpointException as error:
         rank, (cause, _) = min(error.failures.items())
         # torch also wraps an interrupt, which must not pass for a fault of the disk.
