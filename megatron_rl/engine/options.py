@@ -26,14 +26,15 @@ def choose_kernels(config: WorkerConfig, device_type: str) -> Kernels:
         "model.layers is 'local'": model.layers == "local",
     }
     causes = [cause for cause, holds in obstacles.items() if holds]
-    if causes and (model.fp8 or model.layers == "transformer_engine"):
+    fused = bool(model.fp8) or model.layers == "transformer_engine"
+    if fused and causes:
         option = f"model.fp8={model.fp8!r}" if model.fp8 else f"model.layers={model.layers!r}"
         raise InputError(f"{option} needs Transformer Engine's layers, but {', and '.join(causes)}.")
     if config.moe.dispatcher == "deepep" and (device_type != "cuda" or find_spec("deep_ep") is None):
         raise InputError("moe.dispatcher='deepep' needs CUDA and the package deep_ep. Install it, or use 'alltoall'.")
     # Transformer Engine has no ring attention in fp32.
-    ring = not causes and parallel.cp > 1 and not config.packing.share_prefixes and model.dtype == "bfloat16"
-    return Kernels(transformer_engine=not causes, ring=ring, grouped_experts=config.moe.experts == "grouped")
+    ring = fused and parallel.cp > 1 and not config.packing.share_prefixes and model.dtype == "bfloat16"
+    return Kernels(transformer_engine=fused, ring=ring, grouped_experts=config.moe.experts == "grouped")
 
 
 def check_moe_options(config: WorkerConfig, family: Family) -> None:
@@ -59,6 +60,11 @@ def megatron_options(config: WorkerConfig, family: Family, kernels: Kernels) -> 
         # mbridge turns on fusions that need Transformer Engine, Apex or a compiler.
         "moe_grouped_gemm": fused and kernels.grouped_experts,
         "bias_activation_fusion": fused,
+        "moe_permute_fusion": fused,
+        "gradient_accumulation_fusion": fused,  # the local layers get it from compat/linear.py
+        # Otherwise Transformer Engine caches FP8 weights, which could outlive an update, and overwrites the gradient
+        # buffer in what it takes for a step's first micro-batch.
+        "disable_parameter_transpose_cache": True,
         "moe_shared_expert_overlap": False,
         "persist_layer_norm": False,
         "masked_softmax_fusion": False,
@@ -67,8 +73,8 @@ def megatron_options(config: WorkerConfig, family: Family, kernels: Kernels) -> 
         "batch_p2p_comm": False,
         "overlap_p2p_comm": parallel.vpp > 1,
     }
-    if config.model.fp8:  # with no cached FP8 weights, which could outlive an update
-        options.update(fp8="e4m3", fp8_recipe=config.model.fp8, disable_parameter_transpose_cache=True)
+    if config.model.fp8:
+        options.update(fp8="e4m3", fp8_recipe=config.model.fp8)
     if not family.experts:  # a dense teacher beside a student with experts
         options.update(expert_model_parallel_size=1, expert_tensor_parallel_size=parallel.tp)
     elif config.moe.dispatcher == "deepep":

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from megatron_rl import InputError, MegatronWorker, WorkerConfig
-from megatron_rl.engine.options import choose_kernels
+from megatron_rl.engine.options import Kernels, choose_kernels, megatron_options
 from megatron_rl.losses import GRPOLoss
 from megatron_rl.packing.pack import build_pack
 from tests.support import reference
@@ -15,16 +15,18 @@ from tests.support.ranks import on_ranks
 from tests.support.workers import config, step_gradient
 
 UNSHARED = {"parallel": {"cp": 2}, "packing": {"share_prefixes": False}}
+ASKED = {"model": {"path": "m", "layers": "transformer_engine"}}
 
 
 @pytest.mark.parametrize(
     ("device", "sections", "fused", "ring"),
     [
-        ("cuda", {}, True, False),
-        ("cuda", {"parallel": {"cp": 2}}, True, False),
-        ("cuda", UNSHARED, True, True),
-        ("cuda", UNSHARED | {"model": {"path": "m", "dtype": "float32"}}, True, False),
-        ("cuda", UNSHARED | {"model": {"path": "m", "layers": "local"}}, False, False),
+        ("cuda", {}, False, False),
+        ("cuda", UNSHARED, False, False),
+        ("cuda", {"model": {"path": "m", "fp8": "blockwise"}}, True, False),
+        ("cuda", ASKED | {"parallel": {"cp": 2}}, True, False),
+        ("cuda", ASKED | UNSHARED, True, True),
+        ("cuda", UNSHARED | {"model": ASKED["model"] | {"dtype": "float32"}}, True, False),
         ("cuda", {"lora": {"r": 2}}, False, False),
         ("cpu", UNSHARED, False, False),
     ],
@@ -33,6 +35,16 @@ def test_when_it_is_chosen(monkeypatch, device, sections, fused, ring):
     monkeypatch.setattr("megatron_rl.engine.options.find_spec", lambda name: object())
     kernels = choose_kernels(WorkerConfig(**{"model": {"path": "m"}, **sections}), device)
     assert (kernels.transformer_engine, kernels.ring) == (fused, ring)
+
+
+def test_its_fusions_are_on_and_it_never_takes_a_micro_batch_for_the_first(tiny):
+    """With accumulation fused, it overwrites the gradient in a first micro-batch, of which a step may have several."""
+    from megatron_rl.bridges.registry import read_family
+
+    kernels = Kernels(transformer_engine=True, ring=False, grouped_experts=True)
+    options = megatron_options(WorkerConfig(**ASKED), read_family(tiny("moe")), kernels)
+    fusions = "gradient_accumulation_fusion", "moe_permute_fusion", "bias_activation_fusion", "moe_grouped_gemm"
+    assert all(options[name] for name in (*fusions, "disable_parameter_transpose_cache"))
 
 
 @pytest.mark.parametrize("model", [{"layers": "transformer_engine"}, {"fp8": "blockwise", "dtype": "bfloat16"}])
