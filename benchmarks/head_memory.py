@@ -73,7 +73,7 @@ def main() -> None:
     parser.add_argument("--vocabulary", type=int, default=151_936)
     parser.add_argument("--tokens", type=int, default=8192)
     parser.add_argument("--width", type=int, default=896)
-    parser.add_argument("--head-chunk-logits", type=int, default=PackingConfig().head_chunk_logits)
+    parser.add_argument("--head-chunk-logits", type=int, default=PackingConfig().chunk_logits("cpu"))
     sizes = parser.parse_args()
     if min(vars(sizes).values()) < 1:
         parser.error("Every size must be positive.")

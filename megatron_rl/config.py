@@ -40,7 +40,7 @@ class ModelConfig(Section):
     recompute: Literal["none", "full"] = "none"
     """`full` keeps only each layer's input, and runs the layer again in the backward pass."""
     layers: Literal["auto", "local", "transformer_engine"] = "auto"
-    """Whose linear layers and norms. `auto` is Transformer Engine's on CUDA if it is installed and there is no LoRA."""
+    """Whose linear layers and norms. `auto` is `local`, unless `fp8` needs Transformer Engine's."""
     fp8: Literal["blockwise", "tensorwise"] | None = None
     """The scaling recipe for FP8 matrix products in Transformer Engine's layers. The weights stay in bf16."""
 
@@ -133,8 +133,12 @@ class PackingConfig(Section):
     """Tokens per micro-batch and CP rank. A prompt with its response must fit in `max_tokens * cp`."""
     share_prefixes: bool = True
     """Whether samples that start with the same tokens compute them once."""
-    head_chunk_logits: PositiveInt = 1 << 25
+    head_chunk_logits: PositiveInt | None = None
     """How many logits a rank computes at one time. It bounds the output head's memory, whatever the vocabulary."""
+
+    def chunk_logits(self, device: str) -> int:
+        """A GPU gets larger chunks by default, since each one reads and writes the head's whole gradient."""
+        return self.head_chunk_logits or (1 << 25 if device == "cpu" else 1 << 28)
 
 
 class MoEConfig(Section):

@@ -88,8 +88,9 @@ def experts(device: str, dtype: str) -> float:
 
 
 def elementwise(device: str, dtype: str) -> float:
-    """The norm, RoPE, SwiGLU, and the copies of tokens for their experts."""
-    return max(beside_its_formula(case, getattr(torch, dtype), device) for case in ELEMENTWISE)
+    """The norm, RoPE, SwiGLU, the copies of tokens for their experts, and the experts' weight gradients."""
+    passes = select_device(device).layer_passes
+    return max(beside_its_formula(case, passes, getattr(torch, dtype), device) for case in ELEMENTWISE)
 
 
 def _with_gradients(found: Tensor, wanted: Tensor, inputs: tuple[Tensor, ...]) -> float:

@@ -141,7 +141,7 @@ def megatron_on_cpu() -> Iterator[None]:
             (random, "_set_cuda_rng_state", lambda state, *_, **__: _GENERATOR.set_state(state)),
             (buffers, "dist_reduce_scatter_func", _unless_alone(buffers.dist_reduce_scatter_func)),
             (buffers, "dist_all_gather_func", _unless_alone(buffers.dist_all_gather_func)),
-            (moe_utils, "te_general_gemm", None),  # the router uses it wherever Transformer Engine is installed
+            (moe_utils, "te_general_gemm", None),  # the stock router uses it wherever Transformer Engine is installed
             (token_dispatcher, "maybe_move_tensor_to_cpu", _split_sizes_to_numpy),
             (token_dispatcher.MoEAlltoAllTokenDispatcher, "cuda_dtoh_stream", _Stream()),  # cached on the class
         ):

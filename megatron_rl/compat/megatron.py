@@ -8,12 +8,10 @@ import logging
 import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 
 from megatron_rl.garbage import without_collections
-from megatron_rl.kernels.copies import add_copies, make_copies
 
 
 @contextlib.contextmanager
@@ -46,34 +44,13 @@ with quiet(), without_collections():
     from megatron.core import optimizer as _  # noqa: F401
     from megatron.core import parallel_state
     from megatron.core.optimizer.cpu_offloading import HybridDeviceOptimizer
-    from megatron.core.transformer.moe import moe_utils, token_dispatcher
+    from megatron.core.tensor_parallel import layers as layers
+    from megatron.core.transformer.moe import moe_utils
+    from megatron.core.transformer.moe import router as router
+    from megatron.core.transformer.moe import token_dispatcher as token_dispatcher
 
 # 0.16.1 leaves this name undefined without Transformer Engine, and the router then raises NameError.
 vars(moe_utils).setdefault("te_general_gemm", None)
-
-
-def _permute(tokens: torch.Tensor, routing_map: torch.Tensor, **options: Any) -> tuple[Any, ...]:
-    """Megatron's own finds the order, on one column of the tokens. A family may ask for its fused kernel instead."""
-    if options["fused"]:
-        return moe_utils.permute(tokens, routing_map, **options)
-    _, weights, sources, *rest = moe_utils.permute(tokens.detach()[:, :1], routing_map, **options)
-    return make_copies(tokens, sources), weights, sources, *rest
-
-
-def _unpermute(copies: torch.Tensor, sources: torch.Tensor, **options: Any) -> torch.Tensor:
-    if options["fused"]:
-        return moe_utils.unpermute(copies, sources, **options)
-    assert "probs" not in options  # the experts have applied them
-    return add_copies(copies, sources, options["restore_shape"][0])
-
-
-def repeatable_expert_sums() -> contextlib.AbstractContextManager[Any]:
-    """Add up each token's expert outputs, and the gradients of its copies, in fp32 and in a fixed order.
-
-    Without its fused permutation, Megatron adds them in bf16 with a GPU's atomics, in no fixed order. The rounding can
-    change later layers' routes, and the same weights would then give other log-probs.
-    """
-    return mock.patch.multiple(token_dispatcher, permute=_permute, unpermute=_unpermute)
 
 
 def destroy_parallel_state() -> None:
@@ -83,16 +60,6 @@ def destroy_parallel_state() -> None:
     for group in groups:
         if group in torch.distributed.distributed_c10d._world.pg_map:
             torch.distributed.destroy_process_group(group)
-
-
-def drop_dispatchers(chunk: torch.nn.Module) -> None:
-    """Let a trained MoE be freed. It cannot run afterwards.
-
-    A token dispatcher keeps its last routing weights. Their graph leads to the gradient hooks, and so back to the
-    model, in a cycle that the garbage collector cannot see.
-    """
-    for module in chunk.modules():
-        vars(module).pop("token_dispatcher", None)
 
 
 def mark_parameter(parameter: torch.Tensor, *, dim: int | None, expert: bool, partial: bool) -> None:
@@ -131,6 +98,20 @@ def replace_experts(mlp_spec: Any, experts: type[torch.nn.Module]) -> None:
     parts = mlp_spec.keywords["submodules"] if is_partial else mlp_spec.submodules
     if hasattr(parts, "experts"):
         parts.experts = experts
+
+
+def replace_shared_experts(mlp_spec: Any, shared: type[torch.nn.Module]) -> None:
+    """Give a layer spec's MLP another class of shared experts, if it has experts."""
+    if isinstance(mlp_spec, functools.partial):
+        if hasattr(parts := mlp_spec.keywords["submodules"], "experts"):
+            parts.shared_experts = functools.partial(shared, **parts.shared_experts.keywords)
+    elif hasattr(parts := mlp_spec.submodules, "experts"):
+        parts.shared_experts.module = shared
+
+
+def free_gather_buffer() -> None:
+    """Sequence parallel layers gather their input in a buffer that Megatron keeps, and makes again on demand."""
+    parallel_state.get_global_memory_buffer().buffer.clear()
 
 
 def leave_masters_to_inner_optimizer(options: Any) -> None:

@@ -7,9 +7,12 @@ from typing import Any
 import torch
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
+from megatron.core.transformer.attention import SelfAttention
 from torch import Tensor
 
-from megatron_rl.kernels.rope import rotate
+from megatron_rl.kernels.copies import reorder
+from megatron_rl.kernels.layer_passes import Norm, Rope
+from megatron_rl.kernels.norm_rope import rotate, split_heads
 from megatron_rl.packing.pack import Pack, Span
 
 
@@ -21,8 +24,7 @@ class AttentionInputs(PackedSeqParams):
     pack: Pack
     spans: Sequence[Span]  # the pack's, where the kernel keeps its index between layers
     key_order: Tensor
-    cos: Tensor
-    sin: Tensor
+    rope: Rope
 
 
 class PackedAttention(torch.nn.Module):
@@ -31,19 +33,38 @@ class PackedAttention(torch.nn.Module):
     def __init__(self, config: Any, pg_collection: Any, **unused: Any) -> None:
         super().__init__()
         self.scale = config.softmax_scale or config.kv_channels**-0.5
-        self.cp_group = pg_collection.cp
+        self.cp_group, self.passes = pg_collection.cp, config.layer_passes
 
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, mask: None, packed_seq_params: AttentionInputs, **unused: Any
     ) -> Tensor:
-        inputs = packed_seq_params
-        return self.attend(rotate(query, inputs.cos, inputs.sin), rotate(key, inputs.cos, inputs.sin), value, inputs)
+        query, key = (rotate(heads, packed_seq_params.rope, self.passes) for heads in (query, key))
+        return self.attend(query, key, value, packed_seq_params)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, inputs: AttentionInputs) -> Tensor:
         if self.cp_group.size() > 1:  # an all-gather, whose backward pass is a reduce-scatter
             gathered = gather_from_sequence_parallel_region(torch.cat([key, value], -1), group=self.cp_group)
-            key, value = gathered.index_select(0, inputs.key_order).split([key.shape[-1], value.shape[-1]], -1)
+            key, value = reorder(gathered, inputs.key_order).split([key.shape[-1], value.shape[-1]], -1)
         return inputs.kernel(query, key, value, inputs.spans, self.scale).flatten(1)
+
+
+class FusedSelfAttention(SelfAttention):
+    """Megatron's, with one pass over the heads in place of its split, its two norms and the rotation."""
+
+    @staticmethod
+    def suits(config: Any) -> bool:
+        whole_groups = config.num_query_groups >= config.tensor_model_parallel_size
+        return whole_groups and not (config.attention_output_gate or config.qk_l2_norm)
+
+    def forward(self, hidden: Tensor, packed_seq_params: AttentionInputs, **unused: Any) -> tuple[Tensor, None]:
+        core, norms = self.core_attention, None
+        if self.config.qk_layernorm:
+            query, key = self.q_layernorm, self.k_layernorm
+            norms = Norm(query.weight, query.eps), Norm(key.weight, key.eps)
+        mixed = self.linear_qkv(hidden)[0]
+        mixed = mixed.view(len(mixed), self.num_query_groups_per_partition, -1, self.hidden_size_per_attention_head)
+        heads = split_heads(mixed, norms, packed_seq_params.rope, core.passes)
+        return self.linear_proj(core.attend(*heads, packed_seq_params)[:, None])
 
 
 class RingAttention(PackedAttention):

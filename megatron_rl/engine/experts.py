@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_rl.kernels.grouped import grouped_linear
+from megatron_rl.kernels.grouped import accumulating_grouped_linear, grouped_linear
 from megatron_rl.kernels.swiglu import swiglu
 
 
@@ -13,8 +13,11 @@ class GroupedLinear(torch.nn.Module):
     def __init__(self, config: Any, experts: int, inputs: int, outputs: int) -> None:
         super().__init__()
         self.weight = torch.nn.Parameter(torch.empty(experts, outputs, inputs, dtype=config.params_dtype))
+        self.passes = config.layer_passes
 
     def forward(self, tokens: Tensor, ends: Tensor) -> tuple[Tensor, None]:
+        if self.weight.requires_grad and hasattr(self.weight, "main_grad"):  # DDP has wrapped it
+            return accumulating_grouped_linear(tokens, self.weight, ends, self.weight.main_grad, self.passes), None
         return grouped_linear(tokens, self.weight, ends), None
 
 
@@ -26,9 +29,9 @@ class GroupedExperts(torch.nn.Module):
         width = config.moe_ffn_hidden_size // config.expert_tensor_parallel_size
         self.linear_fc1 = GroupedLinear(config, local_experts, config.hidden_size, 2 * width)
         self.linear_fc2 = GroupedLinear(config, local_experts, width, config.hidden_size)
+        self.passes = config.layer_passes
 
     def forward(self, tokens: Tensor, tokens_per_expert: Tensor, weights: Tensor) -> tuple[Tensor, None]:
         """`tokens` are sorted by expert, and `weights` has the router's weight for each."""
         ends = tokens_per_expert.cumsum(0, dtype=torch.int32).to(tokens.device, non_blocking=True)
-        hidden = swiglu(self.linear_fc1(tokens, ends)[0])
-        return self.linear_fc2((hidden * weights[:, None]).to(tokens.dtype), ends)
+        return self.linear_fc2(swiglu(self.linear_fc1(tokens, ends)[0], self.passes, weights), ends)

@@ -8,16 +8,18 @@ import torch
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.mlp import MLP
+from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
 from megatron.core.transformer.spec_utils import ModuleSpec
 from torch import Tensor
 
 from megatron_rl.bridges.family import Family
-from megatron_rl.compat.megatron import replace_dense_mlp, replace_experts
-from megatron_rl.engine.attention import PackedAttention, RingAttention
+from megatron_rl.compat.megatron import replace_dense_mlp, replace_experts, replace_shared_experts
+from megatron_rl.engine.attention import FusedSelfAttention, PackedAttention, RingAttention
 from megatron_rl.engine.experts import GroupedExperts
 from megatron_rl.engine.latent_attention import LatentAttention
 from megatron_rl.engine.options import Kernels
-from megatron_rl.kernels.norm import rms_norm
+from megatron_rl.kernels.layer_passes import Norm
+from megatron_rl.kernels.norm_rope import rms_norm
 from megatron_rl.kernels.swiglu import swiglu
 
 
@@ -26,16 +28,21 @@ class RMSNorm(torch.nn.RMSNorm):
 
     def __init__(self, config: Any, hidden_size: int, eps: float, **unused: Any) -> None:
         super().__init__(hidden_size, eps=eps, dtype=config.params_dtype)
+        self.passes = config.layer_passes
 
     def forward(self, x: Tensor) -> Tensor:
-        return rms_norm(x, self.weight, cast(float, self.eps))
+        return rms_norm(x, Norm(self.weight, cast(float, self.eps)), self.passes)
 
 
 class DenseMLP(MLP):
     """Megatron's own needs a compiler for its fused activation, and without one keeps two more tensors."""
 
     def forward(self, hidden: Tensor, **unused: Any) -> tuple[Tensor, None]:
-        return self.linear_fc2(swiglu(self.linear_fc1(hidden)[0]))
+        return self.linear_fc2(swiglu(self.linear_fc1(hidden)[0], self.config.layer_passes))
+
+
+class SharedExperts(SharedExpertMLP, DenseMLP):
+    """Megatron's gate, around the MLP above."""
 
 
 def _add_to_residual(factor: float, output: tuple[Tensor, None], residual: Tensor, dropout: float) -> Tensor:
@@ -62,8 +69,11 @@ def block_spec(config: Any, family: Family, kernels: Kernels, vp_stage: int | No
         if config.multi_latent_attention:
             options = {"parts": attention, "interleaved": bool(family.hf.rope_interleave)}
             layer.self_attention = ModuleSpec(module=LatentAttention, params=options)
+        elif not fused and FusedSelfAttention.suits(config):
+            layer.self_attention.module = FusedSelfAttention
         if not fused:
             layer.mlp = replace_dense_mlp(layer.mlp, DenseMLP)
+            replace_shared_experts(layer.mlp, SharedExperts)
         if kernels.grouped_experts and not fused:
             replace_experts(layer.mlp, GroupedExperts)
     return spec

@@ -13,7 +13,9 @@ from megatron_rl.bridges.convert import Converter
 from megatron_rl.bridges.family import Family, Multipliers
 from megatron_rl.bridges.pieces import Piece, Slot, find_pieces
 from megatron_rl.bridges.rope import rope_frequencies
+from megatron_rl.compat.linear import accumulate_in_place
 from megatron_rl.compat.megatron import mark_parameter, quiet
+from megatron_rl.compat.moe import free_routing_weights
 from megatron_rl.config import WorkerConfig
 from megatron_rl.device import Device
 from megatron_rl.engine.attention import AttentionInputs
@@ -21,7 +23,7 @@ from megatron_rl.engine.layers import block_spec
 from megatron_rl.engine.options import choose_kernels, megatron_options
 from megatron_rl.engine.topology import megatron_scope
 from megatron_rl.kernels.head import Head
-from megatron_rl.kernels.rope import rope_tables
+from megatron_rl.kernels.norm_rope import rope_tables
 from megatron_rl.kernels.varlen_attention import IndexedSpans
 from megatron_rl.packing.pack import Pack, build_pack
 from megatron_rl.ranks import gather, together
@@ -66,6 +68,7 @@ class Model:
         with quiet(), megatron_scope(device):
             options = megatron_options(config, family, self.kernels)
             self.megatron_config = self.converter.adapter.megatron_config(self.dtype, options)
+            self.megatron_config.layer_passes = device.layer_passes  # Megatron hands each module only its config
             if config.moe.dispatcher == "allgather":
                 # Megatron's own check refuses this with packs of varying length. Ours has made sure that the ranks
                 # which gather from each other share a micro-batch, and so have equally many tokens.
@@ -135,11 +138,9 @@ class Model:
         )
 
     def inputs(self, pack: Pack) -> tuple[Tensor, AttentionInputs]:
-        cos, sin = rope_tables(self.on_device(pack.positions), self._frequencies, self._rope_factor, self.dtype)
+        rope = rope_tables(self.on_device(pack.positions), self._frequencies, self._rope_factor, self.dtype)
         spans, key_order = IndexedSpans(pack.spans), self.on_device(pack.key_order)
-        inputs = AttentionInputs(
-            kernel=self.device.attention, pack=pack, spans=spans, key_order=key_order, cos=cos, sin=sin
-        )
+        inputs = AttentionInputs(kernel=self.device.attention, pack=pack, spans=spans, key_order=key_order, rope=rope)
         inputs.qkv_format = "thd"
         if self.kernels.ring:  # padding follows each sequence, so causal attention may take it for tokens
             edges, longest = self.on_device(pack.edges), int(pack.edges.diff().max())
@@ -158,7 +159,7 @@ class Model:
             weight=weight,
             vocab_size=self.family.hf.vocab_size,
             temperature=self.config.temperature,
-            chunk_tokens=max(1, self.config.packing.head_chunk_logits // len(weight)),
+            chunk_tokens=max(1, self.config.packing.chunk_logits(self.device.place.type) // len(weight)),
             group=mpu.get_tensor_model_parallel_group(),
             dtype=self.device.head_dtype,
             passes=self.device.head_passes,
@@ -188,4 +189,6 @@ class Model:
         if self.is_critic and chunk.post_process:
             del chunk.output_layer
             chunk.score = torch.nn.utils.skip_init(torch.nn.Linear, hf.hidden_size, 1, dtype=self.dtype)
+        accumulate_in_place(chunk.decoder)
+        free_routing_weights(chunk)
         return chunk.to(self.device.place)

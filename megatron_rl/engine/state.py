@@ -17,7 +17,7 @@ from megatron_rl.bridges.checkpoint import Checkpoint, locate
 from megatron_rl.bridges.layout import check_layout
 from megatron_rl.bridges.peft_targets import PeftTargets
 from megatron_rl.bridges.registry import read_family
-from megatron_rl.compat.megatron import drop_dispatchers
+from megatron_rl.compat.megatron import free_gather_buffer
 from megatron_rl.config import WorkerConfig
 from megatron_rl.device import select_device
 from megatron_rl.engine.checkpoint.contents import Contents, Progress
@@ -72,8 +72,6 @@ class RankState:
         self._host = HostStore(device)
 
     def close(self) -> None:
-        for chunk in self.policy.chunks:
-            drop_dispatchers(chunk)
         self._cleanup.close()
 
     def _readable_version(self) -> int:
@@ -107,12 +105,13 @@ class RankState:
         weights = self.policy.tensors() + [one for chunk in self.policy.chunks for one in chunk.parameters()]
         rest = self._reference.tensors() + (self._teacher.tensors() if self._teacher else [])
         self.offloaded = "all but the weights" if keep_weights else "all"
+        free_gather_buffer()
         with together():
             if "_optimizer" in vars(self):
                 self._host.park(self._optimizer.gradient_buffers(), are_zero=self._step is None)
                 rest += self._optimizer.tensors()
-            kept = {tensor.untyped_storage().data_ptr() for tensor in weights}
-            self._host.park([tensor for tensor in rest if tensor.untyped_storage().data_ptr() not in kept])
+            kept = {tensor.untyped_storage() for tensor in weights}
+            self._host.park([tensor for tensor in rest if tensor.untyped_storage() not in kept])
             if not keep_weights:
                 self._host.park(weights)
 

@@ -17,11 +17,13 @@ from megatron.core import parallel_state as mpu
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 
 from megatron_rl.compat.cpu import faster_linear_layers, megatron_on_cpu
-from megatron_rl.compat.megatron import destroy_parallel_state, repeatable_expert_sums, without_known_warnings
+from megatron_rl.compat.linear import without_apex
+from megatron_rl.compat.megatron import destroy_parallel_state, without_known_warnings
+from megatron_rl.compat.moe import mended_moe
 from megatron_rl.config import ParallelConfig
 from megatron_rl.device import Device
 from megatron_rl.errors import InputError
-from megatron_rl.ranks import LOOPBACK, ParallelInfo, environment, loopback_interface
+from megatron_rl.ranks import LOOPBACK, ParallelInfo, control_group, environment, loopback_interface
 
 _AXES = {"tp", "pp", "vpp", "cp", "dp", "ep", "etp"}
 
@@ -31,7 +33,8 @@ def megatron_scope(device: Device) -> Iterator[None]:
     """Every call into Megatron runs inside this."""
     with (
         without_known_warnings(),
-        repeatable_expert_sums(),
+        mended_moe(device.layer_passes),
+        without_apex(),
         megatron_on_cpu() if device.place.type == "cpu" else nullcontext(),
         faster_linear_layers() if device.place.type == "cpu" else nullcontext(),
     ):
@@ -92,8 +95,9 @@ def _initialize(parallel: ParallelConfig, device: Device) -> ExitStack:
     one_machine = ranks == int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     interface = {"GLOO_SOCKET_IFNAME": loopback_interface()} if one_machine else {}
     with ExitStack() as cleanup, environment(**interface), megatron_scope(device):
+        timeout = timedelta(minutes=parallel.timeout_minutes)
         if not dist.is_initialized():
-            rank, timeout = int(os.environ["RANK"]) if launched else 0, timedelta(minutes=parallel.timeout_minutes)
+            rank = int(os.environ["RANK"]) if launched else 0
             store = _local_store(rank, ranks, timeout)
             dist.init_process_group(device.backend, store=store, rank=rank, world_size=ranks, timeout=timeout)
             # A later worker could not make this group again: it would read stale addresses from the launcher's store.
@@ -103,6 +107,9 @@ def _initialize(parallel: ParallelConfig, device: Device) -> ExitStack:
         if _Shared.made_default_group:
             atexit.unregister(_destroy_default_group)  # it would block in a rank that has failed alone
             cleanup.callback(atexit.register, _destroy_default_group)
+        cleanup.enter_context(control_group(timeout))
+        # A weight sync sends messages between some ranks, which NCCL allows only after a collective of all of them.
+        dist.all_reduce(torch.zeros(1, device=device.place))
         cleanup.callback(destroy_parallel_state)
         mpu.initialize_model_parallel(
             tensor_model_parallel_size=parallel.tp,

@@ -1,50 +1,65 @@
-"""Copy each token once for each of its experts, and add the copies up again. Each is the other's gradient.
+"""Copy rows, as for each of a token's experts, and add the copies up again. Each is the other's gradient.
 
-A sum runs in fp32 and in a fixed order. `sources` names the token of each copy.
+A sum runs in fp32 and in a fixed order. Nothing here makes the host wait for the device.
 """
 
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-
-def make_copies(tokens: Tensor, sources: Tensor) -> Tensor:
-    return _MakeCopies.apply(tokens, sources)
+from megatron_rl.kernels.layer_passes import Copies, LayerPasses
 
 
-def add_copies(copies: Tensor, sources: Tensor, tokens: int) -> Tensor:
-    return _AddCopies.apply(copies, sources, tokens)
-
-
-def _sums(copies: Tensor, sources: Tensor, tokens: int) -> Tensor:
-    if not len(copies):
-        return copies.new_zeros((tokens, copies.shape[1]))
+def index_copies(sources: Tensor, rows: int) -> Copies:
+    """`sources` names the row of each copy."""
     owners, order = sources.sort(stable=True)
-    starts = torch.searchsorted(owners, torch.arange(tokens, device=owners.device))
-    return F.embedding_bag(order, copies.detach(), starts, mode="sum")
+    return Copies(sources, order, torch.searchsorted(owners, torch.arange(rows + 1, device=owners.device)))
+
+
+def make_copies(rows: Tensor, copies: Copies, passes: LayerPasses) -> Tensor:
+    return _MakeCopies.apply(rows, copies, passes)
+
+
+def add_copies(values: Tensor, copies: Copies, passes: LayerPasses) -> Tensor:
+    return _AddCopies.apply(values, copies, passes)
+
+
+def reorder(rows: Tensor, order: Tensor) -> Tensor:
+    """`rows[order]` for a permutation, whose gradient needs no sum."""
+    return _Reorder.apply(rows, order)
 
 
 class _MakeCopies(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tokens: Tensor, sources: Tensor) -> Tensor:
-        ctx.save_for_backward(sources)
-        ctx.tokens = len(tokens)
-        return tokens.index_select(0, sources)
+    def forward(ctx: Any, rows: Tensor, copies: Copies, passes: LayerPasses) -> Tensor:
+        ctx.copies, ctx.passes = copies, passes
+        return rows.index_select(0, copies.sources)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        [sources] = ctx.saved_tensors
-        return _sums(grad.contiguous(), sources, ctx.tokens), None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.passes.sum_copies(grad.contiguous(), ctx.copies, None), None, None
 
 
 class _AddCopies(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, copies: Tensor, sources: Tensor, tokens: int) -> Tensor:
-        ctx.save_for_backward(sources)
-        return _sums(copies, sources, tokens)
+    def forward(ctx: Any, values: Tensor, copies: Copies, passes: LayerPasses) -> Tensor:
+        ctx.sources = copies.sources
+        return passes.sum_copies(values.contiguous(), copies, None)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return grad.index_select(0, *ctx.saved_tensors), None, None
+        return grad.index_select(0, ctx.sources), None, None
+
+
+class _Reorder(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, order: Tensor) -> Tensor:
+        ctx.save_for_backward(order)
+        return rows.index_select(0, order)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        [order] = ctx.saved_tensors
+        inverse = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
+        return grad.index_select(0, inverse), None

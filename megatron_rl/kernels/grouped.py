@@ -4,9 +4,13 @@ On CUDA that is one kernel, with no host sync, in bf16 on compute capability 9 o
 the host and loops over the experts.
 """
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from megatron_rl.kernels.layer_passes import LayerPasses
 
 
 def grouped_linear(tokens: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
@@ -24,6 +28,29 @@ def grouped_linear(tokens: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
         weights.register_hook(lambda grad: grad.where(busy[:, None, None], 0))
     product = F.grouped_mm(tokens, weights, offs=ends)
     return product[:, :outputs] if extra_outputs else product
+
+
+def accumulating_grouped_linear(
+    tokens: Tensor, weights: Tensor, ends: Tensor, total: Tensor, passes: LayerPasses
+) -> Tensor:
+    """`grouped_linear`, whose backward pass adds the weights' gradient to the fp32 `total` and gives autograd none."""
+    if not len(tokens) or any(size * weights.itemsize % 16 for size in weights.shape[1:]):
+        return grouped_linear(tokens, weights, ends)  # its gradient takes the usual way there
+    return _Accumulating.apply(tokens.contiguous(), weights, ends, total, passes)
+
+
+class _Accumulating(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tokens: Tensor, weights: Tensor, ends: Tensor, total: Tensor, passes: LayerPasses) -> Tensor:
+        ctx.save_for_backward(tokens, weights, ends)
+        ctx.total, ctx.passes = total, passes
+        return F.grouped_mm(tokens, weights.transpose(1, 2), offs=ends)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (tokens, weights, ends), grad = ctx.saved_tensors, grad.contiguous()
+        ctx.passes.add_expert_gradients(ctx.total, grad, tokens, ends)
+        return F.grouped_mm(grad, weights, offs=ends), None, None, None, None
 
 
 def _skips_idle_experts(device: torch.device) -> bool:

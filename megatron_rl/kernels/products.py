@@ -39,7 +39,9 @@ def product(left: Tensor, right: Tensor) -> Tensor:
 
 def add_product(total: Tensor, left: Tensor, right: Tensor, *, keep: bool = True, factor: float = 1) -> Tensor:
     """Add `factor * left @ right` to the fp32 `total`. Without `keep`, overwrite it unread."""
-    if left.dtype != torch.float32:  # CUDA only: bf16 operands, and no rounding after
+    if left.is_cpu:
+        left, right = left.float(), right.float()
+    if left.dtype != torch.float32:  # only CUDA has a product of bf16 operands that does not round its result
         return torch.addmm(total, left, right, out_dtype=torch.float32, beta=int(keep), alpha=factor, out=total)
     if not _suits_onednn(left, right):
         return total.addmm_(left, right, beta=int(keep), alpha=factor)

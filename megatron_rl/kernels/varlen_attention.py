@@ -13,6 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_rl.kernels.attention import sdpa_attention
+from megatron_rl.kernels.copies import index_copies
+from megatron_rl.kernels.layer_passes import Copies, LayerPasses
 from megatron_rl.packing.pack import Span
 
 # The backward kernel holds a gradient for each gathered key and query head, so more than these take another call.
@@ -26,13 +28,13 @@ class _Call(NamedTuple):
     """
 
     queries: slice
-    keys: Tensor | None
+    keys: Copies | None
     sizes: tuple[Tensor, Tensor, int, int]
 
     def operands(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         if self.keys is None:
             return query, key, value
-        return query[self.queries], key.index_select(0, self.keys), value.index_select(0, self.keys)
+        return query[self.queries], key.index_select(0, self.keys.sources), value.index_select(0, self.keys.sources)
 
 
 class IndexedSpans(list[Span]):
@@ -47,7 +49,9 @@ class IndexedSpans(list[Span]):
         return self._calls
 
 
-def varlen_attention(query: Tensor, key: Tensor, value: Tensor, spans: Sequence[Span], scale: float) -> Tensor:
+def varlen_attention(
+    query: Tensor, key: Tensor, value: Tensor, spans: Sequence[Span], scale: float, *, passes: LayerPasses
+) -> Tensor:
     """The kernel has no fp32 form, so fp32 takes one call per span."""
     if query.dtype == torch.float32:
         return sdpa_attention(query, key, value, spans, scale)
@@ -55,7 +59,7 @@ def varlen_attention(query: Tensor, key: Tensor, value: Tensor, spans: Sequence[
     # The kernel has one head size, a multiple of 8. Latent attention has two.
     width = -(-max(key.shape[-1], value.shape[-1]) // 8) * 8
     operands = (x if x.shape[-1] == width else F.pad(x, (0, width - x.shape[-1])) for x in (query, key, value))
-    output = _Varlen.apply(*(tensor.contiguous() for tensor in operands), calls, scale)
+    output = _Varlen.apply(*(tensor.contiguous() for tensor in operands), calls, scale, passes)
     return output if value.shape[-1] == width else output[..., : value.shape[-1]]
 
 
@@ -83,7 +87,9 @@ def _index(spans: Sequence[Span], key: Tensor, alone: bool) -> _Call:
 
     parts = [part for span in spans for part in (*span.prefixes, span.keys)]
     in_order = _length(*parts) == len(key) and all(one.stop == other.start for one, other in pairwise(parts))
-    keys = None if alone and in_order else on_device(torch.cat([torch.arange(part.start, part.stop) for part in parts]))
+    keys = None
+    if not (alone and in_order):
+        keys = index_copies(on_device(torch.cat([torch.arange(part.start, part.stop) for part in parts])), len(key))
     asking, seen = [_length(span.queries) for span in spans], [_length(*span.prefixes, span.keys) for span in spans]
     # The longest is only a bound. At 1 the kernel would take its path for decoding, which rearranges the heads.
     sizes = edges(asking), edges(seen), max(2, *asking), max(2, *seen)
@@ -98,7 +104,9 @@ class _Varlen(torch.autograd.Function):
     """It calls the operators under `torch.nn.attention.varlen`, whose own arguments differ between torch's releases."""
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, calls: list[_Call], scale: float) -> Tensor:
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, calls: list[_Call], scale: float, passes: LayerPasses
+    ) -> Tensor:
         outputs, states = [], []
         for call in calls:
             output, log_norm, seed, unused, _ = torch.ops.aten._flash_attention_forward(
@@ -108,7 +116,7 @@ class _Varlen(torch.autograd.Function):
             states.append((log_norm, seed, unused))
         output = _joined(outputs)
         ctx.save_for_backward(query, key, value, output, *(tensor for state in states for tensor in state))
-        ctx.calls, ctx.scale = calls, scale
+        ctx.calls, ctx.scale, ctx.passes = calls, scale, passes
         return output
 
     @staticmethod
@@ -124,12 +132,13 @@ class _Varlen(torch.autograd.Function):
             )
 
         if ctx.calls[0].keys is None:
-            return *gradients(0), None, None
+            return *gradients(0), None, None, None
         # A prefix's gradient is a sum over all the spans that read it, which half precision would round at each term.
-        query_grads, totals = [], [torch.zeros_like(tensor, dtype=torch.float32) for tensor in (key, value)]
+        query_grads: list[Tensor] = []
+        totals = [torch.zeros_like(key.flatten(1), dtype=torch.float32) if ctx.calls[1:] else None for _ in range(2)]
         for at, call in enumerate(ctx.calls):
             query_grad, *parts = gradients(at)
             query_grads.append(query_grad)
-            for total, part in zip(totals, parts, strict=True):
-                total.index_add_(0, call.keys, part.float())
-        return _joined(query_grads), *(total.to(key.dtype) for total in totals), None, None
+            pairs = zip(parts, totals, strict=True)
+            sums = [ctx.passes.sum_copies(part.flatten(1), call.keys, total) for part, total in pairs]
+        return _joined(query_grads), *(one.view(key.shape).to(key.dtype) for one in sums), None, None, None

@@ -1,4 +1,4 @@
-from itertools import pairwise
+from functools import partial
 
 import pytest
 import torch
@@ -8,11 +8,14 @@ from megatron_rl.kernels import cpu_attention
 from megatron_rl.kernels import varlen_attention as varlen
 from megatron_rl.kernels.attention import sdpa_attention
 from megatron_rl.kernels.cpu_attention import blockwise_cpu_attention
-from megatron_rl.kernels.varlen_attention import IndexedSpans, varlen_attention
-from tests.support.attention import LAYOUTS, beside_a_dense_mask, masked_scores, mix, operands, packed, tree
+from megatron_rl.kernels.layer_passes import TORCH_LAYER_PASSES
+from megatron_rl.kernels.varlen_attention import IndexedSpans
+from tests.support.attention import LAYOUTS, beside_a_dense_mask, operands, packed, tree
+from tests.support.pretend_gpu.operators import EMULATIONS
 
 FORWARD, BACKWARD = torch.ops.aten._flash_attention_forward.default, torch.ops.aten._flash_attention_backward.default
 PRECISIONS = [(torch.float32, 1e-5), (torch.bfloat16, 6e-2)]
+varlen_attention = partial(varlen.varlen_attention, passes=TORCH_LAYER_PASSES)
 
 
 def assert_matches_a_dense_mask(kernel, spans, keys, dtype, tolerance, widths=(8, 8)):
@@ -20,8 +23,6 @@ def assert_matches_a_dense_mask(kernel, spans, keys, dtype, tolerance, widths=(8
 
 
 class FlashInPlainTorch(TorchDispatchMode):
-    """Computes what the two CUDA operators do, and refuses what they refuse."""
-
     def __init__(self):
         super().__init__()
         self.calls = []
@@ -30,38 +31,7 @@ class FlashInPlainTorch(TorchDispatchMode):
         if operator not in (FORWARD, BACKWARD):
             return operator(*args, **(kwargs or {}))
         self.calls.append(operator)
-        named = dict(zip((argument.name for argument in operator._schema.arguments), args, strict=False)) | kwargs
-        return (self.forward if operator is FORWARD else self.backward)(**named)
-
-    def scores(self, query, key, value, cum_seq_q, cum_seq_k, max_q, max_k, dropout_p, is_causal, scale):
-        assert query.dtype == key.dtype == value.dtype == torch.bfloat16
-        assert cum_seq_q.dtype == cum_seq_k.dtype == torch.int32
-        assert (key.shape, query.shape[2] % 8, dropout_p) == ((*value.shape[:2], query.shape[2]), 0, 0)
-        assert (value.shape, cum_seq_q[-1], cum_seq_k[-1]) == (key.shape, len(query), len(key))
-        assert query.stride(2) == key.stride(2) == value.stride(2) == 1
-        visible = torch.zeros(len(query), len(key), dtype=torch.bool)
-        for rows, columns in zip(pairwise(cum_seq_q.tolist()), pairwise(cum_seq_k.tolist()), strict=True):
-            block = visible[slice(*rows), slice(*columns)].fill_(True)
-            assert 0 < block.shape[0] <= max_q
-            assert 0 < block.shape[1] <= max_k
-            if is_causal:  # the last query sees the last key
-                block.tril_(block.shape[1] - block.shape[0])
-        return masked_scores(query, key, visible, scale)
-
-    def forward(self, return_debug_mask, **named):
-        scores, value = self.scores(**named), named["value"]
-        output = mix(scores.softmax(-1), value).to(value.dtype)
-        return output, scores.logsumexp(-1).float(), *(torch.empty(0) for _ in range(3))
-
-    def backward(self, grad_out, out, logsumexp, rng_state, unused, **named):
-        query, key, value = (named[name].double() for name in ("query", "key", "value"))
-        grad, group = grad_out.double(), query.shape[1] // key.shape[1]
-        weights = (self.scores(**named) - logsumexp[..., None]).exp()
-        by_weight = torch.einsum("qhd,khd->hqk", grad, value.repeat_interleave(group, 1))
-        by_product = weights * (by_weight - (grad * out).sum(-1).T[..., None]) * named["scale"]
-        per_head = (torch.einsum("hqk,qhd->khd", *pair) for pair in ((by_product, query), (weights, grad)))
-        grads = mix(by_product, key), *(part.unflatten(1, (-1, group)).sum(2) for part in per_head)
-        return tuple(part.to(out.dtype) for part in grads)
+        return EMULATIONS[operator](*args, **kwargs)
 
 
 @pytest.mark.parametrize("kernel", [blockwise_cpu_attention, sdpa_attention])
@@ -100,7 +70,7 @@ def test_too_many_gathered_keys_take_further_calls(layout, monkeypatch):
         assert_matches_a_dense_mask(varlen_attention, spans, keys, *PRECISIONS[1])
     calls = IndexedSpans(spans).calls(torch.empty(keys))
     assert len(calls) > 1
-    assert all(len(call.keys) <= 14 or len(call.sizes[0]) == 2 for call in calls)
+    assert all(len(call.keys.sources) <= 14 or len(call.sizes[0]) == 2 for call in calls)
 
 
 def test_the_index_is_built_once_and_copies_no_keys_of_an_unshared_pack():

@@ -5,13 +5,38 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
+
 from megatron_rl.ranks import environment, loopback_interface
 
 
 def interpreter():
     """Return a pool of one new process. Triton chooses its interpreter when it is imported."""
     with environment(TRITON_INTERPRET="1", GLOO_SOCKET_IFNAME=loopback_interface()):
-        return multiprocessing.get_context("spawn").Pool(1)
+        return multiprocessing.get_context("spawn").Pool(1, mend_interpreter)
+
+
+def mend_interpreter():
+    """It holds bf16 as integers. It would multiply those in a matrix product, and cut off where a GPU rounds."""
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    cast, dot = InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot
+
+    def widened(one):
+        if one.dtype.scalar != tl.bfloat16:
+            return one
+        return TensorHandle((one.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+    def rounding_cast(builder, source, dtype):
+        source = widened(source)
+        if dtype.scalar != tl.bfloat16:
+            return cast(builder, source, dtype)
+        bits = source.data.astype(np.float32).view(np.uint32)
+        return TensorHandle(((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16), tl.bfloat16)
+
+    InterpreterBuilder.cast_impl = rounding_cast
+    InterpreterBuilder.create_dot = lambda builder, a, b, *rest: dot(builder, widened(a), widened(b), *rest)
 
 
 @contextmanager

@@ -1,0 +1,44 @@
+"""Have Megatron's linear layers add their weight gradients straight to DDP's fp32 buffers, without Apex."""
+
+import contextlib
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from megatron_rl.compat.megatron import layers
+from megatron_rl.kernels.products import add_product
+
+
+def _add_weight_gradient(hidden: Tensor, grad: Tensor, total: Tensor) -> None:
+    add_product(total, grad.T, hidden)
+
+
+def without_apex() -> contextlib.AbstractContextManager[Any]:
+    """Supply the one function of Apex that `gradient_accumulation_fusion` needs."""
+    return mock.patch.multiple(
+        layers,
+        create=True,
+        fused_weight_gradient_mlp_cuda=SimpleNamespace(wgrad_gemm_accum_fp32=_add_weight_gradient),
+        _grad_accum_fusion_available=True,
+    )
+
+
+def accumulate_in_place(model: torch.nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module, layers.ColumnParallelLinear | layers.RowParallelLinear):
+            module._forward_impl = _linear
+
+
+def _linear(*, weight: Tensor, **options: Any) -> Tensor:
+    if not weight.requires_grad:
+        return layers.linear_with_frozen_weight(weight=weight, **options)
+    total = getattr(weight, "main_grad", None) if torch.is_grad_enabled() else None
+    if total is not None:
+        # Given the parameter itself, Megatron would tell DDP to drop any gradient that reaches it in another way.
+        weight = weight.view_as(weight)
+        vars(weight)["main_grad"] = total
+    options["gradient_accumulation_fusion"] = total is not None
+    return layers.linear_with_grad_accumulation_and_async_allreduce(weight=weight, **options)
