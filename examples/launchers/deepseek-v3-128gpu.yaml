@@ -3,7 +3,7 @@
 version: 1
 model:
   path: deepseek-ai/DeepSeek-V3
-  recompute: full
+  recompute: full  # the activations do not fit without it
 parallel: {tp: 8, pp: 4, cp: 4, ep: 32}
 optimizer:
   lr: 1e-6

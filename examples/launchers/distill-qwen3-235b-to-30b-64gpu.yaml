@@ -3,7 +3,6 @@
 version: 1
 model:
   path: Qwen/Qwen3-30B-A3B
-  recompute: full
 teacher:
   path: Qwen/Qwen3-235B-A22B
 parallel: {tp: 4, pp: 2, dp: 8, ep: 16}

@@ -2,7 +2,6 @@
 version: 1
 model:
   path: zai-org/GLM-4.5
-  recompute: full
 parallel: {tp: 8, pp: 4, cp: 2, ep: 16}
 optimizer:
   lr: 1e-6

@@ -2,7 +2,7 @@
 version: 1
 model:
   path: Qwen/Qwen3-235B-A22B
-  recompute: full
+  recompute: full  # the activations do not fit without it
 parallel: {tp: 4, pp: 4, cp: 2, dp: 2, ep: 16}
 optimizer:
   lr: 1e-6

@@ -2,7 +2,6 @@
 version: 1
 model:
   path: Qwen/Qwen3-30B-A3B
-  recompute: full
 parallel: {tp: 4, dp: 2, ep: 8}
 optimizer:
   lr: 1e-6

@@ -1,10 +1,11 @@
-"""Estimate the memory that a full micro-batch takes on one rank, with tokens spread evenly over the experts."""
+"""Estimate the memory that a full micro-batch takes on one rank, with tokens spread evenly over the experts.
+
+`make bench-counts` prints the estimate beside the peak that it counts.
+"""
 
 from megatron_rl.bridges.family import Family
 from megatron_rl.config import WorkerConfig
 from megatron_rl.kernels.varlen_attention import MOST_KEYS
-
-_HEAD_CHUNKS = 3  # fp32 chunks alive at once, at most: the logits, a teacher's, and the operand of the gradient
 
 
 def element_bytes(config: WorkerConfig) -> int:
@@ -12,41 +13,48 @@ def element_bytes(config: WorkerConfig) -> int:
 
 
 def layer_bytes(config: WorkerConfig, family: Family, sparse: bool) -> int:
-    """What a layer saves for its backward pass. A norm saves two fp32 copies, or less where it is fused."""
+    """What a layer saves for its backward pass."""
     hf, parallel, size = family.hf, config.parallel, element_bytes(config)
     queries = family.attention_width  # and the outputs
     # And the values. Ranks that share a key-value head each hold it, and CP gathers those of the whole micro-batch.
     keys = queries * max(hf.num_key_value_heads, parallel.tp) // hf.num_attention_heads
-    attention = size * (queries + parallel.cp * keys) + 4 * (queries + keys)  # the second for norms on each head
+    attention = queries + parallel.cp * keys + (queries // 2 + keys)  # the last is the input of the heads' norms
+    # An MLP saves its gate, its up projection and their product. An expert also saves its copy of the token.
+    mlp = 3 * hf.intermediate_size
     if sparse:
-        expert = size * (hf.hidden_size * parallel.etp + 5 * family.expert_width)
-        mlp = 8 * family.experts + family.top_k * expert + size * 4 * family.shared_width
-    else:
-        mlp = size * 4 * hf.intermediate_size
-    return config.packing.max_tokens * (attention + mlp) // parallel.tp + 2 * (8 + size) * _stream(config, family)
+        mlp = family.top_k * (hf.hidden_size * parallel.etp + 3 * family.expert_width) + 3 * family.shared_width
+    router = 8 * family.experts * sparse
+    norms = 4 * size * _stream(config, family)  # the input and the output of each
+    return config.packing.max_tokens * (size * (attention + mlp) + router) // parallel.tp + norms
 
 
-def training_bytes(config: WorkerConfig, family: Family, layers: list[bool], stage: int) -> int:
+def training_bytes(config: WorkerConfig, family: Family, layers: list[bool], stage: int, distills: bool = False) -> int:
     """The peak of a stage, once the pipeline is full. `layers` says which of its layers have experts."""
-    parallel = config.parallel
+    parallel, size = config.parallel, element_bytes(config)
     waiting = parallel.pp - stage + (parallel.pp - 1) / parallel.vpp * (parallel.vpp > 1)
     each = {sparse: layer_bytes(config, family, sparse) for sparse in set(layers)}
-    inputs = len(layers) * _stream(config, family) * element_bytes(config)
-    kept = inputs if config.model.recompute == "full" else sum(each[sparse] for sparse in layers)
-    gradients = max(each.values())  # of the layer at work
-    # Flash attention's backward pass has a gradient for every gathered key and value, under each query head.
-    gradients += element_bytes(config) * MOST_KEYS * family.attention_width // parallel.tp
-    return int(waiting * kept) + working_bytes(config, family, layers, stage) + gradients
+    # The gradients of the layer at work. Flash attention has one for each gathered key and value under each query head.
+    backward = max(each.values()) // 2 + size * MOST_KEYS * family.attention_width // parallel.tp
+    if config.model.recompute == "full":
+        kept, backward = len(layers) * size * _stream(config, family), backward + max(each.values())
+    else:
+        kept = sum(each[sparse] for sparse in layers)
+    return int(waiting * kept) + max(backward, _head_bytes(config, family, stage, distills))
 
 
 def working_bytes(config: WorkerConfig, family: Family, layers: list[bool], stage: int) -> int:
-    """The peak of a pass that keeps nothing: one layer, and on the last stage the output layer."""
-    hf, parallel = family.hf, config.parallel
+    """The peak of a pass that keeps nothing: one layer, or on the last stage the output layer."""
     layer = max(layer_bytes(config, family, sparse) for sparse in set(layers))
+    return max(layer, _head_bytes(config, family, stage, distills=False))
+
+
+def _head_bytes(config: WorkerConfig, family: Family, stage: int, distills: bool) -> int:
+    hf, parallel, size = family.hf, config.parallel, element_bytes(config)
     if stage < parallel.pp - 1 or config.model.head != "lm":
-        return layer
-    logits = min(config.packing.head_chunk_logits, config.packing.max_tokens * hf.vocab_size // parallel.tp)
-    return layer + 4 * (_HEAD_CHUNKS * logits + hf.hidden_size * config.packing.max_tokens)  # and the input's gradient
+        return 0
+    logits = min(config.packing.chunk_logits(config.device), config.packing.max_tokens * hf.vocab_size // parallel.tp)
+    # A chunk in fp32, a teacher's, and the gradient's operand. The hidden states have two copies and an fp32 gradient.
+    return logits * (4 + 4 * distills + size) + config.packing.max_tokens * hf.hidden_size * (4 + 3 * size)
 
 
 def _stream(config: WorkerConfig, family: Family) -> int:

@@ -65,7 +65,7 @@ class Group:
             optimizer=self._optimizer_bytes(stage)[0],
             reference=size * trained * self.has_reference,
             teacher=teacher,
-            activations=training_bytes(config, self.model.family, layers, stage),
+            activations=training_bytes(config, self.model.family, layers, stage, distills=self.teacher is not None),
         )
 
     def on_host(self, stage: int) -> int:

@@ -10,7 +10,9 @@ from megatron_rl.trainer.config import RunConfig
 from megatron_rl.weights.export import BUCKET_BYTES
 
 GIB = 1 << 30
-RESERVE = 4 * GIB  # on each GPU, for the CUDA context, NCCL's buffers and fragmentation
+# On each GPU, and not measured: the CUDA context and a released server's, fragmentation, and about half a GiB for each
+# of a rank's NCCL groups.
+RESERVE = 8 * GIB
 _SERVER_SHARE = 0.85  # about what SGLang chooses without mem_fraction_static
 _BUCKET_COPIES = 2  # as received, and under Hugging Face's names
 

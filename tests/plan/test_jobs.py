@@ -34,7 +34,7 @@ each_job = pytest.mark.parametrize("job", JOBS, ids=lambda job: job.stem)
 
 
 @each_job
-def test_each_job_fits_the_gpus_in_its_name(job, tmp_path, monkeypatch):
+def test_each_job_fits_the_gpus_in_its_name_and_recomputes_only_if_it_must(job, tmp_path, monkeypatch):
     monkeypatch.chdir(save_architectures(tmp_path))
     (tmp_path / "megatron-rl").write_text('#!/bin/sh\necho "$@" > arguments\n')
     (tmp_path / "megatron-rl").chmod(0o755)
@@ -45,6 +45,8 @@ def test_each_job_fits_the_gpus_in_its_name(job, tmp_path, monkeypatch):
     result = CliRunner().invoke(app, shlex.split((tmp_path / "arguments").read_text()))
     assert result.exit_code == 0, result.output
     assert f"takes {gpus} GPUs" in result.output
+    without = CliRunner().invoke(app, [*shlex.split((tmp_path / "arguments").read_text()), "model.recompute=none"])
+    assert without.exit_code == (read_config(job).model.recompute == "full")
 
 
 def rank_groups(*arguments, generate=mpu.generate_masked_orthogonal_rank_groups, known={}):  # noqa: B006
