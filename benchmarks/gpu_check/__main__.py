@@ -1,23 +1,24 @@
 """Check kernels and gradients on one GPU, and time the `gpu-*` workloads beside transformers and stock Megatron.
 
-It needs no network, Ray, SGLang or Transformer Engine. It goes on after a failure, and ends with one table. MFU counts
-only the necessary arithmetic, so a prompt counts once, whoever computes it again.
+It needs no network, Ray, SGLang or Transformer Engine. It goes on after a failure, and prints and saves each row as
+it finishes. MFU counts only the necessary arithmetic, so a prompt counts once, whoever computes it again.
 """
 
 import argparse
 import math
 import os
-import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from importlib.util import find_spec
 from itertools import chain
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from benchmarks.gpu_check import kernels, speed, training
+from benchmarks.gpu_check import fusions, kernels, learning, speed, training
 from benchmarks.gpu_check.runner import Runner, StepFailed
 from benchmarks.systems.base import Setup
 from megatron_rl.ranks import loopback_interface
@@ -40,24 +41,31 @@ CHECKS = {
     training.optimizer_offload: MODEL,
     training.overlap: MODEL,
     training.checkpoint: MODEL,
+    learning.rl: MODEL,
+    training.transformer_engine: {"bfloat16": MODEL["bfloat16"]},  # it would round fp32 to TF32
 }
 SYSTEMS = ("transformers", "ours", "megatron")
 _NORMS_AGREE = {"float32": 1e-3, "bfloat16": 5e-2}
+_VERDICTS = {True: "ok", False: "FAILED", None: "skipped"}
 _LONGEST_SAMPLE = 8704  # stock Megatron keeps logits for a whole micro-batch, so it gets no more than it needs
 
 
 class Row(NamedTuple):
     name: str
-    passed: bool
+    passed: bool | None  # None if it cannot run here
     figures: str
 
     def __str__(self) -> str:
-        return f"{self.name:36}{'ok' if self.passed else 'FAILED':8}{self.figures}"
+        return f"{self.name:36}{_VERDICTS[self.passed]:8}{self.figures}"
 
 
 def check_rows(runner: Runner, options: argparse.Namespace) -> Iterator[Row]:
+    has_engine = options.device == "cuda" and find_spec("transformer_engine") is not None
     for check, tolerances in CHECKS.items():
         for dtype, tolerance in tolerances.items() if check.__name__ in options.only else ():
+            if check is training.transformer_engine and not has_engine:
+                yield Row(f"{check.__name__} {dtype}", None, "it needs CUDA and the package transformer-engine")
+                continue
             try:
                 error = runner.run(check, options.device, dtype)
                 yield Row(f"{check.__name__} {dtype}", error <= tolerance, f"error {error:.1e}, limit {tolerance:.0e}")
@@ -65,8 +73,19 @@ def check_rows(runner: Runner, options: argparse.Namespace) -> Iterator[Row]:
                 yield Row(f"{check.__name__} {dtype}", False, str(failure))
 
 
-def speed_rows(runner: Runner, options: argparse.Namespace) -> Iterator[Row]:
-    dtype = "bfloat16" if options.device == "cuda" else "float32"
+def fusion_rows(runner: Runner, options: argparse.Namespace, dtype: str) -> Iterator[Row]:
+    try:
+        timings = (
+            runner.run(fusions.time_passes, options.device, dtype, options.tiny) if "fusions" in options.only else {}
+        )
+    except StepFailed as failure:
+        yield Row("fusions", False, str(failure))
+        return
+    for name, (ours, twin) in timings.items():
+        yield Row(f"fusions {name}", True, f"{1e6 * ours:9,.0f} us {twin / ours:5.2f}x its twin")
+
+
+def speed_rows(runner: Runner, options: argparse.Namespace, dtype: str) -> Iterator[Row]:
     for model in speed.MODELS if "speed" in options.only else ():
         with tempfile.TemporaryDirectory() as folder:
             try:
@@ -97,11 +116,12 @@ def speed_rows(runner: Runner, options: argparse.Namespace) -> Iterator[Row]:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    names = [check.__name__ for check in CHECKS] + ["speed"]
+    names = [check.__name__ for check in CHECKS] + ["fusions", "speed"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
     parser.add_argument("--tiny", action="store_true", help="shrink the timed models and samples, to test this script")
-    parser.add_argument("--only", nargs="+", choices=names, default=names)
+    parser.add_argument("--only", nargs="+", choices=names, default=names, help="the checks to run")
+    parser.add_argument("--output", type=Path, default=Path("gpu-check.txt"), help="where the table is saved")
     parser.add_argument("--max-tokens", type=int, default=12288, help="our packing.max_tokens, sized for 80 GB")
     parser.add_argument("--repeats", type=int, default=2, help="timed updates; their median counts")
     parser.add_argument("--seconds", type=float, default=450, help="the steps that remain after this long fail")
@@ -111,12 +131,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
     os.environ.update(HF_HUB_OFFLINE="1", CUDA_DEVICE_MAX_CONNECTIONS="1")
     os.environ.update(NCCL_SOCKET_IFNAME=loopback_interface(), GLOO_SOCKET_IFNAME=loopback_interface())
     rows, started = [], time.monotonic()
-    with closing(Runner(options.seconds, step_seconds=150)) as runner:
-        for row in chain(check_rows(runner, options), speed_rows(runner, options)):
+    dtype = "bfloat16" if options.device == "cuda" else "float32"  # of what is timed
+    with closing(Runner(options.seconds, step_seconds=150)) as runner, options.output.open("w") as table:
+        timed = chain(fusion_rows(runner, options, dtype), speed_rows(runner, options, dtype))
+        for row in chain(check_rows(runner, options), timed):
             rows.append(row)
-            print(f"{time.monotonic() - started:4.0f} s  {row}", file=sys.stderr, flush=True)
-    print(*rows, sep="\n")
-    if failed := sum(not row.passed for row in rows):
+            print(row, file=table, flush=True)
+            print(f"{time.monotonic() - started:4.0f} s  {row}", flush=True)
+    print(f"The table is in {options.output}.")
+    if failed := sum(row.passed is False for row in rows):
         raise SystemExit(f"{failed} of {len(rows)} failed.")
 
 

@@ -21,7 +21,7 @@ _SAMPLES = make_samples()
 
 
 def _worker(path: str, device: str, dtype: str, optimizer: dict[str, Any], **sections: Any) -> MegatronWorker:
-    model = {"path": path, "dtype": dtype, "layers": "local", **sections.pop("model", {})}
+    model = {"path": path, "dtype": dtype, **sections.pop("model", {})}
     packing = {"max_tokens": 48}
     return MegatronWorker(WorkerConfig(model=model, optimizer=optimizer, packing=packing, device=device, **sections))
 
@@ -31,10 +31,11 @@ def _on_host(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _gradient(worker: MegatronWorker, samples: list[Sample], read: Callable = weights) -> dict[str, Tensor]:
-    """The loss clips nothing, since rounding could move a token across the limit."""
+    """The step takes two calls, which must add up. Its loss clips nothing, as rounding could cross the limit."""
     with worker:
         before = _on_host(read(worker))
-        worker.train_step(samples, SFTLoss())
+        worker.forward_backward(samples[:4], SFTLoss())
+        worker.train_step(samples[4:], SFTLoss())
         return {name: (before[name] - after) / PROBE_LR for name, after in _on_host(read(worker)).items()}
 
 
@@ -43,11 +44,20 @@ def _objective(samples: list[Sample], model: Any) -> Tensor:
     return reference.reduce(losses, samples, "token_mean")
 
 
+def worker_gradient(path: str, samples: list[Sample], device: str, dtype: str, **sections: Any) -> dict[str, Tensor]:
+    optimizer = _PROBE | sections.pop("optimizer", {})
+    return _gradient(_worker(path, device, dtype, optimizer, **sections), samples)
+
+
+def reference_gradient(path: str, samples: list[Sample]) -> dict[str, Tensor]:
+    return reference.gradient_of(path, functools.partial(_objective, samples))[1]
+
+
 def _parity(name: str, samples: list[Sample], device: str, dtype: str, **sections: Any) -> float:
     with tempfile.TemporaryDirectory() as folder:
         path = save_model(folder, name)
-        found = _gradient(_worker(path, device, dtype, _PROBE, **sections), samples)
-        return largest_error(found, reference.gradient_of(path, functools.partial(_objective, samples))[1])[0]
+        found = worker_gradient(path, samples, device, dtype, **sections)
+        return largest_error(found, reference_gradient(path, samples))[0]
 
 
 def dense(device: str, dtype: str) -> float:
@@ -65,6 +75,12 @@ def replay(device: str, dtype: str) -> float:
 
 def latent_attention(device: str, dtype: str) -> float:
     return _parity("deepseek-lite", with_random_routes(_SAMPLES), device, dtype)
+
+
+def transformer_engine(device: str, dtype: str) -> float:
+    """Its layers and fusions, in a dense model, a MoE and one with latent attention."""
+    cases = {"qwen3-tied": _SAMPLES, **dict.fromkeys(("moe", "deepseek-lite"), with_random_routes(_SAMPLES))}
+    return max(_parity(*case, device, dtype, model={"layers": "transformer_engine"}) for case in cases.items())
 
 
 def lora(device: str, dtype: str) -> float:
