@@ -6,8 +6,8 @@ SGLANG_PYTHON := $(abspath $(SGLANG_VENV))/bin/python
 PIP := -m pip install --quiet $(PIP_FLAGS)
 PIP_INSTALL := $(BIN)/python $(PIP) --constraint constraints.txt
 
-.PHONY: install install-sglang demo demo-sglang test test-sglang test-megatron-0.19 test-slow lint
-.PHONY: bench bench-moe bench-scale bench-gkd bench-sync gpu-check
+.PHONY: install install-sglang demo demo-sglang test test-sglang test-megatron-0.19 test-slow rehearse rehearse-demo lint
+.PHONY: bench bench-moe bench-scale bench-gkd bench-sync bench-counts gpu-check gpu-check-wheels
 
 install: $(VENV)/.installed
 
@@ -42,17 +42,31 @@ test: install
 test-sglang: install install-sglang
 	SGLANG_PYTHON=$(SGLANG_PYTHON) $(BIN)/python -m pytest -m sglang tests/sglang
 
+# torch for a CPU comes without Triton. It stands apart, so that the other tests run without it, as a laptop does.
+TRITON := $(abspath $(VENV))/triton
+PRETEND := PYTHONPATH=$(TRITON) TRITON_INTERPRET=1
+
+$(TRITON)/.installed: $(VENV)/.installed
+	$(BIN)/python $(PIP) --no-deps --upgrade --target $(TRITON) triton==3.9.0
+	touch $@
+
+rehearse: $(TRITON)/.installed
+	$(PRETEND) $(BIN)/python -m pytest -m rehearsal tests/rehearsal --numprocesses 2 $(ARGS)
+
+rehearse-demo: $(TRITON)/.installed
+	$(PRETEND) $(BIN)/python -m tests.support.pretend_gpu.launch --twins train examples/demo.yaml device=cuda output_dir=outputs/rehearse-demo $(ARGS)
+
 # Python 3.12 gets megatron-core 0.19. Its wheel also runs on 3.11, so it is laid over whichever release is installed.
 MEGATRON_19 := $(abspath $(VENV))/megatron-0.19
 
 $(MEGATRON_19)/.installed: $(VENV)/.installed
 	$(BIN)/python $(PIP) --no-deps --upgrade --target $(MEGATRON_19) --python-version 3.12 --ignore-requires-python megatron-core==0.19.2
-	$(BIN)/python $(PIP) --no-deps --upgrade --target $(MEGATRON_19) triton==3.9.0
 	touch $@
 
-test-megatron-0.19: $(MEGATRON_19)/.installed
-	PYTHONPATH=$(MEGATRON_19) $(BIN)/python -W ignore -c 'import megatron.core as core; assert core.__version__.startswith("0.19")'
-	PYTHONPATH=$(MEGATRON_19) $(BIN)/python -m pytest -m '' tests/engine/test_parity.py tests/engine/checkpoint tests/kernels/test_triton.py
+test-megatron-0.19: $(MEGATRON_19)/.installed $(TRITON)/.installed
+	PYTHONPATH=$(MEGATRON_19):$(TRITON) $(BIN)/python -W ignore -c 'import megatron.core as core; assert core.__version__.startswith("0.19")'
+	PYTHONPATH=$(MEGATRON_19):$(TRITON) $(BIN)/python -m pytest -m '' tests/engine/test_parity.py tests/engine/checkpoint tests/kernels/test_triton.py tests/kernels/test_fused.py
+	PYTHONPATH=$(MEGATRON_19):$(TRITON) TRITON_INTERPRET=1 $(BIN)/python -m pytest -m rehearsal tests/rehearsal/test_layouts.py
 
 test-slow: install
 	$(BIN)/python -m pytest -m slow --numprocesses 2 --dist loadfile
@@ -83,8 +97,28 @@ bench-gkd: install
 bench-sync: install install-sglang
 	$(BIN)/python -m benchmarks.weight_sync --python $(SGLANG_PYTHON)
 
-# It installs nothing, so that it runs without a network: PYTHON must have the packages, but need not have this one.
+bench-counts: $(TRITON)/.installed
+ifdef ARGS
+	$(PRETEND) $(BIN)/python -m benchmarks.counts $(ARGS)
+else
+	$(PRETEND) $(BIN)/python -m benchmarks.counts qwen3-8b
+	$(PRETEND) $(BIN)/python -m benchmarks.counts qwen3-30b-a3b-64gpu
+endif
+
+# It needs no network. PYTHON must have the packages, or find them in the folder WHEELS, but need not have this one.
+TABLE ?= build/gpu-check.txt
+CHECK_PYTHON := $(if $(findstring /,$(PYTHON)),$(abspath $(PYTHON)),$(PYTHON))
+
 gpu-check:
 	rm -rf build/gpu-check && mkdir -p build/gpu-check
+	$(if $(WHEELS),$(CHECK_PYTHON) $(PIP) --no-index --no-deps --no-compile --target build/gpu-check $(WHEELS)/*.whl)
 	cp -R benchmarks tests megatron_rl build/gpu-check && cp -R losses bridges build/gpu-check/megatron_rl
-	cd build/gpu-check && $(if $(findstring /,$(PYTHON)),$(abspath $(PYTHON)),$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
+	cd build/gpu-check && $(CHECK_PYTHON) -m benchmarks.gpu_check --output $(abspath $(TABLE)) $(if $(CHECKS),--only $(CHECKS)) $(ARGS)
+
+# What a GPU machine with Python 3.12, torch, transformers and peft still lacks.
+DOWNLOAD = $(PYTHON) -m pip download --quiet --dest $(WHEELS) --only-binary :all: --python-version 3.12 --platform manylinux_2_28_x86_64 --platform manylinux_2_24_x86_64 --platform manylinux2014_x86_64
+
+gpu-check-wheels:
+	$(if $(WHEELS),,$(error Name a folder for them: make gpu-check-wheels WHEELS=wheels))
+	$(DOWNLOAD) --constraint constraints.txt pydantic einops cloudpickle
+	$(DOWNLOAD) --no-deps megatron-core==0.19.2 mbridge==0.15.1

@@ -33,6 +33,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if slow.search(item.nodeid):
             item.add_marker(pytest.mark.slow)
+        if item.path.parent.name == "rehearsal":
+            item.add_marker(pytest.mark.rehearsal)
 
 
 def pytest_collection_finish():

@@ -17,22 +17,27 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["megatron_rl.engine.state", "tests.support.preload"])
 
 
+def _join_on_gloo(**meeting):
+    dist.init_process_group("gloo", **meeting)
+    return ()
+
+
 def _main(payload, rank, size, store, pipe):
     os.environ["GLOO_SOCKET_IFNAME"] = loopback_interface()
     if "SGLANG_PYTHON" not in os.environ:  # a server in a group with these ranks would not connect that way
         os.environ["TORCH_GLOO_LAZY_INIT"] = "1"  # most of Megatron's groups are never used
     try:
-        dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=size)
-        outcome = True, pickle.loads(payload)()
+        function, join = pickle.loads(payload)
+        outcome = True, function(*join(init_method=f"file://{store}", rank=rank, world_size=size))
     except BaseException:
         outcome = False, traceback.format_exc()
     pipe.send_bytes(pickle.dumps(outcome))
     time.sleep(3600)  # peers may still be reading from this rank; the parent ends it
 
 
-def on_ranks(size, function, deadline=450):
-    """Return what `function()` returns on each rank."""
-    payload, results, processes = cloudpickle.dumps(function), {}, []
+def on_ranks(size, function, deadline=450, join=_join_on_gloo):
+    """Return what `function()` returns on each rank. `join` makes the group, and returns any arguments for it."""
+    payload, results, processes = cloudpickle.dumps((function, join)), {}, []
     with tempfile.TemporaryDirectory() as folder:
         try:
             pipes = {}
