@@ -1,10 +1,12 @@
 """Bring a sharded model together, a bucket at a time, on the ranks that will send it on.
 
-A bucket takes one batch of point-to-point messages, however many tensors it has. A rank holds two buffers, and at most
-one more bucket of pieces on their way in or out. The plan is made once, and is the same on all ranks of a lane.
+A piece crosses the network only to a node that has no holder of it, and then once. A bucket takes one batch of
+point-to-point messages, however many tensors it has, and a second if such pieces are passed on within a node. A rank
+holds two buffers, and at most one more bucket of pieces on their way in or out. The plan is made once, and is the same
+on all ranks of a lane.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -13,11 +15,46 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_rl.weights.bucket import Bucket, Layout
-from megatron_rl.weights.export import Exporter, plan_buckets
+from megatron_rl.weights.export import Exporter, piece_bytes, plan_buckets
 
 if TYPE_CHECKING:
     from megatron_rl.bridges.convert import Converter, Placement
     from megatron_rl.bridges.pieces import Piece
+
+
+class Sources:
+    """Chooses where each receiver gets a piece. Of the ranks that are equally near, it takes the least used so far.
+
+    Args:
+        nodes: The name of each rank's machine.
+    """
+
+    def __init__(self, receivers: Sequence[int], nodes: Sequence[str]) -> None:
+        self._nodes = nodes
+        self._receivers: dict[str, list[int]] = defaultdict(list)
+        for receiver in receivers:
+            self._receivers[nodes[receiver]].append(receiver)
+        self._sent: Counter[int] = Counter()
+        self._imported: Counter[int] = Counter()  # from other nodes
+
+    def choose(self, holders: Sequence[int], size: int) -> dict[int, int]:
+        """Return each receiver's source: itself, a holder, or a receiver on its node whose source is a holder."""
+        sources: dict[int, int] = {}
+        for node, receivers in self._receivers.items():
+            near = [holder for holder in holders if self._nodes[holder] == node]
+            if not near:
+                near = [importer := _least_used(receivers, self._imported, size)]
+                sources[importer] = _least_used(holders, self._sent, size)
+            for receiver in receivers:
+                if receiver not in sources:
+                    sources[receiver] = receiver if receiver in near else _least_used(near, self._sent, size)
+        return sources
+
+
+def _least_used(ranks: Sequence[int], used: Counter[int], size: int) -> int:
+    chosen = min(ranks, key=used.__getitem__)
+    used[chosen] += size
+    return chosen
 
 
 class _Parcel(NamedTuple):
@@ -27,6 +64,7 @@ class _Parcel(NamedTuple):
     layout: Layout
     source: int  # where this rank gets it, which may be from itself
     targets: list[int]  # whom this rank sends it to
+    second_hand: bool  # whether the source must first get it too
 
 
 class _Step(NamedTuple):
@@ -45,7 +83,8 @@ class Exchange:
         self, exporter: Exporter, converter: "Converter", lane: Collection[int], receivers: Sequence[int], limit: int
     ) -> None:
         self._exporter, self._converter, self._rank = exporter, converter, dist.get_rank()
-        self._lane, self._receivers = set(lane), receivers
+        self._lane, self._receives = set(lane), self._rank in receivers
+        self._sources = Sources(receivers, exporter.nodes)
         turns: dict[int, int] = defaultdict(int)
         order: dict[str, int] = {}
         for unit, pieces in exporter.holders.items():
@@ -63,12 +102,13 @@ class Exchange:
                 pieces[str(len(pieces))] = piece
         parcels = []
         for holders, pieces in by_holders.items():
-            sources = {to: to if to in holders else holders[at % len(holders)] for at, to in enumerate(self._receivers)}
+            sources = self._sources.choose(holders, sum(map(piece_bytes, pieces.values())))
             targets = [to for to, source in sources.items() if source == self._rank != to]
-            if targets or self._rank in sources:
+            if targets or self._receives:
                 layout = Layout({key: (piece.shape, piece.dtype) for key, piece in pieces.items()})
-                parcels.append(_Parcel(pieces, layout, sources.get(self._rank, self._rank), targets))
-        wanted = [piece for parcel in parcels for piece in parcel.pieces.values() if self._rank in self._receivers]
+                source = sources.get(self._rank, self._rank)
+                parcels.append(_Parcel(pieces, layout, source, targets, second_hand=source not in holders))
+        wanted = [piece for parcel in parcels for piece in parcel.pieces.values() if self._receives]
         shapes = {name: (shape, p.dtype) for p in wanted for name, shape in self._converter.hf_shapes(p).items()}
         return _Step(Layout(shapes), parcels, {piece: self._converter.placements(piece) for piece in wanted})
 
@@ -88,21 +128,26 @@ class Exchange:
     @torch.no_grad()
     def _run(self, step: _Step, tensors: dict[str, Tensor]) -> None:
         read, device = self._exporter.read, self._exporter.device
-        messages: list[dist.P2POp] = []
+        from_holders: list[dist.P2POp] = []
+        passed_on: list[dist.P2POp] = []
         arriving: dict[Piece, Tensor] = {}
         for parcel in step.parcels:
             if parcel.targets or parcel.source != self._rank:
                 message = torch.empty(parcel.layout.nbytes, dtype=torch.uint8, device=device)
                 parts = {parcel.pieces[key]: view for key, view in parcel.layout.views(message).items()}
-                if parcel.targets:
+                sends = [dist.P2POp(dist.isend, message, target) for target in parcel.targets]
+                if parcel.source == self._rank:
                     for piece, part in parts.items():
                         part.copy_(read(piece))
-                    messages += [dist.P2POp(dist.isend, message, target) for target in parcel.targets]
+                    from_holders += sends
                 else:
-                    messages.append(dist.P2POp(dist.irecv, message, parcel.source))
+                    batch = passed_on if parcel.second_hand else from_holders
+                    batch.append(dist.P2POp(dist.irecv, message, parcel.source))
+                    passed_on += sends
                 arriving |= parts
-        for work in dist.batch_isend_irecv(messages) if messages else ():
-            work.wait()
+        for batch in filter(None, (from_holders, passed_on)):
+            for work in dist.batch_isend_irecv(batch):
+                work.wait()
         for piece, placements in step.placements.items():
             part = arriving[piece] if piece in arriving else read(piece)
             for placement in placements:

@@ -4,6 +4,7 @@ Every name appears once, no bucket is empty, and each tensor is a copy that late
 """
 
 import math
+import socket
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Mapping
 from typing import TYPE_CHECKING, Protocol
@@ -54,6 +55,7 @@ class Exporter:
 
     Attributes:
         holders: For each unit, its pieces and the ranks that hold each.
+        nodes: The name of each rank's machine.
     """
 
     def __init__(
@@ -61,6 +63,7 @@ class Exporter:
     ) -> None:
         self.read, self._naming, self.device = read, naming, device
         self.holders: dict[str, dict[Piece, list[int]]] = defaultdict(dict)
+        self.nodes = gather(socket.gethostname())
         for rank, theirs in enumerate(gather([(naming.unit(piece), piece) for piece in pieces])):
             for unit, piece in theirs:
                 self.holders[unit].setdefault(piece, []).append(rank)

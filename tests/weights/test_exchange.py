@@ -1,5 +1,8 @@
 """Buckets as a server would get them, without one."""
 
+from collections import Counter
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -8,7 +11,7 @@ from safetensors.torch import load_file
 from megatron_rl import MegatronWorker
 from megatron_rl.rollout.served_model import ServedModel
 from megatron_rl.weights.bucket import Layout
-from megatron_rl.weights.exchange import Exchange
+from megatron_rl.weights.exchange import Exchange, Sources
 from tests.support.models import MODELS
 from tests.support.ranks import on_ranks
 from tests.support.workers import config
@@ -73,6 +76,60 @@ def test_stages_and_whole_worlds_bring_the_checkpoint_with_one_batch_of_messages
     assert all(batches == len(buckets) < len(joined(buckets)) / 5 for buckets, batches, _ in results)
     torch.testing.assert_close(joined(results[1][2]), stored, rtol=0, atol=0)
     assert [bool(whole) for *_, whole in results] == [False, True, False, False]
+
+
+def test_a_node_gets_what_it_lacks_over_the_network_once_and_passes_it_on(tiny):
+    path = tiny("moe")
+    options = config(path, parallel={"pp": 2, "dp": 2, "ep": 2})
+
+    def run():
+        rank, imported, send = dist.get_rank(), [], dist.batch_isend_irecv
+
+        def count(messages):
+            imported.extend(len(one.tensor) for one in messages if one.op is dist.irecv and one.peer // 2 != rank // 2)
+            return send(messages)
+
+        with (
+            MegatronWorker(options) as worker,
+            mock.patch("socket.gethostname", return_value=f"node{rank // 2}"),
+            mock.patch.object(dist, "batch_isend_irecv", count),
+        ):
+            return read_late(worker, range(4), range(4), 30_000)[0], sum(imported)
+
+    (buckets, imported), stored = zip(*on_ranks(4, run), strict=True), load_file(f"{path}/model.safetensors")
+    for own in buckets:
+        torch.testing.assert_close(joined(own), stored, rtol=0, atol=0)
+    assert sum(imported) == sum(tensor.nbytes for tensor in stored.values())  # each node has one of the two stages
+    assert all(imported)
+
+
+NODES = [f"node{rank // 8}" for rank in range(64)]
+
+
+@pytest.mark.parametrize("receivers", [range(0, 64, 4), range(64)], ids=["one-a-server", "every-rank"])
+def test_no_receiver_of_the_64_gpu_moe_takes_weights_over_the_network(receivers):
+    """At tp=4, dp=16 and ep=8, every eighth rank has the same experts, and every fourth the same other weights."""
+    sources, sent = Sources(receivers, NODES), Counter()
+    for step in (8, 4):
+        for first in range(step):
+            holders = range(first, 64, step)
+            chosen = sources.choose(holders, 1)
+            assert sorted(chosen) == list(receivers)
+            for receiver, source in chosen.items():
+                assert source in holders
+                assert NODES[source] == NODES[receiver]
+                assert (source == receiver) == (receiver in holders)
+                sent[source] += source != receiver
+    # The ranks that are no receivers keep nothing for themselves, and so send more.
+    for kind in (set(receivers), set(range(64)) - set(receivers)):
+        assert len({sent[rank] for rank in kind}) <= 1
+
+
+def test_holders_and_receivers_take_turns_on_the_network():
+    sources, holders = Sources(range(8, 16), NODES), range(8)
+    links = [pair for _ in range(8) for pair in sources.choose(holders, 1).items() if pair[1] in holders]
+    receivers, senders = zip(*links, strict=True)
+    assert (sorted(receivers), sorted(senders)) == (list(range(8, 16)), list(holders))
 
 
 def test_tensors_of_mixed_types_each_start_on_their_own_boundary():
