@@ -113,17 +113,16 @@ class Exchange:
         return _Step(Layout(shapes), parcels, {piece: self._converter.placements(piece) for piece in wanted})
 
     def buckets(self, allocate: Callable[[int], Tensor]) -> Iterator[Bucket]:
-        """Every rank of the lane must run it to its end. Only the receivers are given anything.
+        """Every rank of the lane must run it to its end. One that is no receiver is given empty buckets.
 
         A bucket stays intact while the next one is made, and is overwritten by the one after that.
         """
         sizes = [step.layout.nbytes for step in self._steps]
         buffers = [allocate(size) for turn in (0, 1) if (size := max(sizes[turn::2], default=0))]
         for number, step in enumerate(self._steps):
-            buffer = buffers[number % 2][: step.layout.nbytes] if buffers else None
-            self._run(step, {} if buffer is None else step.layout.views(buffer))
-            if buffer is not None:
-                yield Bucket(step.layout, buffer)
+            buffer = buffers[number % 2][: step.layout.nbytes] if buffers else torch.empty(0, dtype=torch.uint8)
+            self._run(step, step.layout.views(buffer))
+            yield Bucket(step.layout, buffer)
 
     @torch.no_grad()
     def _run(self, step: _Step, tensors: dict[str, Tensor]) -> None:

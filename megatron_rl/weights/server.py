@@ -18,8 +18,8 @@ T = TypeVar("T")
 _LOG = logging.getLogger(__name__)
 _BRIEF_SECONDS = 10.0
 _FLUSH_PAUSES = (0.25, 0.5, 1, 2, 4, 8, 16)
-_FACTS = ["tp_size", "pp_size", "dp_size", "device", "dtype", "base_gpu_id", "quantization", "tokenizer_path"]
-_FACTS += ["max_req_input_len", "enable_lora", "enable_return_routed_experts"]
+_FACTS = ["tp_size", "pp_size", "dp_size", "device", "dtype", "base_gpu_id", "gpu_id_step", "quantization"]
+_FACTS += ["tokenizer_path", "max_req_input_len", "enable_lora", "enable_return_routed_experts"]
 
 
 class Refused(RolloutError):
@@ -40,7 +40,7 @@ def _tls() -> ssl.SSLContext:
 class Server:
     """Attributes:
     facts: The flags that it was started with, as far as they matter here.
-    beside: The rank that is on its first GPU, if it was launched beside the trainer.
+    beside: The rank that is on its first GPU, if it was launched beside the trainer. The next ranks are on the others.
     """
 
     url: str

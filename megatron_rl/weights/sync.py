@@ -91,7 +91,7 @@ class ServerSync:
                 probe = None
             _order(servers, lambda server: server.set_weight_version(str(version)))
             _order(servers, Server.unpause)
-        except (RolloutError, WorkerError):  # both come from `together`, and so reach every rank
+        except (RolloutError, WorkerError):  # both come from a collective, and so reach every rank
             self._forget(servers)
             _order(servers, lambda server: server.hold(before[server.url]))
             raise
@@ -146,7 +146,7 @@ class ServerSync:
         senders = transport.senders(servers, lane)
         mine = [server for server, sender in zip(servers, senders, strict=True) if sender == me.rank]
         limit = request.options.bucket_bytes or (CPU_BUCKET_BYTES if transport.device.type == "cpu" else BUCKET_BYTES)
-        plan = (tuple(lane), tuple(sorted(set(senders))), limit)
+        plan = (tuple(lane), tuple(sorted(set(transport.receivers(servers, senders)))), limit)
         if plan not in self._exchanges:
             self._exchanges = {plan: Exchange(source.exporter, source.converter, *plan)}
         with together():
@@ -160,6 +160,11 @@ class ServerSync:
             if failure is None:
                 try:
                     _as_rollout_error(wait)
+                except RolloutError as error:
+                    failure = error
+            transport.share(servers, bucket, failure)
+            if failure is None and mine:
+                try:
                     wait = _as_rollout_error(transport.send, mine, bucket)
                 except RolloutError as error:
                     failure = error

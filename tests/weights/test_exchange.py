@@ -27,7 +27,7 @@ def read_late(worker, lane, receivers, limit):
         return torch.empty(size, dtype=torch.uint8)
 
     def copy(bucket):
-        return [] if bucket is None else [bucket.layout.views(bucket.buffer.clone())]
+        return [bucket.layout.views(bucket.buffer.clone())] if bucket and bucket.layout.entries else []
 
     for bucket in exchange.buckets(allocate):
         copies, previous = copies + copy(previous), bucket

@@ -2,7 +2,7 @@
 
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import ClassVar
 from urllib.parse import urlsplit
@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import torch
 from torch import Tensor
 
-from megatron_rl.errors import InputError
+from megatron_rl.errors import InputError, RolloutError
 from megatron_rl.weights.bucket import Bucket
 from megatron_rl.weights.server import Server, each
 from megatron_rl.weights.update import Request
@@ -36,12 +36,26 @@ class Transport(ABC):
         """Return the rank that serves each server. All ranks call it. Spreading them uses every rank's link."""
         return [lane[at * len(lane) // len(servers)] for at in range(len(servers))]
 
+    def receivers(self, servers: Sequence[Server], senders: Sequence[int]) -> Collection[int]:
+        """Return the ranks that need every bucket in their memory. They include the `senders`."""
+        return senders
+
     def allocate(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8)
 
     def begin(self, servers: Sequence[Server], request: Request) -> None:
         """Runs on rank 0, before the first bucket."""
         each(servers, Server.begin_update)
+
+    def share(self, servers: Sequence[Server], bucket: Bucket, failure: RolloutError | None) -> None:  # noqa: B027
+        """Give the senders what they need of the other receivers. It must raise on all ranks or on none.
+
+        All ranks call it with all the servers, between the wait for one bucket and the `send` of the next.
+
+        Args:
+            bucket: Empty on a rank that is no receiver.
+            failure: What has gone wrong on this rank in this update.
+        """
 
     @abstractmethod
     def send(self, servers: Sequence[Server], bucket: Bucket) -> Wait:

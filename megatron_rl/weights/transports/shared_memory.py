@@ -1,18 +1,23 @@
-"""The server reads the sender's own buffer: through CUDA IPC on a GPU, and from shared memory on a CPU."""
+"""Each rank of a server reads the buffer of the trainer's rank on its own GPU: by CUDA IPC, or on a CPU by name.
+
+So no process opens a context on another GPU. The ranks meet on the host after each bucket, and do not wait for a server
+inside NCCL, which would spin on the GPUs that the server is loading on.
+"""
 
 import os
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.multiprocessing import reductions
 
-from megatron_rl.errors import InputError
+from megatron_rl.errors import InputError, RolloutError
 from megatron_rl.ranks import gather, together
-from megatron_rl.weights.bucket import Bucket
+from megatron_rl.weights.bucket import Bucket, Layout
 from megatron_rl.weights.server import Server
 from megatron_rl.weights.transports.base import Transport, Wait, own_address
 from megatron_rl.weights.transports.http import flattened_bucket, post_bucket
@@ -21,7 +26,7 @@ from megatron_rl.weights.update import Request
 # The server numbers the GPUs otherwise than a rank does. Its own version of torch's function takes a UUID.
 _TORCH_REBUILD = b"ctorch.multiprocessing.reductions\nrebuild_cuda_tensor\n"
 _SGLANG_REBUILD = b"csglang.srt.utils.patch_torch\n_rebuild_cuda_tensor_modified\n"
-_DEVICE_ARGUMENT = 6
+_DEVICE_ARGUMENT, _COUNTER_ARGUMENTS = 6, slice(11, 13)
 
 
 class SharedMemory(Transport):
@@ -31,15 +36,21 @@ class SharedMemory(Transport):
         self._check_same_device(request)
         with together():
             own = {server.url for server in request.servers if own_address(server)[1]}
-        local, self._senders = gather(own), {}
+        local = gather(own)
+        self._beside: dict[str, list[int]] = {}  # by URL, our rank on the GPU of each of the server's ranks
         for server in request.servers:
             if not (near := [rank for rank, urls in enumerate(local) if server.url in urls]):
                 raise InputError(f"transport='shared_memory' needs a rank on the machine of {server.url}.")
-            on_its_gpu = near[server.facts["base_gpu_id"] % len(near)]
-            self._senders[server.url] = on_its_gpu if server.beside is None else server.beside
+            if server.beside is None:
+                self._beside[server.url] = [near[gpu % len(near)] for gpu in _gpus(server)]
+            else:
+                self._beside[server.url] = list(range(server.beside, server.beside + server.ranks))
 
     def senders(self, servers: Sequence[Server], lane: Sequence[int]) -> list[int]:
-        return [self._senders[server.url] for server in servers]
+        return [self._beside[server.url][0] for server in servers]
+
+    def receivers(self, servers: Sequence[Server], senders: Sequence[int]) -> Collection[int]:
+        return {rank for server in servers for rank in self._beside[server.url]}
 
     def allocate(self, size: int) -> Tensor:
         if self.device.type == "cuda":
@@ -50,9 +61,35 @@ class SharedMemory(Transport):
             storage = torch.UntypedStorage._new_using_filename_cpu(size)
         return torch.empty(0, dtype=torch.uint8).set_(storage)
 
+    def share(self, servers: Sequence[Server], bucket: Bucket, failure: RolloutError | None) -> None:
+        """Once all ranks are here, every buffer of this bucket is full, and no server reads one of the last."""
+        readers = {(server.url, at): rank for server in servers for at, rank in enumerate(self._beside[server.url])}
+        own: dict[tuple[str, int], _Handle] = {}
+        try:
+            for reader in (reader for reader, rank in readers.items() if rank == dist.get_rank()):
+                own[reader] = _new_handle(bucket.buffer)
+        except Exception as error:
+            failure = failure or RolloutError(f"The weights could not be shared: {error!r}")
+        reports = gather((None if failure is None else str(failure), own))
+        for rank, (message, _) in enumerate(reports):
+            if message is not None:
+                for handle in own.values():
+                    handle.withdraw(bucket.buffer)
+                raise RolloutError(f"rank {rank}: {message}") from failure
+        self._handles = {reader: handle for _, theirs in reports for reader, handle in theirs.items()}
+
     def send(self, servers: Sequence[Server], bucket: Bucket) -> Wait:
-        payloads = {server.url: [_by_handle(bucket) for _ in range(server.ranks)] for server in servers}
+        payloads = {
+            server.url: [_payload(bucket.layout, self._handles[server.url, at]) for at in range(server.ranks)]
+            for server in servers
+        }
         return self._in_background(servers, lambda server: post_bucket(server, payloads[server.url]))
+
+
+def _gpus(server: Server) -> list[int]:
+    """Return the GPU of each of its ranks, as SGLang places them."""
+    first, step, tp, pp = (server.facts[name] for name in ("base_gpu_id", "gpu_id_step", "tp_size", "pp_size"))
+    return [first + stage * tp + rank * step for stage in range(pp) for rank in range(tp)]
 
 
 @contextmanager
@@ -84,20 +121,52 @@ class _Call(NamedTuple):
         return self.function, self.arguments
 
 
-def _by_handle(bucket: Bucket) -> bytes:
-    """Each payload counts as one more user of the memory, until its reader lets go."""
-    buffer = bucket.buffer
-    if buffer.is_cuda:
-        function, given = reductions.reduce_tensor(buffer)
-        arguments = list(given)
-        arguments[_DEVICE_ARGUMENT] = str(torch.cuda.get_device_properties(buffer.device).uuid)
-        handle = _Call(function, tuple(arguments))
-    else:  # by name: torch's default passes a descriptor, which only a process of the same family can take
-        storage = buffer.untyped_storage()
-        named = _Call(reductions.rebuild_storage_filename, (type(storage), *storage._share_filename_cpu_()))
-        storage._shared_incref()
+class _CudaHandle(NamedTuple):
+    """The arguments of torch's `rebuild_cuda_tensor`."""
+
+    arguments: tuple[Any, ...]
+
+    def opening(self) -> _Call:
+        return _Call(reductions.rebuild_cuda_tensor, self.arguments)
+
+    def withdraw(self, buffer: Tensor) -> None:
+        torch.UntypedStorage._release_ipc_counter_cuda(*self.arguments[_COUNTER_ARGUMENTS])
+
+
+class _HostHandle(NamedTuple):
+    """By name: torch's default passes a descriptor, which only a process of the same family can take."""
+
+    file: tuple[Any, ...]
+    nbytes: int
+
+    def opening(self) -> _Call:
+        named = _Call(reductions.rebuild_storage_filename, (torch.UntypedStorage, *self.file))
         typed = _Call(reductions.rebuild_typed_storage, (named, torch.uint8))
-        handle = _Call(reductions.rebuild_tensor, (Tensor, typed, (0, buffer.shape, (1,), False)))
+        return _Call(reductions.rebuild_tensor, (Tensor, typed, (0, (self.nbytes,), (1,), False)))
+
+    def withdraw(self, buffer: Tensor) -> None:
+        buffer.untyped_storage()._shared_decref()
+
+
+_Handle = _CudaHandle | _HostHandle
+
+
+def _new_handle(buffer: Tensor) -> _Handle:
+    """Each counts as one more user of the memory, until its reader lets go or it is withdrawn.
+
+    It is plain data, so that passing it between ranks opens nothing.
+    """
+    if buffer.is_cuda:
+        arguments = list(reductions.reduce_tensor(buffer)[1])
+        arguments[_DEVICE_ARGUMENT] = str(torch.cuda.get_device_properties(buffer.device).uuid)
+        return _CudaHandle(tuple(arguments))
+    storage = buffer.untyped_storage()
+    handle = _HostHandle(storage._share_filename_cpu_(), len(buffer))
+    storage._shared_incref()
+    return handle
+
+
+def _payload(layout: Layout, handle: _Handle) -> bytes:
     # Protocol 3 spells a function's name out as plain lines.
-    pickled = pickle.dumps(flattened_bucket(bucket.layout, handle), protocol=3)
+    pickled = pickle.dumps(flattened_bucket(layout, handle.opening()), protocol=3)
     return pickled.replace(_TORCH_REBUILD, _SGLANG_REBUILD)
