@@ -1,4 +1,4 @@
-"""Checks on the flags that a user passes through to SGLang."""
+"""Checks on SGLang's flags, as a user passes them or a server reports them, and the defaults that we change."""
 
 import os
 from collections.abc import Mapping
@@ -13,6 +13,8 @@ _OURS = {
     "admin_api_key": "A launched server gets a fresh one.",
     "api_key": "Pass it as api_key, or in $SGLANG_API_KEY, so that it stays out of command lines and configs.",
 }
+# These choose the experts inside their kernel, where SGLang does not record them: the routes stay zero.
+_HIDE_ROUTES = ("flashinfer_trtllm", "experimental_sgl_trtllm", "flashinfer_mxfp4")
 
 
 def check_flags(flags: Mapping[str, Any]) -> dict[str, Any]:
@@ -20,7 +22,33 @@ def check_flags(flags: Mapping[str, Any]) -> dict[str, Any]:
     named = {name.lstrip("-").replace("-", "_"): value for name, value in flags.items()}
     for name in named.keys() & _OURS.keys():
         raise InputError(f"SGLang's flag {name} cannot be passed through. {_OURS[name]}")
+    if named.get("enable_return_routed_experts"):
+        check_records_routes(named, "SGLang")
     return named
+
+
+def default_flags(flags: Mapping[str, Any], device: str) -> dict[str, Any]:
+    """Return the flags to add to the user's.
+
+    On Blackwell, SGLang would choose flashinfer_trtllm, and elsewhere triton. It never chooses the former together
+    with an all-to-all backend, and some of those refuse triton.
+    """
+    is_open = flags.get("moe_runner_backend") is None and flags.get("moe_a2a_backend") in (None, "none")
+    if device == "cuda" and flags.get("enable_return_routed_experts") and is_open:
+        return {"moe_runner_backend": "triton"}
+    return {}
+
+
+def check_records_routes(flags: Mapping[str, Any], who: str) -> None:
+    if not flags.get("enable_return_routed_experts"):
+        raise InputError(f"{who} gives no routes. They need a MoE, served with --enable-return-routed-experts.")
+    backend = flags.get("moe_runner_backend")
+    routes_outside = backend == "experimental_sgl_trtllm" and flags.get("enable_lora")
+    if backend in _HIDE_ROUTES and not routes_outside:
+        raise InputError(
+            f"{who} records no routes with moe_runner_backend={backend}, whose kernel chooses the experts itself. "
+            "Set that flag to triton or flashinfer_trtllm_routed."
+        )
 
 
 def check_memory_saver() -> None:

@@ -12,6 +12,7 @@ from torch import Tensor
 from megatron_rl.errors import InputError, RolloutError
 from megatron_rl.rollout.base import Completion, RolloutEngine, check_request
 from megatron_rl.rollout.completions import read_completion, sampling_params
+from megatron_rl.rollout.flags import check_records_routes
 from megatron_rl.rollout.replicas import Ask, Replicas, RequestOptions, connect
 from megatron_rl.rollout.served_model import ServedModel
 from megatron_rl.weights.checks import Probe
@@ -153,8 +154,8 @@ class SGLangEngine(RolloutEngine, ServedEngine):
         )
         if temperature < _GREEDY or not all(0 <= token < config.vocab_size for token in stops):
             raise InputError(f"temperature must be at least {_GREEDY}, and stop_token_ids below {config.vocab_size}.")
-        if return_routes and not all(server.facts["enable_return_routed_experts"] for server in servers):
-            raise InputError("return_routes needs a MoE, served with --enable-return-routed-experts.")
+        for server in servers if return_routes else ():
+            check_records_routes(server.facts, server.url)
         routes = (config.num_hidden_layers, config.num_experts_per_tok) if return_routes else None
         longest = min(server.facts["max_req_input_len"] for server in servers)
 

@@ -6,7 +6,7 @@ from typing import Any, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from megatron_rl.config import Section
-from megatron_rl.rollout.flags import check_flags, check_memory_saver
+from megatron_rl.rollout.flags import check_flags, check_memory_saver, check_records_routes
 from megatron_rl.rollout.replicas import RequestOptions
 from megatron_rl.rollout.sglang import EngineOptions
 
@@ -74,4 +74,8 @@ class RolloutConfig(Section):
     def _check(self) -> Self:
         if self.max_staleness and self.sglang and self.sglang.colocate:
             raise ValueError("max_staleness needs servers with GPUs of their own. Remove it, or sglang.colocate.")
+        if self.replay_routes and self.sglang and not self.sglang.urls:
+            check_records_routes(
+                {"enable_return_routed_experts": True, **self.sglang.flags}, "For replay_routes, SGLang"
+            )
         return self

@@ -1,0 +1,38 @@
+import pytest
+
+from megatron_rl import InputError
+from megatron_rl.rollout import SGLangEngine
+from megatron_rl.rollout.flags import check_flags, default_flags
+from megatron_rl.trainer.rollout_config import RolloutConfig
+
+ROUTES = {"enable-return-routed-experts": True}
+
+
+@pytest.mark.parametrize(
+    ("flags", "device", "backend"),
+    [
+        (ROUTES, "cuda", "triton"),
+        (ROUTES, "cpu", None),
+        ({}, "cuda", None),
+        ({**ROUTES, "--moe-runner-backend": "flashinfer_trtllm_routed"}, "cuda", "flashinfer_trtllm_routed"),
+        ({**ROUTES, "moe_a2a_backend": "deepep"}, "cuda", None),
+        (
+            {**ROUTES, "moe_runner_backend": "experimental_sgl_trtllm", "enable_lora": True},
+            "cuda",
+            "experimental_sgl_trtllm",
+        ),
+        ({"moe_runner_backend": "flashinfer_trtllm"}, "cuda", "flashinfer_trtllm"),
+    ],
+)
+def test_routes_on_a_gpu_get_a_backend_that_records_them_unless_the_user_chose(flags, device, backend):
+    named = check_flags(flags)
+    assert (named | default_flags(named, device)).get("moe_runner_backend") == backend
+
+
+@pytest.mark.parametrize("backend", ["flashinfer_trtllm", "experimental_sgl_trtllm", "flashinfer_mxfp4"])
+def test_a_backend_that_hides_the_routes_is_refused_before_anything_starts(backend, tmp_path):
+    flags, message = {"moe-runner-backend": backend}, f"records no routes with moe_runner_backend={backend}"
+    with pytest.raises(InputError, match=message):
+        SGLangEngine.launch(tmp_path, flags=ROUTES | flags)
+    with pytest.raises(InputError, match=message):
+        RolloutConfig(replay_routes=True, sglang={"flags": flags})
