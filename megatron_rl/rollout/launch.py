@@ -14,7 +14,7 @@ from megatron_rl.device import resolve
 from megatron_rl.dispatch.cluster import connected
 from megatron_rl.errors import InputError, RolloutError
 from megatron_rl.ranks import LOOPBACK
-from megatron_rl.rollout.flags import check_flags, check_memory_saver
+from megatron_rl.rollout.flags import check_flags, check_memory_saver, default_flags
 from megatron_rl.rollout.process import ServerProcess
 
 if TYPE_CHECKING:
@@ -70,6 +70,7 @@ def launched(
                 f"Ray could not place {wanted.replicas} servers of {wanted.tp} GPUs within {_PLACEMENT_SECONDS} s: "
                 f"it has {ray.available_resources().get('GPU', 0):g} free. To share the trainer's, colocate them."
             )
+        flags |= default_flags(flags, device)
         folder = Path(wanted.model).expanduser()
         flags |= {"model_path": str(folder.absolute()) if folder.is_dir() else wanted.model, "tp_size": wanted.tp}
         flags |= {"device": device, **({"enable_memory_saver": True} if beside and device == "cuda" else {})}
