@@ -34,5 +34,5 @@ def test_a_backend_that_hides_the_routes_is_refused_before_anything_starts(backe
     flags, message = {"moe-runner-backend": backend}, f"records no routes with moe_runner_backend={backend}"
     with pytest.raises(InputError, match=message):
         SGLangEngine.launch(tmp_path, flags=ROUTES | flags)
-    with pytest.raises(InputError, match=message):
+    with pytest.raises(ValueError, match=message):
         RolloutConfig(replay_routes=True, sglang={"flags": flags})
