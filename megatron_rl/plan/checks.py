@@ -1,14 +1,21 @@
 """Everything in a run's config that would stop it, found at once."""
 
+import logging
 from collections.abc import Callable, Iterator
+from urllib.parse import urlsplit
 
 from megatron_rl.bridges.layout import check_layout
 from megatron_rl.config import MoEConfig
-from megatron_rl.errors import InputError
+from megatron_rl.errors import InputError, RolloutError
 from megatron_rl.plan.groups import Group
 from megatron_rl.plan.job import GIB, Job
+from megatron_rl.trainer.config import RunConfig
+from megatron_rl.trainer.engine_checks import check_engine
 from megatron_rl.trainer.plugins import build_loss
 from megatron_rl.trainer.signals import check_signals
+
+_LOG = logging.getLogger(__name__)
+_ASK_SECONDS = 5.0
 
 
 def problems(job: Job) -> Iterator[str]:
@@ -16,6 +23,7 @@ def problems(job: Job) -> Iterator[str]:
     for group in job.groups:
         yield from layout_problems(job, group)
     yield from _server_problems(job)
+    yield from _engine_problems(run)
     if run.rollout.max_new_tokens >= run.packing.max_tokens * run.parallel.cp and run.steps:
         yield (
             f"rollout.max_new_tokens={run.rollout.max_new_tokens} leaves no room for a prompt in packing.max_tokens="
@@ -62,6 +70,20 @@ def _server_problems(job: Job) -> Iterator[str]:
             f"With rollout.sglang.tp={tp}, a GPU holds {weights / GIB:.1f} GiB of weights in a share of "
             f"{static / GIB:.1f} GiB. Raise tp or flags.mem_fraction_static, or give the urls of larger servers."
         )
+
+
+def _engine_problems(run: RunConfig) -> list[str]:
+    """A run may be planned before its servers are up, or from where they cannot be reached."""
+    urls = run.rollout.sglang.urls if run.rollout.sglang else []
+    if placeholder := next((url for url in urls if urlsplit(url).netloc.split(":")[0].endswith(".invalid")), None):
+        reason = f"{placeholder} is a placeholder."  # that domain is reserved, and never resolves
+    else:
+        try:
+            return _lines(lambda: check_engine(run, _ASK_SECONDS))
+        except RolloutError as error:
+            reason = str(error)
+    _LOG.warning("The servers in rollout.sglang.urls were not checked: %s The run checks them when it starts.", reason)
+    return []
 
 
 def _lines(check: Callable[[], None]) -> list[str]:

@@ -13,6 +13,7 @@ from megatron_rl.errors import InputError, RolloutError
 from megatron_rl.rollout.base import Completion, RolloutEngine, check_request
 from megatron_rl.rollout.completions import read_completion, sampling_params
 from megatron_rl.rollout.flags import check_records_routes
+from megatron_rl.rollout.quantization import with_quantization
 from megatron_rl.rollout.replicas import Ask, Replicas, RequestOptions, connect
 from megatron_rl.rollout.served_model import ServedModel
 from megatron_rl.weights.checks import Probe
@@ -57,6 +58,7 @@ class SGLangEngine(RolloutEngine, ServedEngine):
             self._options = self._options.model_copy(update={"folder": self._options.folder.expanduser().absolute()})
         servers = connect(url, api_key, admin_api_key, self._options.timeout)
         self._model = ServedModel(servers, None if model is None else os.fspath(model))
+        servers = [with_quantization(server, None if model is None else self._model.folder) for server in servers]
         self._version: int | None = None
         self._adapter: str | None = None
         self._unready: str | None = None  # why generation is refused

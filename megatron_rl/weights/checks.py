@@ -23,7 +23,10 @@ def check_server(server: Server) -> None:
     if server.facts["dp_size"] != 1:
         raise InputError(f"{server.url} has dp_size above 1, which takes no weights. Start one server per replica.")
     if server.facts["quantization"]:
-        raise InputError(f"{server.url} is quantized ({server.facts['quantization']}). Serve bf16 or fp32 weights.")
+        raise InputError(
+            f"{server.url} is quantized ({server.facts['quantization']}), and so takes no weights. "
+            "Serve a bf16 or fp32 copy of the model, without a flag that quantizes it."
+        )
 
 
 def check_shapes(ours: Mapping[str, Sequence[int]], theirs: Mapping[str, Sequence[int]], *, whole: bool) -> None:

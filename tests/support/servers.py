@@ -49,6 +49,12 @@ def is_paused(url):
     return False
 
 
+def reporting(url, **facts):
+    """A proxy that reports other flags, for those on which a server does not start without a GPU."""
+    info = json.dumps(client(url).call("/server_info", admin=False) | facts)
+    return proxy(url, lambda route, body: (200, info) if route == "/server_info" else None)
+
+
 @contextmanager
 def proxy(url, meddle=lambda route, body: None):
     """Yield a URL and the routes called on it. `meddle` may change the body, or return a status and a reply."""
