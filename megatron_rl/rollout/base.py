@@ -3,10 +3,11 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from megatron_rl.errors import InputError
@@ -65,6 +66,13 @@ class RolloutEngine(ABC):
             stop_token_ids=stop_token_ids,
             return_routes=return_routes,
         )[0][0]
+
+    async def _complete_with_later_routes(self, prompt: Sequence[int], known: int, **options: Any) -> Completion:
+        """Like `complete` with `return_routes`, less the first `known` rows. An engine may spare itself those."""
+        whole = await self.complete(prompt, return_routes=True, **options)
+        if whole.routed_experts is None:
+            return whole
+        return replace(whole, routed_experts=torch.as_tensor(whole.routed_experts)[known:])
 
     @abstractmethod
     def load_weights(self, buckets: Iterable[Mapping[str, Tensor]], *, version: int) -> None:

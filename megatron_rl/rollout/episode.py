@@ -1,7 +1,14 @@
-"""Build a sample turn by turn. What the model sampled is never decoded and encoded again."""
+"""Build a sample turn by turn. What the model sampled is never decoded and encoded again.
+
+Each position keeps the routes of the turn that first computed it, which are those that its log-prob was sampled under.
+"""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from megatron_rl.errors import InputError
 from megatron_rl.rollout.base import Completion, RolloutEngine
@@ -30,7 +37,8 @@ class Episode:
         self._temperature, self._stops, self._return_routes = temperature, stop_token_ids, return_routes
         self._tokens: list[int] = []
         self._logprobs: list[float | None] = []  # None where a token was observed
-        self._turns: list[Completion] = []
+        self._turns: list[Completion] = []  # without their routes
+        self._routes: Tensor | None = None  # of all before the model's last token
 
     @property
     def tokens_left(self) -> int:
@@ -42,20 +50,25 @@ class Episode:
         """Let the model take a turn, on everything so far."""
         if not self.tokens_left:
             raise InputError(f"The episode has used its {self._limit} tokens. Check tokens_left before each turn.")
-        before = len(self._tokens)
-        turn = await self._engine.complete(
-            self._prompt + self._tokens,
-            max_new_tokens=self.tokens_left if max_new_tokens is None else min(max_new_tokens, self.tokens_left),
-            temperature=self._temperature,
-            stop_token_ids=self._stops if stop_token_ids is None else stop_token_ids,
-            return_routes=self._return_routes,
-            affinity=self._group,
-        )
+        before, prompt, known = len(self._tokens), self._prompt + self._tokens, self._routes
+        options: dict[str, Any] = {
+            "max_new_tokens": self.tokens_left if max_new_tokens is None else min(max_new_tokens, self.tokens_left),
+            "temperature": self._temperature,
+            "stop_token_ids": self._stops if stop_token_ids is None else stop_token_ids,
+            "affinity": self._group,
+        }
+        if known is None or not self._return_routes:
+            turn = await self._engine.complete(prompt, return_routes=self._return_routes, **options)
+        else:
+            turn = await self._engine._complete_with_later_routes(prompt, len(known), **options)
+            if turn.routed_experts is not None:
+                turn = replace(turn, routed_experts=torch.cat([torch.as_tensor(known), turn.routed_experts]))
         if len(self._tokens) != before:
             raise InputError("The episode changed while the model took its turn. Await each turn before the next.")
         self._tokens += turn.tokens
         self._logprobs += turn.logprobs
-        self._turns.append(turn)
+        self._turns.append(replace(turn, routed_experts=None))
+        self._routes = turn.routed_experts
         return turn
 
     def observe(self, tokens: Sequence[int]) -> None:
@@ -78,7 +91,7 @@ class Episode:
             response=self._tokens[:end],
             loss_mask=[logprob is not None for logprob in self._logprobs[:end]],
             rollout_logprobs=[logprob or 0.0 for logprob in self._logprobs[:end]],
-            routed_experts=self._turns[-1].routed_experts,  # they cover the turn's prompt too
+            routed_experts=self._routes,
             weight_version=min(turn.weight_version for turn in self._turns),
             group=self._group,
             extra={"stopped": self._turns[-1].stop_reason == "stop", **extra},

@@ -1,6 +1,10 @@
 import asyncio
+import gc
 import json
+import weakref
+from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -64,6 +68,36 @@ def test_an_episodes_logprobs_are_those_of_the_whole_conversation(tiny):
     sample = episode.sample()
     [wanted] = reference.logprobs(reference.load(tiny("qwen3")), [sample])
     torch.testing.assert_close(sample.rollout_logprobs, wanted.detach(), rtol=0, atol=1e-5)
+
+
+def test_each_position_keeps_the_routes_of_its_first_turn_with_an_engine_that_knows_only_the_documented_calls():
+    class Own(Scripted):
+        async def complete(
+            self, prompt, *, max_new_tokens, temperature=1.0, stop_token_ids=None, return_routes=False, affinity=None
+        ):
+            [[turn]] = self.generate([prompt])
+            rows = len(prompt) + len(turn.tokens) - 1
+            return replace(turn, routed_experts=np.full((rows, 1, 1), 200 * turn.weight_version, dtype=np.int32))
+
+    episode, earlier = Episode(Own([5, 6], [9], [9]), [3], max_new_tokens=9, return_routes=True), []
+    for observed in ([7, 8], [], [2]):
+        earlier.append(weakref.ref(asyncio.run(episode.generate()).routed_experts))
+        episode.observe(observed)
+    assert episode.sample().routed_experts.flatten().tolist() == [0, 0, 200, 200, 200, 400]
+    gc.collect()
+    assert [routes() is not None for routes in earlier] == [False, False, True]
+    assert earlier[-1]().tolist() == episode.sample().routed_experts.tolist()
+
+
+def test_an_episodes_routes_on_the_embedded_engine_are_those_of_the_whole_conversation(tiny):
+    engine = EmbeddedEngine(tiny("moe"), dtype="float32", device="cpu")
+    episode = Episode(engine, [3, 4], max_new_tokens=20, return_routes=True)
+    for observed in ([7, 8], [], [9]):
+        asyncio.run(episode.generate(max_new_tokens=3))
+        episode.observe(observed)
+    sample = episode.sample()
+    [[whole]] = engine.generate([[3, 4, *sample.response[:-1].tolist()]], max_new_tokens=1, return_routes=True)
+    assert torch.equal(sample.routed_experts, whole.routed_experts)
 
 
 async def one_turn(episode, task):
