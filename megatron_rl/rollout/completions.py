@@ -1,6 +1,5 @@
 """The body and the reply of SGLang's /generate, for sampling."""
 
-import base64
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +8,6 @@ import torch
 
 from megatron_rl.errors import RolloutError
 from megatron_rl.rollout.base import Completion
-from megatron_rl.sample import narrow_integers
 
 # Spelled out, since the server would otherwise take them from the model's generation_config.json.
 _WHOLE_DISTRIBUTION = {"top_p": 1.0, "top_k": -1, "min_p": 0.0}
@@ -23,21 +21,22 @@ def sampling_params(count: int, max_new_tokens: int, temperature: float, stops: 
 
 def read_completion(url: str, reply: Any, prompt_tokens: int, routes: tuple[int, int] | None) -> Completion:
     """Args:
+    reply: One completion, as `decode` returns it.
+    prompt_tokens: How many the prompt has, from the first whose routes were asked for.
     routes: The model's layers and top k, if routes were asked for.
     """
     meta, tokens = reply["meta_info"], reply["output_ids"]
     if (reason := meta["finish_reason"])["type"] not in ("stop", "length"):
         raise RolloutError(f"{url} did not finish a response: {reason}.")
-    logprobs, scored = ([entry[at] for entry in meta["output_token_logprobs"]] for at in (0, 1))
+    logprobs, scored = meta["output_token_logprobs"]
     if scored != tokens or not np.isfinite(np.array(logprobs, dtype=float)).all():
         raise RolloutError(f"{url} did not give a finite log-prob for each token that it sampled.")
     routed = None
     if routes is not None:
-        flat = np.frombuffer(base64.b64decode(meta.get("routed_experts") or ""), dtype="<i4")
-        shape = (prompt_tokens + len(tokens) - 1, *routes)
+        flat, shape = meta["routed_experts"], (prompt_tokens + len(tokens) - 1, *routes)
         if flat.size != np.prod(shape):
             raise RolloutError(f"{url} gave {flat.size} routed experts, for a shape of {list(shape)}.")
-        routed = narrow_integers(torch.from_numpy(flat.reshape(shape).copy()))
+        routed = torch.from_numpy(flat.reshape(shape))
     version = str(meta["weight_version"])
     return Completion(
         tokens=tokens,

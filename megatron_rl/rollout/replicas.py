@@ -17,6 +17,7 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from megatron_rl.config import Section
 from megatron_rl.errors import InputError, RolloutError
+from megatron_rl.rollout.decoders import Decoders
 from megatron_rl.weights.server import Refused, Server, each
 
 T = TypeVar("T")
@@ -48,11 +49,12 @@ def connect(url: str | Sequence[str], api_key: str | None, admin_api_key: str | 
 class Replicas:
     """Attributes:
     usable: The URLs of the servers that may be asked.
+    decoders: For the requests to use. They end with the loop.
     """
 
     def __init__(self, servers: list[Server], options: RequestOptions) -> None:
         self.servers, self.usable = servers, [server.url for server in servers]
-        self._options = options
+        self._options, self.decoders = options, Decoders()
         self._failed: set[str] = set()
         self._load: Counter[str] = Counter()
         self._slots, self._entry = asyncio.Semaphore(options.max_requests), asyncio.Lock()
@@ -141,6 +143,7 @@ class Replicas:
             for task in others:
                 task.cancel()
             await asyncio.gather(*others, return_exceptions=True)
+            await self.decoders.close()
 
         if not self._loop.is_closed():
             asyncio.run_coroutine_threadsafe(cancel(), self._loop).result()

@@ -139,6 +139,13 @@ class SGLangEngine(RolloutEngine, ServedEngine):
         asks = self._asks([prompt], 1, max_new_tokens, temperature, stop_token_ids, return_routes)
         return (await asyncio.wrap_future(self._replicas.submit(asks, affinity)))[0][0]
 
+    async def _complete_with_later_routes(self, prompt: Sequence[int], known: int, **options: Any) -> Completion:
+        if type(self).complete is not SGLangEngine.complete:  # a subclass's own must see every turn
+            return await super()._complete_with_later_routes(prompt, known, **options)
+        sampling = options["max_new_tokens"], options["temperature"], options["stop_token_ids"]
+        asks = self._asks([prompt], 1, *sampling, return_routes=True, known_routes=known)
+        return (await asyncio.wrap_future(self._replicas.submit(asks, options["affinity"])))[0][0]
+
     def _asks(
         self,
         prompts: Sequence[Sequence[int]],
@@ -147,6 +154,7 @@ class SGLangEngine(RolloutEngine, ServedEngine):
         temperature: float,
         stop_token_ids: Sequence[int] | None,
         return_routes: bool,
+        known_routes: int = 0,
     ) -> list[Ask[list[Completion]]]:
         """Check everything first: an id outside the vocabulary kills a server."""
         config, servers = self._model.config, self._replicas.servers
@@ -166,20 +174,18 @@ class SGLangEngine(RolloutEngine, ServedEngine):
                 raise InputError(f"prompts[{index}] has {len(prompt)} tokens, but the servers take at most {longest}.")
             params = sampling_params(count, min(limit, longest + _SPARE_TOKENS - len(prompt)), temperature, stops)
             body = {"input_ids": prompt, "sampling_params": params, "return_logprob": True}
+            body |= {"return_routed_experts": return_routes, "routed_experts_start_len": known_routes}
 
             async def ask(server: Server) -> list[Completion]:
                 self._check_ready()
-                found = await server.generate(
-                    {**body, "return_routed_experts": return_routes, "lora_path": self._adapter}
-                )
-                replies = found if isinstance(found, list) else [found]
+                replies = await server.generate({**body, "lora_path": self._adapter}, self._replicas.decoders.read)
                 versions = {str(reply["meta_info"]["weight_version"]) for reply in replies}
                 if self._version is not None and versions != {str(self._version)}:
                     raise RolloutError(
                         f"{server.url} sampled at weight version {min(versions)}, not {self._version}. "
                         "It has restarted, or someone else updates it."
                     )
-                return [read_completion(server.url, reply, len(prompt), routes) for reply in replies]
+                return [read_completion(server.url, reply, len(prompt) - known_routes, routes) for reply in replies]
 
             return ask
 

@@ -4,7 +4,7 @@ import functools
 import logging
 import ssl
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -15,6 +15,7 @@ import httpx
 from megatron_rl.errors import RolloutError
 
 T = TypeVar("T")
+Reader = Callable[[AsyncIterator[bytes]], Awaitable[Any]]
 _LOG = logging.getLogger(__name__)
 _BRIEF_SECONDS = 10.0
 _FLUSH_PAUSES = (0.25, 0.5, 1, 2, 4, 8, 16)
@@ -71,11 +72,23 @@ class Server:
         except httpx.TransportError as error:
             raise self._unanswered(route, error) from None
 
-    async def generate(self, body: dict[str, Any]) -> Any:
+    async def generate(self, body: dict[str, Any], read: Reader | None = None) -> Any:
+        """Args:
+        read: Decodes a successful reply as it arrives, or raises `ValueError`.
+        """
         # A client for each request: httpx's pool takes quadratic time in the number of requests in flight.
         try:
-            async with httpx.AsyncClient(**self._client_options(admin=False)) as client:
-                return self._read(await client.post("/generate", json=body), admin=False)
+            async with (
+                httpx.AsyncClient(**self._client_options(admin=False)) as client,
+                client.stream("POST", "/generate", json=body) as reply,
+            ):
+                if read is None or not reply.is_success:
+                    await reply.aread()
+                    return self._read(reply, admin=False)
+                try:
+                    return await read(reply.aiter_bytes())
+                except ValueError as error:
+                    raise RolloutError(f"{self.url} gave a reply that cannot be read: {self._quote(error)}") from None
         except httpx.TransportError as error:
             raise self._unanswered("/generate", error) from None
 
@@ -96,15 +109,18 @@ class Server:
             content = reply.text
         if reply.is_success and not (isinstance(content, dict) and content.get("success") is False):
             return content
-        text = reply.text
-        for key in filter(None, (self.api_key, self.admin_api_key)):
-            text = text.replace(key, "<key>")
         remedy = {
             401: f" Check the engine's {'admin_api_key' if admin else 'api_key'}.",
             403: " Start the server with an admin key, and give the engine the same admin_api_key.",
         }.get(reply.status_code, "")
-        message = f"{self.url} answered {reply.url.path} with {reply.status_code}: {text.strip()[:1000]}{remedy}"
+        message = f"{self.url} answered {reply.url.path} with {reply.status_code}: {self._quote(reply.text)}{remedy}"
         raise Refused(message, reply.status_code)
+
+    def _quote(self, said: object) -> str:
+        text = str(said)
+        for key in filter(None, (self.api_key, self.admin_api_key)):
+            text = text.replace(key, "<key>")
+        return text.strip()[:1000]
 
     def _unanswered(self, route: str, error: httpx.TransportError) -> RolloutError:
         late = isinstance(error, httpx.ReadTimeout | httpx.WriteTimeout)
