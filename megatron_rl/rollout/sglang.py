@@ -12,6 +12,8 @@ from torch import Tensor
 from megatron_rl.errors import InputError, RolloutError
 from megatron_rl.rollout.base import Completion, RolloutEngine, check_request
 from megatron_rl.rollout.completions import read_completion, sampling_params
+from megatron_rl.rollout.flags import check_records_routes
+from megatron_rl.rollout.quantization import with_quantization
 from megatron_rl.rollout.replicas import Ask, Replicas, RequestOptions, connect
 from megatron_rl.rollout.served_model import ServedModel
 from megatron_rl.weights.checks import Probe
@@ -56,6 +58,7 @@ class SGLangEngine(RolloutEngine, ServedEngine):
             self._options = self._options.model_copy(update={"folder": self._options.folder.expanduser().absolute()})
         servers = connect(url, api_key, admin_api_key, self._options.timeout)
         self._model = ServedModel(servers, None if model is None else os.fspath(model))
+        servers = [with_quantization(server, None if model is None else self._model.folder) for server in servers]
         self._version: int | None = None
         self._adapter: str | None = None
         self._unready: str | None = None  # why generation is refused
@@ -136,6 +139,13 @@ class SGLangEngine(RolloutEngine, ServedEngine):
         asks = self._asks([prompt], 1, max_new_tokens, temperature, stop_token_ids, return_routes)
         return (await asyncio.wrap_future(self._replicas.submit(asks, affinity)))[0][0]
 
+    async def _complete_with_later_routes(self, prompt: Sequence[int], known: int, **options: Any) -> Completion:
+        if type(self).complete is not SGLangEngine.complete:  # a subclass's own must see every turn
+            return await super()._complete_with_later_routes(prompt, known, **options)
+        sampling = options["max_new_tokens"], options["temperature"], options["stop_token_ids"]
+        asks = self._asks([prompt], 1, *sampling, return_routes=True, known_routes=known)
+        return (await asyncio.wrap_future(self._replicas.submit(asks, options["affinity"])))[0][0]
+
     def _asks(
         self,
         prompts: Sequence[Sequence[int]],
@@ -144,6 +154,7 @@ class SGLangEngine(RolloutEngine, ServedEngine):
         temperature: float,
         stop_token_ids: Sequence[int] | None,
         return_routes: bool,
+        known_routes: int = 0,
     ) -> list[Ask[list[Completion]]]:
         """Check everything first: an id outside the vocabulary kills a server."""
         config, servers = self._model.config, self._replicas.servers
@@ -153,8 +164,8 @@ class SGLangEngine(RolloutEngine, ServedEngine):
         )
         if temperature < _GREEDY or not all(0 <= token < config.vocab_size for token in stops):
             raise InputError(f"temperature must be at least {_GREEDY}, and stop_token_ids below {config.vocab_size}.")
-        if return_routes and not all(server.facts["enable_return_routed_experts"] for server in servers):
-            raise InputError("return_routes needs a MoE, served with --enable-return-routed-experts.")
+        for server in servers if return_routes else ():
+            check_records_routes(server.facts, server.url)
         routes = (config.num_hidden_layers, config.num_experts_per_tok) if return_routes else None
         longest = min(server.facts["max_req_input_len"] for server in servers)
 
@@ -163,20 +174,18 @@ class SGLangEngine(RolloutEngine, ServedEngine):
                 raise InputError(f"prompts[{index}] has {len(prompt)} tokens, but the servers take at most {longest}.")
             params = sampling_params(count, min(limit, longest + _SPARE_TOKENS - len(prompt)), temperature, stops)
             body = {"input_ids": prompt, "sampling_params": params, "return_logprob": True}
+            body |= {"return_routed_experts": return_routes, "routed_experts_start_len": known_routes}
 
             async def ask(server: Server) -> list[Completion]:
                 self._check_ready()
-                found = await server.generate(
-                    {**body, "return_routed_experts": return_routes, "lora_path": self._adapter}
-                )
-                replies = found if isinstance(found, list) else [found]
+                replies = await server.generate({**body, "lora_path": self._adapter}, self._replicas.decoders.read)
                 versions = {str(reply["meta_info"]["weight_version"]) for reply in replies}
                 if self._version is not None and versions != {str(self._version)}:
                     raise RolloutError(
                         f"{server.url} sampled at weight version {min(versions)}, not {self._version}. "
                         "It has restarted, or someone else updates it."
                     )
-                return [read_completion(server.url, reply, len(prompt), routes) for reply in replies]
+                return [read_completion(server.url, reply, len(prompt) - known_routes, routes) for reply in replies]
 
             return ask
 
