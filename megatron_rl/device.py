@@ -79,4 +79,10 @@ def _use_flash_attention_3(gpu: torch.device) -> None:
     """It runs only on Hopper. torch swaps its flash operators for the whole process, so a user's own choice stays."""
     on_hopper = torch.cuda.get_device_capability(gpu)[0] == 9
     if on_hopper and find_spec("flash_attn_interface") and current_flash_attention_impl() is None:
-        activate_flash_attention_impl("FA3")
+        try:
+            activate_flash_attention_impl("FA3")
+        except (ImportError, OSError, RuntimeError) as error:
+            raise InputError(
+                f"FlashAttention-3 is installed, but torch {torch.__version__} cannot use it: {error}. Build a current "
+                "release for this torch, or run `pip uninstall flash-attn-3` to use FlashAttention-2."
+            ) from error

@@ -60,7 +60,8 @@ def megatron_options(config: WorkerConfig, family: Family, kernels: Kernels) -> 
         # mbridge turns on fusions that need Transformer Engine, Apex or a compiler.
         "moe_grouped_gemm": fused and kernels.grouped_experts,
         "bias_activation_fusion": fused,
-        "moe_permute_fusion": fused,
+        # Its permutation fails on a rank whose experts get none of the gathered tokens.
+        "moe_permute_fusion": fused and config.moe.dispatcher != "allgather",
         "gradient_accumulation_fusion": fused,  # the local layers get it from compat/linear.py
         # Otherwise Transformer Engine caches FP8 weights, which could outlive an update, and overwrites the gradient
         # buffer in what it takes for a step's first micro-batch.

@@ -45,6 +45,8 @@ def test_its_fusions_are_on_and_it_never_takes_a_micro_batch_for_the_first(tiny)
     options = megatron_options(WorkerConfig(**ASKED), read_family(tiny("moe")), kernels)
     fusions = "gradient_accumulation_fusion", "moe_permute_fusion", "bias_activation_fusion", "moe_grouped_gemm"
     assert all(options[name] for name in (*fusions, "disable_parameter_transpose_cache"))
+    gathering = WorkerConfig(**ASKED, moe={"dispatcher": "allgather"})
+    assert not megatron_options(gathering, read_family(tiny("moe")), kernels)["moe_permute_fusion"]
 
 
 @pytest.mark.parametrize("model", [{"layers": "transformer_engine"}, {"fp8": "blockwise", "dtype": "bfloat16"}])

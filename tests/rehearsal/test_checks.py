@@ -9,11 +9,13 @@ import pytest
 import torch
 from torch.nn.attention import current_flash_attention_impl
 
+from benchmarks.agreement import largest_error
 from benchmarks.gpu_check import training
 from benchmarks.gpu_check.__main__ import CHECKS
 from megatron_rl.device import select_device
 from megatron_rl.doctor import parity
 from megatron_rl.kernels.layer_passes import LayerPasses
+from tests.support.models import make_samples
 from tests.support.pretend_gpu.launch import on_pretend_gpus
 
 CASES = [
@@ -48,19 +50,42 @@ def test_an_fp32_router_is_not_rounded_where_transformer_engine_is_installed(tmp
     assert on_pretend_gpus(1, run)[0] <= parity.TOLERANCES["float32"]
 
 
-@pytest.mark.parametrize(("installed", "major", "wanted"), [(True, 9, "FA3"), (True, 10, None), (False, 9, None)])
-def test_flash_attention_3_is_used_on_hopper_where_it_is_installed(installed, major, wanted):
-    """The package is a stand-in with the two operators that torch looks for. They do not run."""
+def test_a_callers_autocast_leaves_an_fp32_gradient_alone(tiny):
+    """The pretend GPU's operators obey the CPU's autocast, so here that follows the GPU's."""
+    path, samples = tiny("moe"), make_samples()
 
     def run(gpu):
+        autocast = torch.autocast
+        with (
+            autocast("cpu", torch.bfloat16),
+            mock.patch.object(torch, "autocast", lambda device, **options: autocast("cpu", **options)),
+        ):
+            return training.worker_gradient(path, samples, "cuda", "float32")
+
+    assert largest_error(on_pretend_gpus(1, run)[0], training.reference_gradient(path, samples))[0] < 1e-4
+
+
+def install_flash_attention_3(operators):
+    """A stand-in with the operators that torch looks for. They do not run."""
+    sys.modules["flash_attn_interface"] = package = ModuleType("flash_attn_interface")
+    package.__spec__ = ModuleSpec(package.__name__, None)
+    for name in operators:
+        torch.library.define(f"flash_attn_3::{name}", "() -> ()")
+
+
+@pytest.mark.parametrize(("installed", "major", "wanted"), [(True, 9, "FA3"), (True, 10, None), (False, 9, None)])
+def test_flash_attention_3_is_used_on_hopper_where_it_is_installed(installed, major, wanted):
+    def run(gpu):
         if installed:
-            sys.modules["flash_attn_interface"] = package = ModuleType("flash_attn_interface")
-            package.__spec__ = ModuleSpec(package.__name__, None)
-            for name in ("fwd", "bwd"):
-                torch.library.define(f"flash_attn_3::{name}", "() -> ()")
+            install_flash_attention_3(["fwd", "bwd"])
         with mock.patch.object(torch.cuda, "get_device_capability", return_value=(major, 0)):
             select_device("cuda")
             select_device("cuda")
         return current_flash_attention_impl()
 
     assert on_pretend_gpus(1, run) == [wanted]
+
+
+def test_an_unusable_flash_attention_3_is_named():
+    with pytest.raises(AssertionError, match=r"InputError: FlashAttention-3 is installed, but .*pip uninstall"):
+        on_pretend_gpus(1, lambda gpu: (install_flash_attention_3([]), select_device("cuda")))

@@ -50,6 +50,15 @@ def test_bf16_gradients_match_transformers(tiny, layout):
         assert largest_error(found, wanted)[0] <= MODEL["bfloat16"]
 
 
+@pytest.mark.parametrize("dispatcher", ["alltoall", "allgather"])
+def test_a_filler_micro_batch_and_ranks_whose_experts_get_no_token(tiny, dispatcher):
+    """The one sample goes to the first four of the 16 experts."""
+    path, samples = tiny("moe", num_experts=16), SAMPLES[:1] * 5
+    sections = {"parallel": {"dp": 2, "tp": 2, "ep": 2}, "moe": {"dispatcher": dispatcher}}
+    found = on_pretend_gpus(4, lambda gpu: training.worker_gradient(path, samples, "cuda", "bfloat16", **sections))
+    assert largest_error(found[0], training.reference_gradient(path, samples))[0] <= MODEL["bfloat16"]
+
+
 def test_teachers_checkpoints_exports_and_critics_run(tiny, tmp_path):
     path, teacher, parallel = tiny("moe"), tiny("qwen3"), {"tp": 2, "pp": 2, "ep": 2}
 
