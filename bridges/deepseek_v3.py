@@ -1,5 +1,6 @@
 """DeepSeek-V3 and R1, with multi-head latent attention. Their `head_dim` is only the rotated part of a head."""
 
+import math
 from typing import Any, ClassVar
 
 from megatron_rl.bridges.sigmoid_moe import SigmoidMoE
@@ -29,9 +30,12 @@ class DeepSeekV3(SigmoidMoE):
         return super().supported() | {"num_key_value_heads": (self.hf.num_attention_heads,)}
 
     def megatron_options(self) -> dict[str, Any]:
-        from transformers.modeling_rope_utils import yarn_apply_mscale
+        return super().megatron_options() | {"softmax_scale": self._softmax_scale(), "mtp_num_layers": None}
 
-        return super().megatron_options() | {
-            "softmax_scale": yarn_apply_mscale(self.hf.rope_parameters, self.hf.qk_head_dim**-0.5),
-            "mtp_num_layers": None,
-        }
+    def _softmax_scale(self) -> float:
+        """With `mscale_all_dim`, YaRN scales the whole of each query and key, and not only their rotated parts."""
+        rope, scale = self.hf.rope_parameters, self.hf.qk_head_dim**-0.5
+        if rope["rope_type"] == "default" or not rope.get("mscale_all_dim") or rope["factor"] <= 1:
+            return scale
+        magnitude = 1 + 0.1 * rope["mscale_all_dim"] * math.log(rope["factor"])
+        return scale * magnitude * magnitude

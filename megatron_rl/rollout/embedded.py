@@ -1,5 +1,6 @@
 """A rollout engine on transformers, in the caller's process: no server and no extra dependency, for small models."""
 
+import inspect
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Literal, NamedTuple
@@ -48,6 +49,8 @@ class EmbeddedEngine(RolloutEngine):
             raise InputError(f"{path} is in FP8, which the embedded engine does not run. Convert it with save_hf.")
         model = AutoModelForCausalLM.from_pretrained(checkpoint.folder, dtype=getattr(torch, dtype))
         self._model = model.to(self._device).eval().requires_grad_(False)
+        # transformers has renamed this argument. Its older releases ignore the new name, and its newer warn of the old.
+        self._cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
         self._batch_size = batch_size
         self.generator = torch.Generator(self._device).manual_seed(seed)
         self._version: int | None = 0
@@ -113,14 +116,13 @@ class EmbeddedEngine(RolloutEngine):
         sources = [distinct.index(prompt) for prompt in prompts]  # each active reply's row in the model's batch
         for step in range(limit):
             positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -inputs.shape[1] :]
-            output = self._model(
-                inputs, attention_mask=mask, position_ids=positions, cache=cache, use_cache=True, logits_to_keep=1
-            )
+            caching = {"use_cache": True, self._cache_name: cache}
+            output = self._model(inputs, attention_mask=mask, position_ids=positions, logits_to_keep=1, **caching)
             if recorder is not None:
                 routes = recorder.take(*inputs.shape)
                 for reply, row in zip(active, sources, strict=True):
                     reply.routes.append(routes[row])
-            logits, cache = output.logits[:, -1], output.cache
+            logits, cache = output.logits[:, -1], output[self._cache_name]
             if step == 0:
                 cache.batch_select_indices(self._tensor(sources))
                 logits, mask = logits[sources], mask[sources]

@@ -16,7 +16,8 @@ def checkpoint_slots(model: Any) -> dict[str, Tensor]:
     for name, fused in state.items():
         if fused.ndim == 3:  # transformers would split it into copies, so have it split the numbers of the rows
             rows = fused.flatten(0, 1)
-            numbers = torch.arange(len(rows)).view(*fused.shape[:2], 1)
+            # Two columns, since transformers 5.19 squeezes every axis of size 1 when it splits the experts.
+            numbers = torch.arange(len(rows)).view(*fused.shape[:2], 1).expand(-1, -1, 2)
             for part, held in revert_weight_conversion(model, {name: numbers}).items():
                 slots[part] = rows[held.min() : held.max() + 1].view(*held.shape[:-1], -1)
     return slots
