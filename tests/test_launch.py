@@ -150,6 +150,16 @@ def test_under_slurm_the_nodes_get_a_token_off_the_command_line_and_the_trainers
     assert wanted <= set((tmp_path / "input-join").read_text().splitlines())
 
 
+@pytest.mark.parametrize(("variables", "value"), [({}, "0"), ({"TORCH_DIST_USE_NCCL2": "1"}, "1")])
+def test_torchs_eager_nccl_backend_is_off_unless_the_user_chose_it(tmp_path, launch, monkeypatch, variables, value):
+    monkeypatch.delenv("TORCH_DIST_USE_NCCL2", raising=False)
+    trainer = 'echo "$TORCH_DIST_USE_NCCL2" > trainer'
+    assert launch("--hosts localhost,localhost", variables, python=NODE, megatron_rl=trainer).wait(60) == 0
+    assert (tmp_path / "trainer").read_text() == f"{value}\n"
+    for role in ("head", "join"):
+        assert f"TORCH_DIST_USE_NCCL2={value}" in (tmp_path / f"input-{role}").read_text().splitlines()
+
+
 @pytest.mark.parametrize("sent", [signal.SIGTERM, signal.SIGKILL])
 def test_the_nodes_end_with_the_launcher_and_after_a_trainer_that_saves(tmp_path, launch, sent):
     trainer = "trap 'sleep 0.3; cat input-* > saved; exit' TERM; touch training; for _ in {1..30}; do sleep 0.1; done"

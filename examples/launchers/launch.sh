@@ -127,6 +127,9 @@ unset RAY_ADDRESS
 RAY_AUTH_TOKEN=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')
 export RAY_AUTH_TOKEN RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0
 
+# torch 2.15's new NCCL backend makes every group's communicator at once, and a rank never uses many of them.
+export TORCH_DIST_USE_NCCL2=${TORCH_DIST_USE_NCCL2-0}
+
 set -m # a process group for each, so that Ctrl-C reaches only this script, which stops them in order
 start_node "$python" "$here/node.py" head "$folder" "${hosts[@]}"
 set +m
