@@ -7,12 +7,13 @@ import os
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import ray
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+import torch
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from megatron_rl.compat.ray import loopback_ray
 from megatron_rl.device import resolve
@@ -27,6 +28,8 @@ _AGREED_GRACE_SECONDS = 20.0
 # A share of a CPU per rank, so that any layout fits on a laptop.
 _BUNDLES = {"cpu": {"CPU": 0.01}, "cuda": {"CPU": 1, "GPU": 1}}
 
+_Result = TypeVar("_Result")
+
 
 class _Connection:
     """The groups of one driver share the connection that the first of them made."""
@@ -35,10 +38,15 @@ class _Connection:
     cleanup = ExitStack()
 
 
+def _has_cluster() -> bool:
+    """If not, `connected` starts Ray on this machine."""
+    return ray.is_initialized() or os.environ.get("RAY_ADDRESS", "local") != "local"
+
+
 @contextmanager
 def connected() -> Iterator[None]:
     if not ray.is_initialized():
-        if os.environ.get("RAY_ADDRESS", "local") == "local":
+        if not _has_cluster():
             _Connection.cleanup.enter_context(loopback_ray())
         else:
             ray.init()
@@ -50,6 +58,36 @@ def connected() -> Iterator[None]:
         _Connection.users -= 1
         if not _Connection.users:
             _Connection.cleanup.close()
+
+
+def expected_device(option: str) -> str:
+    """Return where a group with this `device` option would run, without starting Ray."""
+    if not _has_cluster():
+        return resolve(option, has_gpu=torch.cuda.is_available())
+    with connected():
+        return resolve(option, has_gpu=bool(ray.cluster_resources().get("GPU")))
+
+
+def on_each_node(function: Callable[[], _Result], device: str) -> list[_Result]:
+    """Call `function` on every node that can hold a rank on `device`. Without a cluster, call it in this process."""
+    if not _has_cluster():
+        return [function()]
+    with connected():
+        nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].keys() >= _BUNDLES[device].keys()]
+        # With max_calls its process then ends, and does not idle with torch in its memory.
+        task = ray.remote(num_cpus=0, max_calls=1)(lambda: function())
+        places = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes]
+        try:
+            return ray.get([task.options(scheduling_strategy=place).remote() for place in places])
+        except ray.exceptions.RayError as error:
+            raise WorkerError(f"A node of the Ray cluster could not be examined: {error}") from None
+
+
+def _rank_environment() -> dict[str, str]:
+    """Ray sets these before an actor imports anything. The job's own value wins, and then the driver's."""
+    given = {**os.environ, **ray.get_runtime_context().runtime_env.get("env_vars", {})}
+    # torch 2.15's new NCCL backend makes every group's communicator at once, and a rank never uses many of them.
+    return {"TORCH_DIST_USE_NCCL2": given.get("TORCH_DIST_USE_NCCL2", "0")}
 
 
 def _whereabouts() -> tuple[str, str, list[str]]:
@@ -94,7 +132,8 @@ class Ranks:
 
     def _spawn(self, group: Any, size: int, reorder: bool) -> None:
         # The bundle reserves the GPU. The actor takes a sliver of it, so that others can share a user's bundle.
-        actor = ray.remote(num_cpus=0, num_gpus=0.01 if self.device == "cuda" else 0)(RankActor)
+        gpus = 0.01 if self.device == "cuda" else 0
+        actor = ray.remote(num_cpus=0, num_gpus=gpus, runtime_env={"env_vars": _rank_environment()})(RankActor)
         path = [os.path.abspath(entry) for entry in sys.path]
         for bundle in range(size):
             strategy = PlacementGroupSchedulingStrategy(group, placement_group_bundle_index=bundle)

@@ -1,6 +1,5 @@
 """Place SGLang servers on Ray: on a worker group's GPUs, or on GPUs of their own."""
 
-import os
 import secrets
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -15,6 +14,7 @@ from megatron_rl.dispatch.cluster import connected
 from megatron_rl.errors import InputError, RolloutError
 from megatron_rl.ranks import LOOPBACK
 from megatron_rl.rollout.flags import check_flags, check_memory_saver
+from megatron_rl.rollout.interpreter import anchored
 from megatron_rl.rollout.process import ServerProcess
 
 if TYPE_CHECKING:
@@ -74,7 +74,7 @@ def launched(
         flags |= {"model_path": str(folder.absolute()) if folder.is_dir() else wanted.model, "tp_size": wanted.tp}
         flags |= {"device": device, **({"enable_memory_saver": True} if beside and device == "cuda" else {})}
         keys = {"SGLANG_ADMIN_API_KEY": key, **({"SGLANG_API_KEY": wanted.api_key} if wanted.api_key else {})}
-        python = os.path.abspath(wanted.python) if wanted.python and os.sep in wanted.python else wanted.python
+        python = anchored(wanted.python)
         local = len({node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]}) == 1
         # Replicas with one seed would draw the same responses.
         seeds = [{"random_seed": flags.get("random_seed", 0) * wanted.replicas + at} for at in range(wanted.replicas)]

@@ -6,7 +6,6 @@ import shutil
 import signal
 import socket
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Mapping
@@ -16,6 +15,7 @@ from typing import Any
 
 from megatron_rl.errors import RolloutError
 from megatron_rl.ranks import LOOPBACK
+from megatron_rl.rollout.interpreter import executable, server_environment
 from megatron_rl.weights.server import Server
 
 SCRIPT = Path(__file__).parents[1] / "compat" / "sglang" / "serve.py"
@@ -42,10 +42,10 @@ class ServerProcess:
             port = free.getsockname()[1]
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         self._keys = [value for name, value in environment.items() if name.endswith("_KEY")]
-        command = [python or sys.executable, str(SCRIPT), *command_line({**flags, "host": host, "port": port})]
-        # Another interpreter must not see our packages, and log-probs must include the temperature.
-        dropped = {"SGLANG_RETURN_ORIGINAL_LOGPROB", "SGLANG_API_KEY", *(["PYTHONPATH"] if python else [])}
-        inherited = {name: value for name, value in os.environ.items() if name not in dropped}
+        command = [executable(python), str(SCRIPT), *command_line({**flags, "host": host, "port": port})]
+        inherited = server_environment(python)
+        if flags.get("enable_memory_saver"):  # without this, releasing `cuda_graph` frees nothing
+            inherited.setdefault("SGLANG_MEMORY_SAVER_CUDA_GRAPH", "1")
         self.log = Path(tempfile.mkdtemp(prefix="sglang-")) / "log"
         ours = {"MEGATRON_RL_END_WITH_STDIN": "1", "MEGATRON_RL_FOLDER": str(self.log.parent)}
         with self.log.open("w") as log:

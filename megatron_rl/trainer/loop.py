@@ -23,6 +23,7 @@ def train(config: RunConfig) -> None:
     for name in config.families:
         register_family(find("families", name, {}))
     loss = build_loss(config.loss)
+    _check_servers(config)
     data = PromptFile(
         config.data,
         with_responses=config.sft is not None or config.rollout.on_policy_fraction < 1,
@@ -32,6 +33,17 @@ def train(config: RunConfig) -> None:
         log.say(str(data))
         recovery = Recovery(config, data, log)
         recovery.run(lambda: _run(config, loss, data, log, recovery))
+
+
+def _check_servers(config: RunConfig) -> None:
+    """The servers are launched only once the model has loaded, which is late to learn that they cannot work."""
+    served = config.rollout.sglang
+    if served is None or served.urls or not (config.steps or config.eval):
+        return
+    from megatron_rl.rollout.preflight import check_interpreter  # it loads Ray
+
+    by_group = served.transport == "process_group" or (served.transport == "auto" and not served.colocate)
+    check_interpreter(served.python, config.device, broadcasts=by_group and not served.adapter_only)
 
 
 def _run(config: RunConfig, loss: LossBase, data: PromptFile, log: RunLog, recovery: Recovery) -> None:
