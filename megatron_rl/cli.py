@@ -61,10 +61,13 @@ def plan(
 @app.command()
 def doctor(
     overrides: Annotated[list[str] | None, typer.Argument(help="The layout to try, such as parallel.tp=2.")] = None,
+    sglang_python: Annotated[
+        str | None, typer.Option(help="The servers' interpreter. Defaults to this one, if it has SGLang.")
+    ] = None,
 ) -> None:
     """Check the installed packages, and compare this machine's gradients on a tiny model with transformers'."""
     with _plain_errors():
-        if not print_diagnosis(overrides or ()):
+        if not print_diagnosis(overrides or (), sglang_python):
             raise typer.Exit(1)
 
 

@@ -75,4 +75,5 @@ def test_a_loss_can_be_checked_and_each_missing_package_is_named(tmp_path):
     for package in ("ray", "transformer-engine", "deep_ep"):
         assert re.search(rf"\b{package}\b", found[package])
     assert re.search(r"ray +- +FAILED +pip install 'ray>=", found["doctor"])
-    assert re.search(r"transformer-engine +- +absent .*megatron-rl\[te\]", found["doctor"])
+    assert re.search(r"transformer-engine +- +absent .*--no-build-isolation 'megatron-rl\[te\]", found["doctor"])
+    assert re.search(r"sglang +- +absent .*megatron-rl\[sglang\]", found["doctor"])

@@ -16,17 +16,15 @@ _IMPORTS = {
     "ray": "ray",
     "transformer-engine": "transformer_engine.pytorch",
     "deep_ep": "deep_ep",
+    "sgl-deep-ep": "deep_ep",
 }
-_UNDECLARED = {
-    "sglang": "For fast sampling. Install it in any environment; the trainer does not import it.",
-    "deep_ep": "For moe.dispatcher=deepep. Build it from github.com/deepseek-ai/DeepEP.",
-}
+_DEEP_EP = "For moe.dispatcher=deepep. The sglang extra has it, or build it from github.com/deepseek-ai/DeepEP."
 
 
 class Finding(NamedTuple):
     name: str
     version: str
-    status: Literal["ok", "absent", "FAILED"]
+    status: Literal["ok", "absent", "unused", "FAILED"]
     remedy: str = ""
 
 
@@ -51,12 +49,26 @@ def findings() -> Iterator[Finding]:
         users = [name for name in ("", *extras) if not wanted.marker or wanted.marker.evaluate({"extra": name})]
         if users and wanted.name not in seen:
             seen.add(wanted.name)
-            yield _examine(wanted, users[0] and f"Optional: pip install 'megatron-rl[{users[0]}]'")
-    yield from (_examine(Requirement(name), use) for name, use in _UNDECLARED.items() if name not in seen)
+            yield _examine(wanted, users[0] and f"Optional: {_pip(wanted.name)} 'megatron-rl[{users[0]}]'")
+    yield _deep_ep()
+
+
+def is_installed(name: str) -> bool:
+    return _version(name) is not None
+
+
+def _deep_ep() -> Finding:
+    """SGLang brings the module `deep_ep` in a package of another name."""
+    if is_installed("deep_ep") or (version := _version("sgl-deep-ep")) is None:
+        return _examine(Requirement("deep_ep"), _DEEP_EP)
+    if not torch.cuda.is_available():
+        return Finding("sgl-deep-ep", version, "unused", "It loads only where there is a GPU.")
+    return _examine(Requirement("sgl-deep-ep"), _DEEP_EP)
 
 
 def _examine(wanted: Requirement, if_optional: str) -> Finding:
-    name, install = wanted.name, f"pip install '{wanted.name}{wanted.specifier}'"
+    name, extras = wanted.name, f"[{','.join(sorted(wanted.extras))}]" if wanted.extras else ""
+    install = f"{_pip(name)} '{name}{extras}{wanted.specifier}'"
     if (version := _version(name)) is None:
         return Finding(name, "-", "absent", if_optional) if if_optional else Finding(name, "-", "FAILED", install)
     if not wanted.specifier.contains(version, prereleases=True):
@@ -68,6 +80,11 @@ def _examine(wanted: Requirement, if_optional: str) -> Finding:
         remedy = f"It does not import ({error!r:.200}). Reinstall it for torch {torch.__version__}."
         return Finding(name, version, "FAILED", remedy)
     return Finding(name, version, "ok")
+
+
+def _pip(name: str) -> str:
+    """Transformer Engine compiles against the installed torch, which an isolated build would not see."""
+    return "pip install --no-build-isolation" if name == "transformer-engine" else "pip install"
 
 
 def _version(name: str) -> str | None:

@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from megatron_rl import InputError, MegatronWorker, WorkerConfig, WorkerGroup
+from megatron_rl.doctor.packages import is_installed
 from megatron_rl.losses import SFTLoss
 from megatron_rl.testing import fixtures, reference
 from megatron_rl.trainer.config_file import apply_overrides, describe
@@ -42,6 +43,13 @@ def worker_configs(folder: Path, overrides: Sequence[str]) -> dict[str, WorkerCo
         return {"float32": WorkerConfig.model_validate(tree | plain), "bfloat16": WorkerConfig.model_validate(tree)}
     except ValidationError as error:
         raise InputError(f"The overrides are not valid:\n{describe(error)}") from None
+
+
+def transformer_engine_config(base: WorkerConfig, device: str) -> WorkerConfig | None:
+    """Return `base` on Transformer Engine's layers, unless they cannot run here or `base` names its layers."""
+    if device != "cuda" or base.model.layers != "auto" or not is_installed("transformer-engine"):
+        return None
+    return base.model_copy(update={"model": base.model.model_copy(update={"layers": "transformer_engine"})})
 
 
 class Probe:
