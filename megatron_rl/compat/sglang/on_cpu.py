@@ -59,6 +59,7 @@ def prepare(arguments: list[str], ranks: int) -> list[str]:
         "SGLANG_USE_CPU_ENGINE": "1",
         "SGLANG_CPU_OMP_THREADS_BIND": "|".join([cores] * ranks),  # otherwise each rank wants a NUMA node of its own
         "SGLANG_DISABLED_MODEL_ARCHS": ",".join(file.stem for file in models if file.stem not in _MODELS),
+        "SGLANG_NCCL_SO_PATH": os.devnull,  # several ranks would use the NCCL of a torch for CUDA, if it could load
         "TORCHDYNAMO_DISABLE": "1",
     }.items():
         os.environ.setdefault(name, value)
@@ -67,12 +68,21 @@ def prepare(arguments: list[str], ranks: int) -> list[str]:
 
     transformers.utils.import_utils.is_torchvision_available()  # it remembers the true answer
     sys.meta_path.insert(0, _AbsentModules())
+    _without_accelerator()
     _without_pinned_memory()
     _reuse_freed_memory()
     # Forked children inherit these patches, and need not import everything again. Only CUDA needs them spawned.
     multiprocessing.set_start_method("fork", force=True)
     vars(multiprocessing)["set_start_method"] = lambda *args, **kwargs: None
     return [*_FLAGS, *arguments]
+
+
+def _without_accelerator() -> None:
+    """Releasing memory synchronizes torch's default device, which in a build for CUDA is the GPU, present or not."""
+    import torch
+
+    module_of = torch.get_device_module
+    vars(torch)["get_device_module"] = lambda device=None: module_of("cpu" if device is None else device)
 
 
 def _without_pinned_memory() -> None:
