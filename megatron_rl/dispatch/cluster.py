@@ -26,7 +26,7 @@ _GRACE_SECONDS = 2.0
 # The library's own errors are raised on every rank, so it pays to wait for the slowest.
 _AGREED_GRACE_SECONDS = 20.0
 # A share of a CPU per rank, so that any layout fits on a laptop.
-_BUNDLES = {"cpu": {"CPU": 0.01}, "cuda": {"CPU": 1, "GPU": 1}}
+_BUNDLES: dict[str, dict[str, float]] = {"cpu": {"CPU": 0.01}, "cuda": {"CPU": 1, "GPU": 1}}
 
 _Result = TypeVar("_Result")
 
