@@ -10,6 +10,7 @@ import pickle
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -65,6 +66,14 @@ def _state_dict(boxes: Iterable[Box]) -> dict[str, Any]:
 class _Writer(dcp.FileSystemWriter):
     def storage_meta(self) -> None:
         """Leave out the folder's name, which is about to change."""
+
+    def finish(self, metadata: dcp.Metadata, results: Any) -> None:
+        """Pickle five properties of each tensor. torch 2.15 adds a sixth, the strides, which torch 2.13 cannot read."""
+        for tensor in metadata.state_dict_metadata.values():
+            if isinstance(tensor, dcp.TensorStorageMetadata):
+                state = tensor.properties.__getstate__()[:5]
+                vars(tensor.properties)["__getstate__"] = partial(tuple, state)
+        super().finish(metadata, results)
 
 
 def write_tensors(folder: Path, boxes: Iterable[Box]) -> None:

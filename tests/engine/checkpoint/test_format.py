@@ -1,6 +1,7 @@
 """Format 1, as docs/checkpoints.md specifies it. Saved runs depend on every name and number here."""
 
 import json
+import pickle
 import zlib
 
 import torch
@@ -65,3 +66,21 @@ def test_the_files_names_and_fingerprint_are_those_of_format_1(tiny, tmp_path):
             "lora": False,
         },
     }
+
+
+def test_the_metadata_has_only_the_tensor_properties_that_every_supported_torch_reads(tiny, tmp_path):
+    states = []
+
+    class Properties:
+        def __setstate__(self, state):
+            states.append(state)
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module, name):
+            return Properties if name == "TensorProperties" else super().find_class(module, name)
+
+    with MegatronWorker(config(tiny("llama", num_hidden_layers=1))) as worker:
+        worker.save_checkpoint(tmp_path)
+    with (tmp_path / ".metadata").open("rb") as file:
+        Unpickler(file).load()
+    assert {len(state) for state in states} == {5}

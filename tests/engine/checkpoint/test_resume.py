@@ -148,6 +148,16 @@ def test_bf16_keeps_its_master_weights_in_every_layout_with_and_without_offload(
         torch.testing.assert_close(stored(tmp_path / f"again-{offload}"), half, **EXACT)
 
 
+def read_with_megatron(folder):
+    if not hasattr(dcp.metadata.TensorProperties, "strides"):  # with it, in torch 2.15, this raises a TypeError
+        return dist_checkpointing.load_plain_tensors(str(folder))
+    whole = {
+        key: dist_checkpointing.ShardedTensor.from_rank_offsets(key, torch.empty(one.size, dtype=one.properties.dtype))
+        for key, one in dcp.FileSystemReader(folder).read_metadata().state_dict_metadata.items()
+    }
+    return dist_checkpointing.load(whole, str(folder), validate_access_integrity=False)
+
+
 def test_each_expert_keeps_its_own_values_and_megatron_reads_them(tiny, tmp_path):
     path = tiny("moe", num_hidden_layers=2)
     original = load_file(f"{path}/model.safetensors")
@@ -173,7 +183,7 @@ def test_each_expert_keeps_its_own_values_and_megatron_reads_them(tiny, tmp_path
                 worker.load_checkpoint(tmp_path)
                 torch.testing.assert_close(*zip(*expert_moments(worker), strict=True), **EXACT)
                 with megatron_scope(worker._state.policy.device):
-                    tensors = dist_checkpointing.load_plain_tensors(str(tmp_path))
+                    tensors = read_with_megatron(tmp_path)
         return tensors
 
     tensors = on_ranks(2, run)[0]
