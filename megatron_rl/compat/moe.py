@@ -65,9 +65,9 @@ def mended_moe(passes: LayerPasses) -> Iterator[None]:
     later layers' routes, and the same weights would then give other log-probs. It also sorts with an operator for each
     expert and rank, and its router rounds fp32 to TF32 wherever Transformer Engine is installed.
     """
-    sorting = {"permute": partial(_permute, passes), "unpermute": partial(_unpermute, passes)}
+    permute, unpermute = partial(_permute, passes), partial(_unpermute, passes)
     with (
-        mock.patch.multiple(token_dispatcher, sort_chunks_by_idxs=_sort_chunks, **sorting),
+        mock.patch.multiple(token_dispatcher, permute=permute, unpermute=unpermute, sort_chunks_by_idxs=_sort_chunks),
         mock.patch.object(router, "router_gating_linear", _router_logits),
     ):
         yield
