@@ -7,7 +7,7 @@ import pytest
 from benchmarks.counts.__main__ import report
 from benchmarks.counts.step import by_kind, count_step
 
-# Half of what the same step moves with torch's own operators in place of the fused kernels.
+# Half of what each job moves without the fused kernels, and the MoE with recomputation.
 ELEMENTWISE_BYTES = {"qwen3-8b": 173e9, "qwen3-30b-a3b-64gpu": 214e9}
 
 
