@@ -32,3 +32,14 @@ def check_engine(config: RunConfig, timeout: float | None = None) -> None:
             f"The sampler would load model.path quantized ({how}), and could then take no weights. Train from a bf16 "
             "copy, which save_hf writes, or serve one yourself and name the servers in rollout.sglang.urls."
         )
+
+
+def check_server_interpreter(config: RunConfig) -> None:
+    """The servers are launched only once the model has loaded, which is late to learn that they cannot work."""
+    served = config.rollout.sglang
+    if served is None or served.urls or not (config.steps or config.eval):
+        return
+    from megatron_rl.rollout.preflight import check_interpreter  # it loads Ray
+
+    by_group = served.transport == "process_group" or (served.transport == "auto" and not served.colocate)
+    check_interpreter(served.python, config.device, broadcasts=by_group and not served.adapter_only)

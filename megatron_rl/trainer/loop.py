@@ -9,6 +9,7 @@ from megatron_rl.losses import LossBase
 from megatron_rl.trainer.batch import Batch
 from megatron_rl.trainer.config import RunConfig
 from megatron_rl.trainer.data import PromptFile
+from megatron_rl.trainer.engine_checks import check_engine, check_server_interpreter
 from megatron_rl.trainer.evaluation import Evaluation
 from megatron_rl.trainer.learner import Learner
 from megatron_rl.trainer.log import RunLog
@@ -23,7 +24,8 @@ def train(config: RunConfig) -> None:
     for name in config.families:
         register_family(find("families", name, {}))
     loss = build_loss(config.loss)
-    _check_servers(config)
+    check_engine(config)
+    check_server_interpreter(config)
     data = PromptFile(
         config.data,
         with_responses=config.sft is not None or config.rollout.on_policy_fraction < 1,
@@ -33,17 +35,6 @@ def train(config: RunConfig) -> None:
         log.say(str(data))
         recovery = Recovery(config, data, log)
         recovery.run(lambda: _run(config, loss, data, log, recovery))
-
-
-def _check_servers(config: RunConfig) -> None:
-    """The servers are launched only once the model has loaded, which is late to learn that they cannot work."""
-    served = config.rollout.sglang
-    if served is None or served.urls or not (config.steps or config.eval):
-        return
-    from megatron_rl.rollout.preflight import check_interpreter  # it loads Ray
-
-    by_group = served.transport == "process_group" or (served.transport == "auto" and not served.colocate)
-    check_interpreter(served.python, config.device, broadcasts=by_group and not served.adapter_only)
 
 
 def _run(config: RunConfig, loss: LossBase, data: PromptFile, log: RunLog, recovery: Recovery) -> None:

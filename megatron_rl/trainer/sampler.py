@@ -12,7 +12,6 @@ from megatron_rl.rollout import Completion, EmbeddedEngine, Episode, SGLangEngin
 from megatron_rl.trainer.batch import Batch
 from megatron_rl.trainer.config import RunConfig
 from megatron_rl.trainer.data import PromptFile, Row
-from megatron_rl.trainer.engine_checks import check_engine
 from megatron_rl.trainer.episodes import RolloutFunction, Task
 from megatron_rl.trainer.grader import Grader
 from megatron_rl.trainer.reward_script import checked
@@ -27,8 +26,6 @@ class Sampler:
     def __init__(self, config: RunConfig, data: PromptFile, cleanup: ExitStack, *, held_out: bool = False) -> None:
         from transformers import AutoTokenizer
 
-        if not held_out:  # both samplers use one engine
-            check_engine(config)
         self._config, self._data, self._held_out = config, data, held_out
         self._grader = cleanup.enter_context(Grader(config.reward, has_labels=data.label_key is not None))
         self._function = RolloutFunction(config.rollout.function) if config.rollout.function else None
