@@ -75,10 +75,16 @@ def _grouped_mm(left, right, offs=None, *rest):
     return aten._grouped_mm(left, right, offs, *rest)
 
 
+def _histc(values, *args, **kwargs):
+    """Only CUDA's takes integers."""
+    return aten.histc(values.double(), *args, **kwargs).to(values.dtype)
+
+
 EMULATIONS = {
     aten._flash_attention_forward.default: _flash_forward,
     aten._flash_attention_backward.default: _flash_backward,
     aten.addmm.dtype: _widening_addmm,
     aten.addmm.dtype_out: _widening_addmm,
     aten._grouped_mm.default: _grouped_mm,
+    aten.histc.default: _histc,
 }

@@ -73,7 +73,7 @@ def cuda(gpu):
     answers = {"is_available": True, "is_initialized": True, "device_count": 1, "current_device": 0}
     answers |= {"get_device_capability": (9, 0), "get_device_properties": card, "is_bf16_supported": True}
     answers |= {"current_stream": main, "default_stream": main, "stream": contextlib.nullcontext()}
-    answers |= dict.fromkeys(("_lazy_init", "set_device", "empty_cache", "is_current_stream_capturing"))
+    answers |= {"is_current_stream_capturing": False, "_lazy_init": None, "set_device": None, "empty_cache": None}
     changes = {name: lambda *args, answer=answer, **kwargs: answer for name, answer in answers.items()}
     changes |= {"Stream": Queue, "Event": Queue, "default_generators": (torch.Generator(),)}
     changes["synchronize"] = lambda device=None: main.synchronize()
@@ -85,6 +85,7 @@ def cuda(gpu):
         imported = vars(sys.modules[name])
         imported.update({key: changes[key] for key in changes.keys() & imported.keys()})
     torch.Generator = _Generator
+    torch._C._accelerator_getAccelerator = lambda: None  # in a CUDA build, torch.accelerator would call the real driver
 
 
 def nccl(gpu):
