@@ -86,7 +86,7 @@ def _on_cpu(monkeypatch):
 
 def build_on_meta(family, config):
     meta = torch.device("meta")
-    without_autocast = mock.patch.object(torch, "autocast", lambda *_, **__: nullcontext())  # meta has none
+    without_autocast = mock.patch.object(torch, "autocast", return_value=nullcontext())  # meta has none
     with mock.patch.object(cpu, "_CPU", meta), without_autocast, meta:
         return Model(family, None, config, replace(select_device("cpu"), place=meta))
 
