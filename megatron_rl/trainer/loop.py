@@ -24,13 +24,13 @@ def train(config: RunConfig) -> None:
     for name in config.families:
         register_family(find("families", name, {}))
     loss = build_loss(config.loss)
-    check_engine(config)
-    check_server_interpreter(config)
     data = PromptFile(
         config.data,
         with_responses=config.sft is not None or config.rollout.on_policy_fraction < 1,
         reward=config.reward.name if config.steps or config.reward.name != "auto" else "none",
     )
+    check_engine(config)
+    check_server_interpreter(config)
     with closing(RunLog(config)) as log:
         log.say(str(data))
         recovery = Recovery(config, data, log)
