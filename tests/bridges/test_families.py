@@ -59,6 +59,17 @@ def test_an_option_that_transformers_ignores_for_a_family_is_ignored(edited, nam
     reference.assert_logprobs_close(logprobs, reference.logprobs(reference.load(folder), SAMPLES))
 
 
+@pytest.mark.parametrize(
+    "changes",
+    [{"mscale": 1.0, "mscale_all_dim": 0.707}, {"mscale_all_dim": 0.707}, {"mscale": 1.0, "mscale_all_dim": 0}, {}],
+    ids=["unequal", "alone", "zero", "absent"],
+)
+def test_deepseek_scales_its_attention_under_yarn_as_transformers_does(edited, changes):
+    yarn = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
+    path = edited("deepseek", rope_parameters=yarn | changes)
+    reference.assert_close(train_once(config(path), SAMPLES, GRPOLoss())[1], reference.gradient(path, SAMPLES)[1])
+
+
 def quantized(path):
     """Return a checkpoint's matrices in block FP8, and the values that those stand for."""
     stored, meant = {}, load_file(f"{path}/model.safetensors")
