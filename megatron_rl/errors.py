@@ -8,6 +8,10 @@ class InputError(ValueError):
     """A sample, option or file cannot be used. Nothing has changed, and the workers remain usable."""
 
 
+class DamagedError(InputError):
+    """A checkpoint was read, and is not what was written. A file that cannot be read just now is not damaged."""
+
+
 class WorkerError(RuntimeError):
     """A rank raised, died or missed its deadline. The message names the rank."""
 

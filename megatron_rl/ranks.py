@@ -72,6 +72,15 @@ def gather(value: T) -> list[T]:
     return values
 
 
+def broadcast(value: T) -> T:
+    """Return rank 0's `value`."""
+    if dist.get_world_size() == 1:
+        return value
+    values = [value]
+    dist.broadcast_object_list(values, 0, control())
+    return values[0]
+
+
 @contextmanager
 def together() -> Iterator[None]:
     """If the block raises on any rank, raise on all, so that none is left waiting."""
@@ -95,7 +104,7 @@ def on_first_rank(function: Callable[[], T]) -> T:
     with together():
         if dist.get_rank() == 0:
             result = function()
-    return gather(result)[0]
+    return broadcast(result)
 
 
 def loopback_interface() -> str:

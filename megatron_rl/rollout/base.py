@@ -29,7 +29,13 @@ class Completion:
 
 
 class RolloutEngine(ABC):
-    """Samples from the whole distribution. Top-k or top-p would bias every ratio against the trainer's log-probs."""
+    """Samples from the whole distribution. Top-k or top-p would bias every ratio against the trainer's log-probs.
+
+    Attributes:
+        temperature: For calls that give none. `update_weights` sets it to the worker's.
+    """
+
+    temperature: float = 1.0
 
     @abstractmethod
     def generate(
