@@ -1,6 +1,7 @@
 """What a trainer needs of a sampler."""
 
 import math
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,6 +12,8 @@ import torch
 from torch import Tensor
 
 from megatron_rl.errors import InputError
+
+MAX_SAMPLES_PER_PROMPT = 65_536
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +47,7 @@ class RolloutEngine(ABC):
         *,
         samples_per_prompt: int = 1,
         max_new_tokens: int,
-        temperature: float = 1.0,
+        temperature: float | None = None,
         stop_token_ids: Sequence[int] | None = None,
         return_routes: bool = False,
     ) -> list[list[Completion]]:
@@ -55,7 +58,7 @@ class RolloutEngine(ABC):
         prompt: Sequence[int],
         *,
         max_new_tokens: int,
-        temperature: float = 1.0,
+        temperature: float | None = None,
         stop_token_ids: Sequence[int] | None = None,
         return_routes: bool = False,
         affinity: int | None = None,
@@ -68,10 +71,13 @@ class RolloutEngine(ABC):
         return self.generate(
             [prompt],
             max_new_tokens=max_new_tokens,
-            temperature=temperature,
+            temperature=self._or_default(temperature),
             stop_token_ids=stop_token_ids,
             return_routes=return_routes,
         )[0][0]
+
+    def _or_default(self, temperature: float | None) -> float:
+        return self.temperature if temperature is None else temperature
 
     async def _complete_with_later_routes(self, prompt: Sequence[int], known: int, **options: Any) -> Completion:
         """Like `complete` with `return_routes`, less the first `known` rows. An engine may spare itself those."""
@@ -85,11 +91,30 @@ class RolloutEngine(ABC):
         """Replace all the weights, from the stream that `export_weights` yields."""
 
 
-def check_request(prompts: Sequence[Sequence[int]], vocab_size: int, **numbers: float) -> None:
-    for name, value in numbers.items():
-        if not 0 < value < math.inf:
-            raise InputError(f"{name}={value} must be positive.")
+def check_count(name: str, value: Any, most: float = math.inf, least: int = 1) -> int:
+    try:
+        if not isinstance(value, bool) and least <= operator.index(value) <= most:
+            return operator.index(value)
+    except TypeError:
+        pass
+    span = f"of at least {least}" if most == math.inf else f"from {least} to {most:,}"
+    raise InputError(f"{name}={value!r:.40} must be a whole number {span}.")
+
+
+def check_request(
+    prompts: Sequence[Sequence[int]], vocab_size: int, samples_per_prompt: int, max_new_tokens: Any, temperature: float
+) -> list[int]:
+    """Return each prompt's limit of new tokens."""
+    check_count("samples_per_prompt", samples_per_prompt, MAX_SAMPLES_PER_PROMPT)
+    if not 0 < temperature < math.inf:
+        raise InputError(f"temperature={temperature} must be positive.")
     for index, prompt in enumerate(prompts):
         ids = np.asarray(prompt.cpu() if isinstance(prompt, Tensor) else prompt)
         if ids.ndim != 1 or not ids.size or ids.dtype.kind not in "iuf" or not 0 <= ids.min() <= ids.max() < vocab_size:
             raise InputError(f"prompts[{index}] must hold at least one token id, all from 0 to {vocab_size - 1}.")
+    if not np.iterable(max_new_tokens):
+        return [check_count("max_new_tokens", max_new_tokens)] * len(prompts)
+    limits = [check_count(f"max_new_tokens[{index}]", limit) for index, limit in enumerate(max_new_tokens)]
+    if len(limits) != len(prompts):
+        raise InputError(f"max_new_tokens has {len(limits)} limits for {len(prompts)} prompts. Give one for each.")
+    return limits

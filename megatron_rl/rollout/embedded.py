@@ -1,9 +1,11 @@
 """A rollout engine on transformers, in the caller's process: no server and no extra dependency, for small models."""
 
 import inspect
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
-from typing import Literal, NamedTuple
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,12 +13,13 @@ from torch import Tensor
 from megatron_rl.bridges.checkpoint import Checkpoint
 from megatron_rl.device import resolve
 from megatron_rl.errors import InputError
-from megatron_rl.rollout.base import Completion, RolloutEngine, check_request
+from megatron_rl.rollout.base import Completion, RolloutEngine, check_count, check_request
 from megatron_rl.rollout.routes import RouteRecorder
 from megatron_rl.rollout.slots import checkpoint_slots
 
 
 class _Reply(NamedTuple):
+    limit: int
     tokens: list[int]
     logprobs: list[float]
     routes: list[Tensor]  # of each forward pass; the first starts with those of the padding
@@ -30,6 +33,7 @@ class EmbeddedEngine(RolloutEngine):
         batch_size: How many responses are decoded at once.
 
     Attributes:
+        dtype: Of the weights and activations.
         generator: Every draw comes from it, so its state is all that a checkpoint needs of the engine. Provisional.
     """
 
@@ -44,6 +48,8 @@ class EmbeddedEngine(RolloutEngine):
     ) -> None:
         from transformers import AutoModelForCausalLM
 
+        self._batch_size, self.dtype = check_count("batch_size", batch_size), dtype
+        seed = check_count("seed", seed, 2**64 - 1, least=-(2**63))
         self._device = torch.device(resolve(device, has_gpu=torch.cuda.is_available()))
         if (checkpoint := Checkpoint(str(path))).fp8_block:
             raise InputError(f"{path} is in FP8, which the embedded engine does not run. Convert it with save_hf.")
@@ -51,7 +57,6 @@ class EmbeddedEngine(RolloutEngine):
         self._model = model.to(self._device).eval().requires_grad_(False)
         # transformers has renamed this argument. Its older releases ignore the new name, and its newer warn of the old.
         self._cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-        self._batch_size = batch_size
         self.generator = torch.Generator(self._device).manual_seed(seed)
         self._version: int | None = 0
 
@@ -61,28 +66,50 @@ class EmbeddedEngine(RolloutEngine):
         ids = self._model.generation_config.eos_token_id
         return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
 
+    @property
+    def context_tokens(self) -> int:
+        """The most tokens that the model is made for, in a prompt and its response together. It is not enforced."""
+        config = self._model.config
+        if (positions := getattr(config, "max_position_embeddings", None)) is None:
+            return sys.maxsize
+        rope = getattr(config, "rope_parameters", None) or {}
+        if rope.get("rope_type") not in ("linear", "dynamic", "yarn"):  # with the others, the config states the result
+            return positions
+        unscaled = rope.get("original_max_position_embeddings") or positions
+        return max(positions, int(unscaled * (rope.get("factor") or 1)))
+
+    @cached_property
+    def can_return_routes(self) -> bool:
+        try:
+            with RouteRecorder(self._model) as recorder:
+                self._forward(self._tensor([[0]]))
+                recorder.take(1, 1)
+        except InputError:
+            return False
+        return True
+
     def generate(
         self,
         prompts: Sequence[Sequence[int]],
         *,
         samples_per_prompt: int = 1,
-        max_new_tokens: int,
-        temperature: float = 1.0,
+        max_new_tokens: int | Sequence[int],
+        temperature: float | None = None,
         stop_token_ids: Sequence[int] | None = None,
         return_routes: bool = False,
     ) -> list[list[Completion]]:
         if self._version is None:
             raise InputError("The last weight update did not finish, so the weights are mixed. Update them again.")
-        numbers = {"samples_per_prompt": samples_per_prompt, "max_new_tokens": max_new_tokens}
-        check_request(prompts, self._model.config.vocab_size, temperature=temperature, **numbers)
+        temperature = self._or_default(temperature)
+        limits = check_request(prompts, self._model.config.vocab_size, samples_per_prompt, max_new_tokens, temperature)
 
         stops = set(self.stop_token_ids if stop_token_ids is None else stop_token_ids)
         rows = [tuple(map(int, prompt)) for prompt in prompts for _ in range(samples_per_prompt)]
-        replies = []
+        replies = [_Reply(limit, [], [], []) for limit in limits for _ in range(samples_per_prompt)]
         with RouteRecorder(self._model) if return_routes else nullcontext() as recorder:
             for start in range(0, len(rows), self._batch_size):
-                batch = rows[start : start + self._batch_size]
-                replies += self._decode(batch, max_new_tokens, temperature, stops, recorder)
+                batch = slice(start, start + self._batch_size)
+                self._decode(rows[batch], replies[batch], temperature, stops, recorder)
         flat = [
             Completion(
                 tokens=reply.tokens,
@@ -97,27 +124,29 @@ class EmbeddedEngine(RolloutEngine):
         ]
         return [flat[start : start + samples_per_prompt] for start in range(0, len(flat), samples_per_prompt)]
 
-    @torch.no_grad()
+    def _forward(self, inputs: Tensor, **options: Any) -> Any:
+        with torch.no_grad(), torch.autocast(self._device.type, enabled=False):  # whatever the caller has turned on
+            return self._model(inputs, logits_to_keep=1, **options)
+
     def _decode(
         self,
         prompts: Sequence[tuple[int, ...]],
-        limit: int,
+        replies: list[_Reply],
         temperature: float,
         stops: set[int],
         recorder: RouteRecorder | None,
-    ) -> list[_Reply]:
-        """Read each distinct prompt once, and drop each row from the batch when it stops."""
+    ) -> None:
+        """Fill the replies. Read each distinct prompt once, and drop each row from the batch when it stops."""
         distinct = list(dict.fromkeys(prompts))
         width = max(map(len, distinct))
         inputs = self._tensor([[0] * (width - len(prompt)) + list(prompt) for prompt in distinct])
         mask = self._tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in distinct])
-        replies = [_Reply([], [], []) for _ in prompts]
         active, cache = replies, None
         sources = [distinct.index(prompt) for prompt in prompts]  # each active reply's row in the model's batch
-        for step in range(limit):
+        for step in range(max(reply.limit for reply in replies)):
             positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -inputs.shape[1] :]
             caching = {"use_cache": True, self._cache_name: cache}
-            output = self._model(inputs, attention_mask=mask, position_ids=positions, logits_to_keep=1, **caching)
+            output = self._forward(inputs, attention_mask=mask, position_ids=positions, **caching)
             if recorder is not None:
                 routes = recorder.take(*inputs.shape)
                 for reply, row in zip(active, sources, strict=True):
@@ -132,14 +161,13 @@ class EmbeddedEngine(RolloutEngine):
             for reply, token, logprob in drawn:
                 reply.tokens.append(token)
                 reply.logprobs.append(logprob)
-            going = [row for row, reply in enumerate(active) if reply.tokens[-1] not in stops]
+            going = [row for row, one in enumerate(active) if one.tokens[-1] not in stops and step + 1 < one.limit]
             if not going:
                 break
             if len(going) < len(active):
                 cache.batch_select_indices(self._tensor(going))
                 active, inputs, mask = [active[row] for row in going], inputs[going], mask[going]
             sources, mask = list(range(len(active))), torch.nn.functional.pad(mask, (0, 1), value=1)
-        return replies
 
     def load_weights(self, buckets: Iterable[Mapping[str, Tensor]], *, version: int) -> None:
         slots, self._version = checkpoint_slots(self._model), None

@@ -39,12 +39,18 @@ def default_flags(flags: Mapping[str, Any], device: str) -> dict[str, Any]:
     return {}
 
 
+def records_routes(flags: Mapping[str, Any]) -> bool:
+    """Whether a MoE that is served with these flags can return its routes."""
+    backend = flags.get("moe_runner_backend")
+    routes_outside = backend == "experimental_sgl_trtllm" and flags.get("enable_lora")
+    return bool(flags.get("enable_return_routed_experts") and (backend not in _HIDE_ROUTES or routes_outside))
+
+
 def check_records_routes(flags: Mapping[str, Any], who: str) -> None:
     if not flags.get("enable_return_routed_experts"):
         raise InputError(f"{who} gives no routes. They need a MoE, served with --enable-return-routed-experts.")
-    backend = flags.get("moe_runner_backend")
-    routes_outside = backend == "experimental_sgl_trtllm" and flags.get("enable_lora")
-    if backend in _HIDE_ROUTES and not routes_outside:
+    if not records_routes(flags):
+        backend = flags["moe_runner_backend"]
         raise InputError(
             f"{who} records no routes with moe_runner_backend={backend}, whose kernel chooses the experts itself. "
             "Set that flag to triton or flashinfer_trtllm_routed."

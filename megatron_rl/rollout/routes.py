@@ -12,7 +12,7 @@ from megatron_rl.sample import narrow_integers
 
 class RouteRecorder:
     def __init__(self, model: Any) -> None:
-        self._layers = model.model.layers
+        self._layers = getattr(getattr(model, "model", None), "layers", ())
         self._chosen: dict[int, Tensor] = {}
 
     def __enter__(self) -> Self:
@@ -31,10 +31,15 @@ class RouteRecorder:
             hook.remove()
 
     def _record(self, layer: int, experts: torch.nn.Module, arguments: tuple[Tensor, ...]) -> None:
-        self._chosen[layer] = arguments[1]  # after the hidden states, and before the experts' weights
+        # The choices come after the hidden states, and before the experts' weights.
+        chosen = arguments[1] if len(arguments) > 1 else None
+        if isinstance(chosen, Tensor) and chosen.ndim == 2 and not chosen.is_floating_point():
+            self._chosen[layer] = chosen
 
     def take(self, rows: int, tokens: int) -> Tensor:
         """Return the last forward pass's routes, `[rows, tokens, layers, top_k]`, with zeros for dense layers."""
+        if len(self._chosen) < len(self._hooks):
+            raise InputError("The embedded engine cannot see which experts this model chooses. Do not ask for routes.")
         dense = torch.zeros_like(next(iter(self._chosen.values())))
         routes = torch.stack([self._chosen.get(layer, dense) for layer in range(len(self._layers))], 1)
         return narrow_integers(routes.cpu()).unflatten(0, (rows, tokens))

@@ -31,6 +31,19 @@ class ServedModel:
             if (served := info.get("model_type")) not in (None, self.config.model_type):
                 raise InputError(f"{server.url} serves a {served}, but {self.path} is a {self.config.model_type}.")
 
+    @property
+    def routes_shape(self) -> tuple[int, int] | None:
+        """The layers and the top k of a token's routes, or None for a dense model."""
+        top_k = getattr(self.config, "num_experts_per_tok", None)
+        return (self.config.num_hidden_layers, top_k) if top_k else None
+
+    def dtype_on(self, server: Server) -> str:
+        """SGLang reports its flag. Under `auto` it takes the checkpoint's dtype, but fp16 for fp32."""
+        name = server.facts["dtype"]
+        if name == "auto":
+            name = "bfloat16" if self.config.dtype == torch.bfloat16 else "float16"
+        return {"float": "float32", "half": "float16"}.get(name, name)
+
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Of the checkpoint's tensors, by name."""

@@ -12,7 +12,7 @@ from torch import Tensor
 from megatron_rl.errors import InputError, RolloutError
 from megatron_rl.rollout.base import Completion, RolloutEngine, check_request
 from megatron_rl.rollout.completions import read_completion, sampling_params
-from megatron_rl.rollout.flags import check_records_routes
+from megatron_rl.rollout.flags import check_records_routes, records_routes
 from megatron_rl.rollout.quantization import with_quantization
 from megatron_rl.rollout.replicas import Ask, Replicas, RequestOptions, connect
 from megatron_rl.rollout.served_model import ServedModel
@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 
 _FAILED = "The last weight update failed, so the servers are paused."
 _MEMORY = {"weights", "kv_cache", "cuda_graph"}
-_SPARE_TOKENS = 5  # the context is at least this much longer than the longest prompt that a server takes
 _GREEDY = 1e-6  # below this temperature SGLang takes the likeliest token, and reports log-probs at temperature 1
 
 
@@ -113,13 +112,28 @@ class SGLangEngine(RolloutEngine, ServedEngine):
         """The model's own end-of-sequence tokens. SGLang stops at them too, unless it is given no stop token at all."""
         return self._model.stop_token_ids
 
+    @property
+    def context_tokens(self) -> int:
+        """The most tokens that a prompt and its response may have together. A response is cut off there."""
+        return min(server.facts["max_req_input_len"] for server in self._replicas.servers) + 1
+
+    @property
+    def can_return_routes(self) -> bool:
+        recorded = all(records_routes(server.facts) for server in self._replicas.servers)
+        return recorded and self._model.routes_shape is not None
+
+    @property
+    def dtype(self) -> str:
+        """What the servers compute in. If they differ, the least precise."""
+        return min(map(self._model.dtype_on, self._replicas.servers), key=lambda name: name == "float32")
+
     def generate(
         self,
         prompts: Sequence[Sequence[int]],
         *,
         samples_per_prompt: int = 1,
-        max_new_tokens: int,
-        temperature: float = 1.0,
+        max_new_tokens: int | Sequence[int],
+        temperature: float | None = None,
         stop_token_ids: Sequence[int] | None = None,
         return_routes: bool = False,
     ) -> list[list[Completion]]:
@@ -131,7 +145,7 @@ class SGLangEngine(RolloutEngine, ServedEngine):
         prompt: Sequence[int],
         *,
         max_new_tokens: int,
-        temperature: float = 1.0,
+        temperature: float | None = None,
         stop_token_ids: Sequence[int] | None = None,
         return_routes: bool = False,
         affinity: int | None = None,
@@ -150,8 +164,8 @@ class SGLangEngine(RolloutEngine, ServedEngine):
         self,
         prompts: Sequence[Sequence[int]],
         count: int,
-        limit: int,
-        temperature: float,
+        max_new_tokens: int | Sequence[int],
+        temperature: float | None,
         stop_token_ids: Sequence[int] | None,
         return_routes: bool,
         known_routes: int = 0,
@@ -159,20 +173,21 @@ class SGLangEngine(RolloutEngine, ServedEngine):
         """Check everything first: an id outside the vocabulary kills a server."""
         config, servers = self._model.config, self._replicas.servers
         stops = list(map(int, self.stop_token_ids if stop_token_ids is None else stop_token_ids))
-        check_request(
-            prompts, config.vocab_size, samples_per_prompt=count, max_new_tokens=limit, temperature=temperature
-        )
+        temperature = self._or_default(temperature)
+        limits = check_request(prompts, config.vocab_size, count, max_new_tokens, temperature)
         if temperature < _GREEDY or not all(0 <= token < config.vocab_size for token in stops):
             raise InputError(f"temperature must be at least {_GREEDY}, and stop_token_ids below {config.vocab_size}.")
         for server in servers if return_routes else ():
             check_records_routes(server.facts, server.url)
-        routes = (config.num_hidden_layers, config.num_experts_per_tok) if return_routes else None
-        longest = min(server.facts["max_req_input_len"] for server in servers)
+        routes = self._model.routes_shape if return_routes else None
+        if return_routes and routes is None:
+            raise InputError("Routes were asked for, but the model has no experts.")
+        longest = self.context_tokens - 1
 
         def ask_for(index: int, prompt: list[int]) -> Ask[list[Completion]]:
             if len(prompt) > longest:
                 raise InputError(f"prompts[{index}] has {len(prompt)} tokens, but the servers take at most {longest}.")
-            params = sampling_params(count, min(limit, longest + _SPARE_TOKENS - len(prompt)), temperature, stops)
+            params = sampling_params(count, min(limits[index], longest + 1 - len(prompt)), temperature, stops)
             body = {"input_ids": prompt, "sampling_params": params, "return_logprob": True}
             body |= {"return_routed_experts": return_routes, "routed_experts_start_len": known_routes}
 

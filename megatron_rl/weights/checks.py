@@ -14,9 +14,15 @@ from megatron_rl.errors import InputError, RolloutError
 from megatron_rl.weights.server import Refused, Server
 
 _PROBE_TOKENS = 32
-# The mean gap, as a share of the log-probs' own deviation. Unrelated weights give about 1.
-_FP32_GAP, _BF16_GAP = 0.005, 0.25
 Checksums = dict[str, str]
+
+
+def gap_share(trainer_dtype: str, engine_dtype: str) -> float:
+    """Return the mean gap that rounding explains, as a share of the log-probs' own deviation.
+
+    Unrelated weights give about 1.
+    """
+    return 0.005 if trainer_dtype == engine_dtype == "float32" else 0.25
 
 
 def check_server(server: Server) -> None:
@@ -81,7 +87,7 @@ class Probe(NamedTuple):
         reply = server.call("/generate", {**body, "return_logprob": True, "logprob_start_len": 0}, admin=False)
         entries = reply["meta_info"]["input_token_logprobs"][1:]
         theirs = torch.tensor([torch.nan if logprob is None else logprob for logprob, *_ in entries])
-        share = _FP32_GAP if self.dtype == server.facts["dtype"] == "float32" else _BF16_GAP
+        share = gap_share(self.dtype, server.facts["dtype"])
         gap, limit = float((theirs - self.logprobs).abs().mean()), share * float(self.logprobs.std(correction=0)) + 1e-4
         if not gap <= limit:
             raise Refused(

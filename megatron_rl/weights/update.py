@@ -3,7 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -78,4 +78,6 @@ def update_engine(workers: Any, engine: Any, adapter_only: bool) -> dict[str, fl
     else:
         with closing(workers.export_weights()) as buckets:
             engine.load_weights(buckets, version=workers.weight_version)
+    with suppress(AttributeError):  # a user's engine may be frozen, and then has no default that could be changed
+        engine.temperature = workers.config.temperature
     return {"sync/seconds": time.perf_counter() - started, **metrics}
