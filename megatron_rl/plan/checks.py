@@ -12,7 +12,7 @@ from megatron_rl.plan.job import GIB, Job
 from megatron_rl.trainer.config import RunConfig
 from megatron_rl.trainer.engine_checks import check_engine
 from megatron_rl.trainer.plugins import build_loss
-from megatron_rl.trainer.signals import check_signals
+from megatron_rl.trainer.signals import check_budget, check_signals
 
 _LOG = logging.getLogger(__name__)
 _ASK_SECONDS = 5.0
@@ -24,12 +24,8 @@ def problems(job: Job) -> Iterator[str]:
         yield from layout_problems(job, group)
     yield from _server_problems(job)
     yield from _engine_problems(run)
-    if run.rollout.max_new_tokens >= run.packing.max_tokens * run.parallel.cp and run.steps:
-        yield (
-            f"rollout.max_new_tokens={run.rollout.max_new_tokens} leaves no room for a prompt in packing.max_tokens="
-            f"{run.packing.max_tokens} x parallel.cp={run.parallel.cp}. Raise one of those two."
-        )
-    if not job.policy.model.family.experts and (run.rollout.replay_routes or run.moe != MoEConfig()):
+    yield from _lines(lambda: check_budget(run))
+    if not job.policy.model.family.experts and (run.rollout.replay_routes is True or run.moe != MoEConfig()):
         yield f"{run.model.path} has no experts. Remove rollout.replay_routes and the moe options."
     if run.steps:  # whether there is a reward depends on the prompt file, which is not read
         yield from _lines(lambda: check_signals(run, build_loss(run.loss), has_reward=True))

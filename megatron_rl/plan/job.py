@@ -98,5 +98,5 @@ class Job:
     def _cache_bytes(self) -> int:
         family = self.policy.model.family
         width = family.attention_width * family.hf.num_key_value_heads // family.hf.num_attention_heads
-        tokens = self.run.rollout.batch_size * self.run.rollout.max_new_tokens
+        tokens = self.run.rollout.batch_size * self.run.max_response_tokens
         return element_bytes(self.run) * width * family.hf.num_hidden_layers * tokens

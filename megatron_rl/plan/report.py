@@ -55,15 +55,15 @@ def _size(model: Parameters) -> str:
 
 def _batch(job: Job) -> str:
     run, rollout, family = job.run, job.run.rollout, job.policy.model.family
-    samples, tokens = rollout.prompts_per_step * rollout.samples_per_prompt, run.packing.max_tokens * run.parallel.cp
+    samples, tokens = rollout.prompts_per_step * rollout.samples_per_prompt, run.token_budget
     each = samples / run.updates_per_rollout
     text = (
         f"Each of {run.steps} rollouts draws {rollout.prompts_per_step} prompts x {rollout.samples_per_prompt} samples "
-        f"= {samples} responses of up to {rollout.max_new_tokens} tokens; an update takes {each:g} of them, or "
+        f"= {samples} responses of up to {run.max_response_tokens} tokens; an update takes {each:g} of them, or "
         f"{each / run.parallel.dp:g} per DP rank, in micro-batches of up to {tokens} tokens."
     )
-    if rollout.replay_routes:
-        routes = samples * rollout.max_new_tokens * len(family.sparse_layers) * family.top_k
+    if rollout.wants_routes and family.experts:
+        routes = samples * run.max_response_tokens * len(family.sparse_layers) * family.top_k
         text += f"\nThe driver holds up to {_gib(routes * (1 if family.experts <= 256 else 2))} GiB of their routes."
     return text
 

@@ -19,6 +19,7 @@ class Episode:
     """Args:
     max_new_tokens: For the whole response, with what is observed.
     group: The sample's. Episodes of one group go to one replica.
+    temperature: Defaults to the engine's.
     stop_token_ids: The default of each turn.
     """
 
@@ -29,7 +30,7 @@ class Episode:
         *,
         max_new_tokens: int,
         group: int | None = None,
-        temperature: float = 1.0,
+        temperature: float | None = None,
         stop_token_ids: Sequence[int] | None = None,
         return_routes: bool = False,
     ) -> None:
@@ -39,6 +40,16 @@ class Episode:
         self._logprobs: list[float | None] = []  # None where a token was observed
         self._turns: list[Completion] = []  # without their routes
         self._routes: Tensor | None = None  # of all before the model's last token
+        self._waiting = 0
+
+    @property
+    def turns(self) -> tuple[Completion, ...]:
+        """The model's turns so far, without their routes."""
+        return tuple(self._turns)
+
+    @property
+    def is_generating(self) -> bool:
+        return self._waiting > 0
 
     @property
     def tokens_left(self) -> int:
@@ -53,16 +64,20 @@ class Episode:
         before, prompt, known = len(self._tokens), self._prompt + self._tokens, self._routes
         options: dict[str, Any] = {
             "max_new_tokens": self.tokens_left if max_new_tokens is None else min(max_new_tokens, self.tokens_left),
-            "temperature": self._temperature,
+            "temperature": self._engine.temperature if self._temperature is None else self._temperature,
             "stop_token_ids": self._stops if stop_token_ids is None else stop_token_ids,
             "affinity": self._group,
         }
-        if known is None or not self._return_routes:
-            turn = await self._engine.complete(prompt, return_routes=self._return_routes, **options)
-        else:
-            turn = await self._engine._complete_with_later_routes(prompt, len(known), **options)
-            if turn.routed_experts is not None:
-                turn = replace(turn, routed_experts=torch.cat([torch.as_tensor(known), turn.routed_experts]))
+        self._waiting += 1
+        try:
+            if known is None or not self._return_routes:
+                turn = await self._engine.complete(prompt, return_routes=self._return_routes, **options)
+            else:
+                turn = await self._engine._complete_with_later_routes(prompt, len(known), **options)
+                if turn.routed_experts is not None:
+                    turn = replace(turn, routed_experts=torch.cat([torch.as_tensor(known), turn.routed_experts]))
+        finally:
+            self._waiting -= 1
         if len(self._tokens) != before:
             raise InputError("The episode changed while the model took its turn. Await each turn before the next.")
         self._tokens += turn.tokens
@@ -81,11 +96,13 @@ class Episode:
     def sample(self, **extra: Any) -> Sample:
         """Return all up to the model's last token, under the oldest weight version that took a turn.
 
-        Its `extra` has the keywords, and whether the last turn `stopped`.
+        Its `extra` has the keywords, and whether the model `stopped`: its last turn ended on a stop token, and no
+        later observation used up the tokens that it would have answered with.
         """
-        if not self._turns:
+        if all(logprob is None for logprob in self._logprobs):
             raise InputError("The model has taken no turn in this episode, so there is nothing to train on.")
         end = 1 + max(at for at, logprob in enumerate(self._logprobs) if logprob is not None)
+        ran_out = end < len(self._tokens) and not self.tokens_left
         return Sample(
             prompt=self._prompt,
             response=self._tokens[:end],
@@ -94,5 +111,5 @@ class Episode:
             routed_experts=self._routes,
             weight_version=min(turn.weight_version for turn in self._turns),
             group=self._group,
-            extra={"stopped": self._turns[-1].stop_reason == "stop", **extra},
+            extra={"stopped": self._turns[-1].stop_reason == "stop" and not ran_out, **extra},
         )

@@ -1,63 +1,95 @@
-"""The samples of one rollout or evaluation, and what is reported about them."""
+"""The attempts of one rollout or evaluation, and what is reported about them."""
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Any
 
 from megatron_rl import Sample
 from megatron_rl.trainer.data import Row
 
 
-class Batch:
-    """Attributes:
-    samples: Those to train on. A response whose reward failed is not among them.
-    graded: The row, text and reward of every response that was drawn.
+@dataclass(kw_only=True)
+class Response:
+    """One attempt at a row: a completion, a whole episode, or the row's ready-made response.
+
+    Attributes:
+        samples: To train on. There are none if the attempt or its reward failed.
+        turns: The text of each of the model's turns.
+        stopped: Whether the model ended the attempt itself. None if the response is ready-made, or its episode failed.
+        reward: None if it failed, or if the run has no reward.
     """
 
-    def __init__(
-        self,
-        samples: list[Sample],
-        graded: list[tuple[Row, str, float | None]],
-        totals: dict[str, float],
-        warnings: list[str],
-    ) -> None:
-        self.samples, self.graded, self.warnings, self._totals = samples, graded, warnings, totals
-        sampled = [sample for sample in samples if "stopped" in sample.extra]
-        groups = self._rewards().values()
-        columns = {
-            "reward/mean": [sample.extra["reward"] for sample in sampled if "reward" in sample.extra],
-            "reward/uniform_fraction": [min(rewards) == max(rewards) for rewards in groups if len(rewards) > 1],
-            "response/mean_tokens": [len(sample.response) for sample in samples],
-            "response/cut_off_fraction": [not sample.extra["stopped"] for sample in sampled],
-            "response/ready_made_fraction": ["stopped" not in sample.extra for sample in samples],
-        }
-        self._means = {name: fmean(values) for name, values in columns.items() if values}
+    row: Row
+    group: int
+    samples: list[Sample]
+    turns: list[str] = field(default_factory=list)
+    generated_tokens: int = 0
+    stopped: bool | None = None
+    reward: float | None = None
+
+    @property
+    def text(self) -> str:
+        return "\n\n".join(self.turns)
+
+
+class Batch:
+    """Attributes:
+    responses: Those that the step learns from, with the failed ones.
+    drawn: Those, and any that were resampled.
+    """
+
+    def __init__(self, responses: list[Response], totals: dict[str, float], warnings: list[str]) -> None:
+        self.responses, self.drawn, self.warnings, self.totals = responses, list(responses), warnings, totals
+        self._means = means(responses)
+
+    @property
+    def samples(self) -> list[Sample]:
+        return [sample for response in self.responses for sample in response.samples]
+
+    @property
+    def episodes(self) -> list[int]:
+        """For each sample, the number of its attempt."""
+        return [number for number, response in enumerate(self.responses) for _ in response.samples]
 
     @property
     def metrics(self) -> dict[str, float]:
         """The means are of the first draw, since resampling selects by reward. Counts and times are of all draws."""
-        speed = self._totals["tokens/generated"] / self._totals["time/generate"]
-        return self._means | self._totals | {"perf/generated_tokens_per_second": speed}
+        speed = self.totals["tokens/generated"] / self.totals["time/generate"]
+        return self._means | self.totals | {"perf/generated_tokens_per_second": speed}
 
     def uniform_groups(self) -> list[int]:
-        return sorted(group for group, rewards in self._rewards().items() if min(rewards) == max(rewards))
+        """Those that teach nothing: all their samples have one reward, and none has advantages of its own."""
+        rewards, taught = defaultdict(set), {one.group for one in self.samples if one.advantages is not None}
+        for response in self.responses:
+            for sample in response.samples if response.reward is not None else ():
+                rewards[response.group].add(sample.extra["reward"])
+        return sorted(group for group, found in rewards.items() if len(found) == 1 and group not in taught)
 
     def is_uniform(self) -> bool:
         """Whether there are rewards, and they differ within no group."""
-        return 0 < len(self.uniform_groups()) == len(self._rewards())
+        return 0 < len(self.uniform_groups()) == len({one.group for one in self.responses if one.reward is not None})
 
     def replace(self, groups: Sequence[int], others: "Batch") -> None:
         gone = set(groups)
-        self.samples = [sample for sample in self.samples if sample.group not in gone] + others.samples
-        self.graded += others.graded
+        self.responses = [response for response in self.responses if response.group not in gone] + others.responses
+        self.drawn += others.drawn
         self.warnings += others.warnings
-        for name, value in (others._totals | {"rollout/resampled_groups": len(groups)}).items():
-            self._totals[name] = self._totals.get(name, 0) + value
+        for name, value in (others.totals | {"rollout/resampled_groups": len(groups)}).items():
+            self.totals[name] = self.totals.get(name, 0) + value
 
-    def _rewards(self) -> dict[Any, list[float]]:
-        rewards = defaultdict(list)
-        for sample in self.samples:
-            if "reward" in sample.extra:
-                rewards[sample.group].append(sample.extra["reward"])
-        return rewards
+
+def means(responses: Sequence[Response]) -> dict[str, float]:
+    """An attempt counts once, however many samples it has. Only `response/mean_tokens` is a mean over samples."""
+    usable, groups = [response for response in responses if response.samples], defaultdict(list)
+    for response in responses:
+        if response.reward is not None:
+            groups[response.group].append(response.reward)
+    columns: dict[str, Sequence[float]] = {
+        "reward/mean": [response.reward for response in responses if response.reward is not None],
+        "reward/uniform_fraction": [min(rewards) == max(rewards) for rewards in groups.values() if len(rewards) > 1],
+        "response/mean_tokens": [len(sample.response) for response in usable for sample in response.samples],
+        "response/cut_off_fraction": [not response.stopped for response in usable if response.stopped is not None],
+        "response/ready_made_fraction": [response.stopped is None for response in usable],
+    }
+    return {name: fmean(values) for name, values in columns.items() if values}

@@ -1,22 +1,25 @@
 """A run's numbered checkpoints. Each holds several workers and the trainer's state, and is whole or absent.
 
-A checkpoint is removed only after a newer one is whole, and a damaged one is never removed. One process uses a folder.
+A checkpoint is removed only after a newer one is whole. One that is damaged, cannot be read, or holds a file that we
+did not save is never removed. One process uses a folder.
 """
 
 import json
 import math
+import os
 import re
 import shutil
 import uuid
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from megatron_rl import InputError
 from megatron_rl.disk import sync_to_disk
+from megatron_rl.errors import DamagedError
 
 _FORMAT, _RECORD, _PARTIAL = 1, "trainer.json", ".partial-"
 
@@ -30,6 +33,7 @@ class Saved:
     workers: list[str]
     state: Any
     score: float | None
+    setting: str | None = None
 
     def load(self, workers: Mapping[str, Any]) -> None:
         """Load each `WorkerGroup` or `MegatronWorker` from the part of its name."""
@@ -39,11 +43,17 @@ class Saved:
             worker.load_checkpoint(self.path / name)
 
 
+class _Found(NamedTuple):
+    whole: list[Saved]  # in order
+    damaged: dict[int, str]  # by step, what is wrong
+    unreadable: dict[int, str]
+
+
 class Checkpoints:
     """Provisional.
 
     Args:
-        keep_last: How many of the latest checkpoints stay. The best stays too.
+        keep_last: How many of the latest checkpoints stay. The best of each setting stays too.
         best: Whether the highest or the lowest score is the best.
     """
 
@@ -55,7 +65,9 @@ class Checkpoints:
 
     def latest(self) -> Saved | None:
         """Return the latest whole checkpoint, with a warning for each later one, or None if none was ever saved."""
-        whole, damaged = self._scan()
+        whole, damaged, unreadable = self._scan()
+        if unreadable and not (whole and whole[-1].step > max(unreadable)):
+            raise InputError(unreadable[max(unreadable)])
         if damaged and not whole:
             raise InputError(
                 f"No checkpoint is whole. {damaged[max(damaged)]} To start again, move {self.folder} away."
@@ -71,27 +83,45 @@ class Checkpoints:
             try:
                 saved.load(workers)
                 break
-            except InputError as error:
-                if " is damaged: " not in str(error) or len(self._scan()[0]) == 1:
+            except DamagedError as error:
+                if len(self._scan().whole) == 1:
                     raise
                 warnings.warn(f"{error} Doing so. The damaged one is now {_set_aside(saved.path)}.", stacklevel=2)
         return saved
 
     def best(self) -> Saved | None:
-        """Return the whole checkpoint with the best score, the earliest of equals, or None if none has a score."""
-        scored = [saved for saved in self._scan()[0] if saved.score is not None]
-        return max(scored, key=lambda saved: self._sign * (saved.score or 0), default=None)
+        """Return the checkpoint with the best score, the earliest of equals, under the latest score's setting."""
+        scored = [saved for saved in self._scan().whole if saved.score is not None]
+        return self._best_by_setting(scored)[scored[-1].setting] if scored else None
 
-    def save(self, step: int, workers: Mapping[str, Any], state: Any, *, score: float | None = None) -> Path:
-        """Write a checkpoint, and then remove those that need not stay. A score that is not finite counts as none."""
-        whole, damaged = self._scan()
+    def keep(self, path: Path) -> None:
+        """Never remove this checkpoint."""
+        (path / "KEEP").write_text("A checkpoint with a file such as this one is never removed.\n", encoding="utf-8")
+
+    def save(
+        self,
+        step: int,
+        workers: Mapping[str, Any],
+        state: Any,
+        *,
+        score: float | None = None,
+        setting: str | None = None,
+        prune: bool = True,
+    ) -> Path:
+        """Write a checkpoint, and with `prune` remove those that need not stay.
+
+        Args:
+            score: One that is not finite counts as none.
+            setting: Names how the score was measured. Only scores of one setting are compared.
+        """
+        whole, damaged, _ = self._scan()
         if step < (first := whole[-1].step + 1 if whole else 0):
             raise InputError(f"step={step} must be at least {first}, to be the latest in {self.folder}.")
         if bad := [name for name in workers if not name.isidentifier()]:
             raise InputError(f"A worker's name becomes a folder's, so {bad[0]!r} must be an identifier.")
         _check_json(state)
         score = float(score) if score is not None and math.isfinite(score) else None
-        record = {"format": _FORMAT, "workers": sorted(workers), "state": state, "score": score}
+        record = {"format": _FORMAT, "workers": sorted(workers), "state": state, "score": score, "setting": setting}
         path = self.folder / f"step-{step:06d}"
         with self._staging() as staging:
             for name, worker in workers.items():
@@ -105,11 +135,23 @@ class Checkpoints:
                 _set_aside(path)
             staging.rename(path)
             sync_to_disk(self.folder)
-        best = self.best()
-        for old in self._scan()[0][: -self._keep_last]:
-            if best is None or old.path != best.path:  # renamed first, so that a kill leaves no half of it in view
-                shutil.rmtree(old.path.rename(self.folder / f"{_PARTIAL}{old.path.name}"), ignore_errors=True)
+        if prune:
+            self._prune()
         return path
+
+    def _best_by_setting(self, checkpoints: list[Saved]) -> dict[str | None, Saved]:
+        scored = [saved for saved in checkpoints if saved.score is not None]
+        ranked = sorted(scored, key=lambda saved: (self._sign * (saved.score or 0), -saved.step))
+        return {saved.setting: saved for saved in ranked}
+
+    def _prune(self) -> None:
+        whole = self._scan().whole
+        best = {saved.step for saved in self._best_by_setting(whole).values()}
+        for old in whole[: -self._keep_last]:
+            with suppress(OSError):  # the next save tries again
+                if old.step not in best and not old.path.is_symlink() and _is_all_ours(old):
+                    # Renamed first, so that a kill leaves no half of it in view.
+                    shutil.rmtree(old.path.rename(self.folder / f"{_PARTIAL}{old.path.name}"), ignore_errors=True)
 
     @contextmanager
     def _staging(self) -> Iterator[Path]:
@@ -124,18 +166,25 @@ class Checkpoints:
         finally:
             shutil.rmtree(staging, ignore_errors=True)
 
-    def _scan(self) -> tuple[list[Saved], dict[int, str]]:
-        """Return the whole checkpoints in order, and by step what is wrong with the others."""
-        steps = {int(path.name[5:]): path for path in self.folder.glob("step-*") if re.fullmatch(r"\d+", path.name[5:])}
-        whole, damaged = [], {}
-        for step, path in sorted(steps.items()):
+    def _scan(self) -> _Found:
+        try:
+            names = os.listdir(self.folder)  # glob would take a folder that it cannot read for an empty one
+        except FileNotFoundError:
+            names = []
+        except OSError as error:
+            raise InputError(f"The checkpoints cannot be listed: {error}") from error
+        found = _Found([], {}, {})
+        for step, name in sorted((int(name[5:]), name) for name in names if re.fullmatch(r"step-\d+", name)):
+            path = self.folder / name
             try:
-                whole.append(_read(path, step))
+                found.whole.append(_read(path, step))
             except InputError:
                 raise
-            except (OSError, ValueError, KeyError, TypeError) as error:
-                damaged[step] = f"{path} is damaged: {error}."
-        return whole, damaged
+            except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError) as error:
+                found.damaged[step] = f"{path} is damaged: {error}."
+            except OSError as error:
+                found.unreadable[step] = f"{path} cannot be read just now, and is left as it is: {error}"
+        return found
 
 
 def _read(path: Path, step: int) -> Saved:
@@ -148,7 +197,15 @@ def _read(path: Path, step: int) -> Saved:
     for name, size in dict(record["files"]).items():
         if (found := (path / name).stat().st_size) != size:
             raise ValueError(f"{name} has {found} bytes, not {size}")
-    return Saved(path=path, step=step, workers=record["workers"], state=record["state"], score=record["score"])
+    given = {name: record[name] for name in ("workers", "state", "score")}
+    return Saved(path=path, step=step, setting=record.get("setting"), **given)
+
+
+def _is_all_ours(saved: Saved) -> bool:
+    """Hidden files do not count, since file systems and file browsers leave them."""
+    ours = {_RECORD, *saved.workers, *json.loads((saved.path / _RECORD).read_bytes())["files"]}
+    inner = [f"{worker}/{name}" for worker in saved.workers for name in os.listdir(saved.path / worker)]
+    return all(name in ours or Path(name).name.startswith(".") for name in (*os.listdir(saved.path), *inner))
 
 
 def _set_aside(path: Path) -> Path:

@@ -17,8 +17,10 @@ from megatron_rl.config import MoEConfig, OptimizerConfig, ParallelConfig, Secti
 from megatron_rl.trainer.data import DataConfig
 from megatron_rl.trainer.monitors import LogConfig
 from megatron_rl.trainer.rewards import RewardConfig
-from megatron_rl.trainer.rollout_config import RolloutConfig, ServedTeacherConfig
+from megatron_rl.trainer.rollout_config import MAX_SAMPLES, GroupSize, RolloutConfig, ServedTeacherConfig
 
+_MAX_STEPS = 10**9
+_EPISODE_SECONDS = 3600.0
 _ESTIMATOR_OPTIONS = {
     "grpo": {"normalize"},
     "rloo": set(),
@@ -53,8 +55,8 @@ class AdvantageConfig(Section):
 
 
 class SFTConfig(Section):
-    steps: PositiveInt
-    batch_size: PositiveInt = 32
+    steps: int = Field(gt=0, le=_MAX_STEPS)
+    batch_size: int = Field(default=32, gt=0, le=MAX_SAMPLES)
     lr: PositiveFloat | None = None
     """A constant rate for this phase, in place of the optimizer's schedule."""
 
@@ -87,18 +89,18 @@ class EvalConfig(Section):
     """The options in which the held-out data differs from the run's `data`, such as `path` or `split`."""
     every: PositiveInt | None = None
     """Steps between evaluations. There is always one before the first step, and one after the last."""
-    samples_per_prompt: PositiveInt = 1
+    samples_per_prompt: GroupSize = 1
     temperature: PositiveFloat | None = None
     """Defaults to the run's."""
 
     def data_config(self, training: DataConfig) -> DataConfig:
-        own = {"response_key", "teacher_prompt_key", *(("subset", "split") if "path" in self.data else ())}
+        own = {"response_key", "teacher_prompt_key", "split", *(("subset",) if "path" in self.data else ())}
         return DataConfig.model_validate(training.model_dump(exclude=own) | self.data)
 
 
 class CheckpointConfig(Section):
-    every: PositiveInt
-    """Steps between checkpoints. There is also one after the last step, and one on SIGTERM."""
+    every: PositiveInt | None = None
+    """Steps between checkpoints. There is also one after the last step, and the ones that every run saves."""
     keep_last: PositiveInt = 2
     keep_best: bool = False
     """Also save at each evaluation, and keep the checkpoint with the highest `eval/reward/mean`."""
@@ -123,14 +125,14 @@ class RunConfig(WorkerConfig):
     """A supervised phase first. Its end is the reference of the RL phase, which starts with a fresh optimizer."""
     eval: EvalConfig | None = None
     checkpoint: CheckpointConfig | None = None
-    """With this section the run saves checkpoints in `output_dir`, and goes on from the latest one that is there."""
+    """With this section the run goes on from the latest checkpoint in `output_dir`."""
     log: LogConfig = LogConfig()
-    steps: NonNegativeInt
+    steps: int = Field(ge=0, le=_MAX_STEPS)
     """Rollouts in the RL phase."""
     updates_per_rollout: PositiveInt = 1
     """Cut each rollout into this many optimizer steps."""
     output_dir: Path
-    seed: int = 0
+    seed: int = Field(default=0, ge=-(2**63), lt=2**64)
     """For the order of the prompts and for sampling."""
 
     @model_validator(mode="after")
@@ -138,7 +140,7 @@ class RunConfig(WorkerConfig):
         teacher = self.teacher
         if self.model.head != "lm":
             raise ValueError("model.head must be 'lm'. For a critic, add the critic section.")
-        if self.rollout.replay_routes and self.rollout.on_policy_fraction < 1:
+        if self.rollout.replay_routes is True and self.rollout.on_policy_fraction < 1:
             raise ValueError("rollout.replay_routes needs on_policy_fraction=1: ready-made responses have no routes.")
         if not self.total_steps and self.eval is None:
             raise ValueError("steps=0 with no sft or eval section leaves nothing to do.")
@@ -178,6 +180,21 @@ class RunConfig(WorkerConfig):
     def total_steps(self) -> int:
         return self.sft_steps + self.steps
 
+    @property
+    def token_budget(self) -> int:
+        """The most that a prompt and its response may have together."""
+        return self.packing.max_tokens * self.parallel.cp
+
+    @property
+    def max_response_tokens(self) -> int:
+        return self.rollout.max_new_tokens or self.token_budget - 1
+
+    @property
+    def episode_timeout(self) -> float | None:
+        if self.rollout.episode_timeout != "auto":
+            return self.rollout.episode_timeout
+        return self.reward.timeout if isinstance(self.reward.timeout, float) else _EPISODE_SECONDS
+
     def worker_config(self, *, path: str | None = None, head: str = "lm", **sections: Any) -> WorkerConfig:
         """Return the policy's config, or with changes that of a critic or a teacher. Those have no `lora` or `moe`."""
         if sections:
@@ -185,6 +202,6 @@ class RunConfig(WorkerConfig):
         model = {**self.model.model_dump(), "path": path or self.model.path, "head": head}
         own = {name: getattr(self, name) for name in WorkerConfig.model_fields} | sections
         # With less CP than the policy, a micro-batch must still hold the policy's longest sample.
-        tokens = max(self.packing.max_tokens, -(-self.packing.max_tokens * self.parallel.cp // own["parallel"].cp))
+        tokens = max(self.packing.max_tokens, -(-self.token_budget // own["parallel"].cp))
         packing = self.packing.model_copy(update={"max_tokens": tokens})
         return WorkerConfig.model_validate({**own, "model": model, "packing": packing})

@@ -21,7 +21,7 @@ def check_engine(config: RunConfig, timeout: float | None = None) -> None:
     if served and served.urls:
         for server in connect(served.urls, None, None, timeout or served.timeout):
             check_server(with_quantization(server))
-            if config.rollout.replay_routes:
+            if config.rollout.replay_routes is True:
                 check_records_routes(server.facts, server.url)
         return
     flags = served.flags if served else {}

@@ -3,20 +3,21 @@
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from statistics import fmean
 from typing import Any, cast
 
 import numpy as np
 import torch
 
-from megatron_rl import InputError, Sample, WorkerGroup, advantages, check_tokenizers
+from megatron_rl import InputError, Sample, WorkerError, WorkerGroup, advantages, check_tokenizers
 from megatron_rl.losses import LossBase, SFTLoss, ValueLoss
 from megatron_rl.rollout import SGLangTeacher
 from megatron_rl.trainer.config import RunConfig
-from megatron_rl.trainer.signals import corrects_by_ratio, served_top_k, wants_advantages
+from megatron_rl.trainer.mismatch import gap_metrics
+from megatron_rl.trainer.signals import check_rewarded, corrects_by_ratio, served_top_k, wants_advantages
 from megatron_rl.trainer.speed import Speed
 
-_COUNTS = ("tokens/trained", "tokens/computed", "samples/skipped", "skipped_step")
+_MAX_SKIPPED = 3
+Reductions = Mapping[str, tuple[str, float]]
 
 
 class Learner:
@@ -34,6 +35,8 @@ class Learner:
             coef=estimator.kl_coef, target=estimator.kl_target, horizon=estimator.kl_horizon
         )
         self._speed, self._gap_is_known = Speed(config), False
+        self._skipped: dict[str, int] = {}  # each worker's optimizer steps in a row
+        self._diverged: str | None = None
         self._uses_reference = bool(estimator.kl_coef) or "ref_logprobs" in loss.requires
         self._served: SGLangTeacher | None = None
         if teacher and teacher.sglang:
@@ -67,15 +70,29 @@ class Learner:
         if self._config.sft and self._rollouts and self._uses_reference and not state["uses_reference"]:
             raise InputError("A KL term cannot be added now: the run did not keep its supervised model as a reference.")
 
-    def check_alive(self) -> None:
-        """Raise `WorkerError` if a group has lost a rank."""
-        for workers in (*self.trained.values(), self._teacher):
-            _ = workers.weight_version
+    def versions(self) -> list[int]:
+        return [workers.weight_version for workers in self.trained.values()]
+
+    def is_alive(self) -> bool:
+        """Whether every group still has its ranks. If so, an error of theirs would only come again."""
+        try:
+            _ = self.versions(), self._teacher.weight_version
+        except WorkerError:
+            return False
+        return True
+
+    def check_finite(self) -> None:
+        if self._diverged:
+            raise InputError(
+                f"The {self._diverged}'s gradient was not finite in {_MAX_SKIPPED} optimizer steps in a row, which "
+                "were skipped. Check the loss and its inputs, or lower the learning rate."
+            )
 
     def imitate(self, samples: list[Sample], lr: float | None) -> dict[str, float]:
         started = time.perf_counter()
         self.actor.forward_backward(samples, loss := SFTLoss())
         metrics, seconds = self.actor.optimizer_step(lr), time.perf_counter() - started
+        self._count_skipped("actor", metrics)
         return metrics | self._speed.of_update(samples, loss, metrics, seconds) | {"time/train": seconds}
 
     def begin_new_phase(self) -> None:
@@ -83,74 +100,56 @@ class Learner:
         if self._uses_reference:
             self.actor.reset_reference()
 
-    def learn(self, samples: list[Sample]) -> dict[str, float]:
+    def learn(self, samples: list[Sample], episodes: list[int]) -> dict[str, float]:
+        """`episodes` has each sample's attempt. A field that a rollout function has filled in is left as it is."""
         started = time.perf_counter()
-        return self._learn(samples) | {"time/train": time.perf_counter() - started}
+        return self._learn(samples, episodes) | {"time/train": time.perf_counter() - started}
 
-    def _learn(self, samples: list[Sample]) -> dict[str, float]:
-        config = self._config
+    def _learn(self, given: list[Sample], episodes: list[int]) -> dict[str, float]:
+        config, samples, current = self._config, given, None
         metrics: dict[str, float] = {}
         self._rollouts += 1
         if config.updates_per_rollout > 1 or self._penalty.coef or (config.teacher and config.teacher.advantage_coef):
-            samples = _attach(samples, "old_logprobs", self.actor.compute_logps(samples))
+            samples = _fill(samples, "old_logprobs", current := self.actor.compute_logps(samples))
         if wants_advantages(self._loss):
-            samples = self._with_advantages(samples)
+            samples = self._with_advantages(samples, episodes)
         if self._penalty.coef:
             metrics |= {"reward/kl": self._penalty.last_kl, "reward/kl_coef": self._penalty.coef}
         if self._teacher is not self.actor and "teacher" in self._loss.requires:
-            samples = _attach(samples, "teacher_hidden", self._teacher.compute_teacher_hidden(samples))
+            samples = _fill(samples, "teacher_hidden", self._teacher.compute_teacher_hidden(samples))
         if self._served and (k := served_top_k(self._loss)):
-            samples = _attach(samples, "teacher_topk", self._served.compute_teacher_topk(samples, k))
+            samples = _fill(samples, "teacher_topk", self._served.compute_teacher_topk(samples, k))
 
         if config.critic:
-            updates = self._update(self._critic, samples, ValueLoss(clip=config.critic.clip))
+            updates = self._update("critic", _without_routes(samples), ValueLoss(clip=config.critic.clip))
             metrics |= {f"critic/{name}": value for name, value in updates.items()}
             if self._rollouts <= config.critic.warmup_steps:
-                return metrics | self._sampler_gap(samples)
+                return metrics | self._sampler_gap(samples, current)
         # A step measures the gap itself, unless it skips every sample or an earlier update has moved the weights.
         unmeasured = config.updates_per_rollout > 1 or all(map(self._loss.adds_no_gradient, samples))
-        gap = self._sampler_gap(samples) if unmeasured or self._owes_whole_gap() else {}
+        gap = self._sampler_gap(samples, current) if unmeasured or self._owes_whole_gap() else {}
         if config.rollout.max_staleness and self._loss.uses_old_logprobs:
             # An importance weight starts from the current log-probs, which the step finds with no further pass.
-            change = corrects_by_ratio(self._loss)
-            samples = [
-                one.replace(old_logprobs=one.rollout_logprobs) if change else one.replace(weight_version=None)
-                for one in samples
-            ]
+            if corrects_by_ratio(self._loss):
+                old = [one.rollout_logprobs if one.old_logprobs is None else one.old_logprobs for one in given]
+                samples = _attach(samples, "old_logprobs", old)
+            else:
+                samples = [one.replace(weight_version=None) for one in samples]
         started = time.perf_counter()
-        updates = self._update(self.actor, samples, self._loss)
+        updates = self._update("actor", samples, self._loss)
         return (
             metrics | updates | gap | self._speed.of_update(samples, self._loss, updates, time.perf_counter() - started)
         )
 
-    def _with_advantages(self, samples: list[Sample]) -> list[Sample]:
+    def _with_advantages(self, samples: list[Sample], episodes: list[int]) -> list[Sample]:
         options, teacher = self._config.advantage, self._config.teacher
-        if "advantages" in self._loss.requires and not teacher and any("reward" not in s.extra for s in samples):
-            raise InputError("A sample has no reward. Set reward.name, or return episode.sample(reward=...).")
-        rewards: Sequence[Any] = [sample.extra.get("reward", 0.0) for sample in samples]
-        if self._penalty.coef:
-            samples = _attach(samples, "ref_logprobs", self.actor.compute_ref_logps(samples))
-            rewards = self._penalty.apply(samples, rewards)
-        totals, groups = (
-            [torch.as_tensor(r, dtype=torch.float64).sum().item() for r in rewards],
-            [s.group for s in samples],
-        )
-        values: Sequence[Any]
-        match options.name:
-            case "grpo":
-                values = advantages.group_advantages(totals, groups, normalize=options.normalize)
-            case "rloo":
-                values = advantages.rloo_advantages(totals, groups)
-            case "opmd":
-                values = advantages.opmd_advantages(totals, groups, baseline=options.baseline, tau=options.tau)
-            case "reinforce_pp":
-                values = advantages.reinforce_pp_advantages(samples, rewards, gamma=options.gamma)
-            case "gae":
-                samples = _attach(samples, "old_values", self._critic.compute_values(samples))
-                values, returns = advantages.gae(samples, rewards, gamma=options.gamma, lam=options.lam)
-                samples = _attach(samples, "returns", returns)
-                values = advantages.whiten(samples, values) if options.normalize else values
-        samples = _attach(samples, "advantages", values)
+        if any(sample.advantages is not None for sample in samples) and options != type(options)():
+            raise InputError(
+                f"{self._config.rollout.function} returned samples with advantages of their own, on which the "
+                "advantage section would have no effect. Remove one of the two."
+            )
+        if any(sample.advantages is None for sample in samples):
+            samples = self._with_estimates(samples, episodes)
         if teacher and teacher.advantage_coef:
             taught = (
                 self._served.compute_teacher_logps(samples, temperature=self._config.temperature)
@@ -161,37 +160,89 @@ class Learner:
             samples = _attach(samples, "advantages", values)
         return samples
 
-    def _update(self, workers: WorkerGroup, samples: list[Sample], loss: LossBase) -> dict[str, float]:
-        """Take `updates_per_rollout` steps, each on whole groups. Add up their counts, and average the rest."""
+    def _with_estimates(self, samples: list[Sample], episodes: list[int]) -> list[Sample]:
+        options, rewarded = self._config.advantage, all("reward" in sample.extra for sample in samples)
+        if "advantages" in self._loss.requires and not self._config.teacher and not rewarded:
+            raise InputError("A sample has no reward. Set reward.name, or return episode.sample(reward=...).")
+        check_rewarded(self._config, self._loss, has_reward=True)
+        rewards: Sequence[Any] = [sample.extra.get("reward", 0.0) for sample in samples]
+        if self._penalty.coef:
+            samples = _fill(samples, "ref_logprobs", self.actor.compute_ref_logps(samples))
+            rewards = self._penalty.apply(samples, rewards)
+        totals = [torch.as_tensor(reward, dtype=torch.float64).sum().item() for reward in rewards]
+        groups = [sample.group for sample in samples]
+        values: Sequence[Any]
+        match options.name:
+            case "grpo":
+                values = advantages.group_advantages(totals, groups, normalize=options.normalize, episodes=episodes)
+            case "rloo":
+                values = advantages.rloo_advantages(totals, groups, episodes=episodes)
+            case "opmd":
+                values = advantages.opmd_advantages(
+                    totals, groups, baseline=options.baseline, tau=options.tau, episodes=episodes
+                )
+            case "reinforce_pp":
+                values = advantages.reinforce_pp_advantages(samples, rewards, gamma=options.gamma)
+            case "gae":
+                samples = _fill(samples, "old_values", self._critic.compute_values(_without_routes(samples)))
+                values, returns = advantages.gae(samples, rewards, gamma=options.gamma, lam=options.lam)
+                samples = _fill(samples, "returns", returns)
+                values = advantages.whiten(samples, values) if options.normalize else values
+        return _fill(samples, "advantages", values)
+
+    def _update(self, name: str, samples: list[Sample], loss: LossBase) -> dict[str, float]:
+        """Take `updates_per_rollout` steps, each on whole groups."""
         count, groups = self._config.updates_per_rollout, sorted({cast(int, sample.group) for sample in samples})
         part_of: dict[Any, int] = {group: at % count for at, group in enumerate(groups)}  # a group may be missing
         parts = [[sample for sample in samples if part_of[sample.group] == part] for part in range(count)]
-        steps = [workers.train_step(part, loss) for part in parts if part]
-        return {
-            name: (sum if name in _COUNTS else fmean)([step[name] for step in steps if name in step])
-            for name in dict.fromkeys(name for step in steps for name in step)
-        }
+        workers, steps = self.trained[name], []
+        for part in filter(None, parts):
+            metrics = workers.train_step(part, loss)
+            self._count_skipped(name, metrics)
+            if count == 1:
+                return metrics
+            steps.append((metrics, workers.get_metric_reductions()))
+        return _merged(steps)
+
+    def _count_skipped(self, name: str, metrics: Mapping[str, float]) -> None:
+        self._skipped[name] = self._skipped.get(name, 0) + 1 if metrics.get("skipped_step") else 0
+        if self._skipped[name] >= _MAX_SKIPPED:
+            self._diverged = name
 
     def _owes_whole_gap(self) -> bool:
-        return self._config.rollout.max_logprob_gap is not None and not self._gap_is_known
+        return isinstance(self._config.rollout.max_logprob_gap, float) and not self._gap_is_known
 
-    def _sampler_gap(self, samples: list[Sample]) -> dict[str, float]:
-        """Use `old_logprobs` if they are there. Otherwise score one group, or for a limit the whole first rollout."""
+    def _sampler_gap(self, samples: list[Sample], current: list[torch.Tensor] | None) -> dict[str, float]:
+        """Without `current` log-probs, score one group, or for a limit that the user gave the whole first rollout."""
         whole, self._gap_is_known = self._owes_whole_gap(), True
-        if samples[0].old_logprobs is None:
+        if current is None:
             samples = samples if whole else samples[-self._config.rollout.samples_per_prompt :]
-            samples = _attach(samples, "old_logprobs", self.actor.compute_logps(samples))
-        gaps = [
-            (sample.old_logprobs - sample.rollout_logprobs).abs()[sample.trained]
-            for sample in samples
-            if sample.old_logprobs is not None and sample.rollout_logprobs is not None
-        ]
-        if not gaps:
-            return {}
-        gap = torch.cat(gaps)
-        values = {"mean": gap.mean(), "p99": np.quantile(gap.numpy(), 0.99), "max": gap.max()}
-        return {f"logprob_gap/{name}": float(value) for name, value in values.items()}
+            current = self.actor.compute_logps(samples)
+        return gap_metrics(samples, current)
+
+
+def _merged(steps: Sequence[tuple[Mapping[str, float], Reductions]]) -> dict[str, float]:
+    """Reduce each metric over the updates as it was reduced within each."""
+    merged = {}
+    for name in dict.fromkeys(name for metrics, _ in steps for name in metrics):
+        found = [(metrics[name], *how.get(name, ("mean", 1))) for metrics, how in steps if name in metrics]
+        values, kinds, counts = zip(*found, strict=True)
+        if kinds[0] == "mean":
+            merged[name] = float(np.dot(values, counts) / max(sum(counts), 1))
+        else:
+            merged[name] = float({"sum": np.sum, "max": np.max, "min": np.min}[kinds[0]](values))
+    return merged
 
 
 def _attach(samples: Sequence[Sample], field: str, values: Sequence[Any]) -> list[Sample]:
     return [sample.replace(**{field: value}) for sample, value in zip(samples, values, strict=True)]
+
+
+def _fill(samples: Sequence[Sample], field: str, values: Sequence[Any]) -> list[Sample]:
+    pairs = zip(samples, values, strict=True)
+    return [sample.replace(**{field: value}) if getattr(sample, field) is None else sample for sample, value in pairs]
+
+
+def _without_routes(samples: Sequence[Sample]) -> list[Sample]:
+    """A critic has routers of its own, or none."""
+    return [sample.replace(routed_experts=None) for sample in samples]

@@ -1,18 +1,23 @@
 """A run's output folder: its config, its metrics and its samples. Also the progress line, and the dashboards."""
 
+import io
 import itertools
 import json
 import math
+import os
+import shutil
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
 from ruamel.yaml import YAML
 
+from megatron_rl.disk import locked
 from megatron_rl.errors import InputError
+from megatron_rl.terminal import printable
 from megatron_rl.trainer.config import RunConfig
 from megatron_rl.trainer.data import Row
 from megatron_rl.trainer.monitors import LogConfig, Monitor, make_monitors
@@ -27,66 +32,110 @@ _SHOWN = {
     "grad_norm": "grad norm",
     "logprob_gap/mean": "sampler gap",
 }
-_OUTPUTS = ("metrics.jsonl", "samples.jsonl", "model", "adapter")
+_LINES = ("metrics.jsonl", "samples.jsonl")
+_OUTPUTS = (*_LINES, "model", "adapter")
 # A folder of one of these names may be the user's own. It is a run's if it has such a file.
 _MARKED = {"checkpoints": "step-*/trainer.json", "tensorboard": "events.out.*", "wandb": "run-id"}
 
 
 class RunLog:
-    def __init__(self, config: RunConfig, options: LogConfig | None = None) -> None:
-        self._config, self._console = config, Console(highlight=False, markup=False, soft_wrap=True)
-        self.folder = config.output_dir.expanduser()
+    """Holds the folder's lock until `close`.
+
+    Args:
+        source: The user's config file.
+    """
+
+    def __init__(self, config: RunConfig, options: LogConfig | None = None, *, source: Path | None = None) -> None:
+        self._config, self._source, self.folder = config, source, config.output_dir.expanduser()
         self.model_folder, self.adapter_folder = self.folder / "model", self.folder / "adapter"
         self._step, self._steps = 0, config.total_steps
         self._first_step, self._started, self._last = 0, 0.0, 0.0
         self._monitors = make_monitors(options or config.log)
         self._open: list[Monitor] = []
-        written = {(self.folder / name).resolve() for name in _OUTPUTS}
+        written = [(self.folder / name).resolve() for name in (*_OUTPUTS, *self._marked())]
         models = [part.path for part in (config.model, config.teacher, config.critic) if part]
-        for path in (config.lora, *models, config.data.path, config.eval and config.eval.data.get("path")):
-            if isinstance(path, str | Path) and Path(path).expanduser().resolve() in written:
+        for path in (source, config.lora, *models, config.data.path, config.eval and config.eval.data.get("path")):
+            if isinstance(path, str | Path) and any(map(Path(path).expanduser().resolve().is_relative_to, written)):
                 raise InputError(f"This run reads {path} and would also write there. Choose another output_dir.")
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise InputError(f"output_dir={self.folder} cannot be made: {error.strerror}.") from error
+        self._lock = ExitStack()
+        self._lock.enter_context(locked(self.folder, "output_dir"))
 
     def start(self) -> None:
         """Begin a new run, moving an earlier one's files aside so that none is overwritten."""
-        self.close()
-        marked = [name for name, mark in _MARKED.items() if any((self.folder / name).glob(mark))]
-        if marked or any((self.folder / name).exists() for name in _OUTPUTS):
-            aside = next(path for n in itertools.count(1) if not (path := self.folder / f"earlier-{n}").exists())
-            aside.mkdir()
-            for name in (*marked, *_OUTPUTS, "run.yaml"):
-                if (self.folder / name).exists():
-                    (self.folder / name).rename(aside / name)
+        self._close_monitors()
+        earlier = [name for name in (*self._marked(), *_OUTPUTS) if os.path.lexists(self.folder / name)]
+        if earlier or self._config_has_changed():
+            aside = self._new_folder_aside()
+            for path in (*(self.folder / name for name in earlier), self._config_file()):
+                with suppress(FileNotFoundError):
+                    path.rename(aside / path.name)
             self.say(f"Moved an earlier run to {aside}.")
         self._begin(None)
 
     def resume(self, step: int) -> None:
         """Go on after `step`, in place of `start` or at any time since. Lines of later steps are removed."""
-        self.close()
-        for name in ("metrics.jsonl", "samples.jsonl"):
-            if (self.folder / name).exists():
-                _cut_after(self.folder / name, step)
+        self._close_monitors()
+        logs = [path for name in _LINES if (path := self.folder / name).exists()]
+        if self._config_has_changed():
+            aside = self._new_folder_aside()
+            for path in (self._config_file(), *logs):
+                shutil.copy(path, aside)
+            self.say(f"Copied the config and the logs from before this change to {aside}.")
+        for path in logs:
+            _cut_after(path, step)
         self._begin(step)
 
+    def _marked(self) -> list[str]:
+        return [name for name, mark in _MARKED.items() if any((self.folder / name).glob(mark))]
+
+    def _new_folder_aside(self) -> Path:
+        aside = next(path for n in itertools.count(1) if not os.path.lexists(path := self.folder / f"earlier-{n}"))
+        aside.mkdir()
+        return aside
+
+    def _config_text(self) -> str:
+        YAML().dump(self._config.model_dump(mode="json"), text := io.StringIO())
+        return text.getvalue()
+
+    def _config_file(self) -> Path:
+        """Return run.yaml, or another name if that file is the user's. Ours lists every option."""
+        for number in itertools.count():
+            path = self.folder / (f"run-{number}.yaml" if number else "run.yaml")
+            if not os.path.lexists(path):
+                break
+            if path.is_file() and not path.is_symlink() and not (self._source and path.samefile(self._source)):
+                keys = {line.partition(b":")[0] for line in path.read_bytes().splitlines()}
+                if keys >= {b"version", b"families", b"updates_per_rollout", b"critic", b"sft", b"seed"}:
+                    break
+        return path
+
+    def _config_has_changed(self) -> bool:
+        return (path := self._config_file()).exists() and path.read_bytes() != self._config_text().encode()
+
     def _begin(self, resumed_step: int | None) -> None:
-        config = self._config.model_dump(mode="json")
-        YAML().dump(config, self.folder / "run.yaml")
+        self._config_file().write_bytes(self._config_text().encode())
         for monitor in self._monitors:
-            monitor.start(self.folder, config, resumed_step)
+            monitor.start(self.folder, self._config.model_dump(mode="json"), resumed_step)
             self._open.append(monitor)
         self._step = self._first_step = resumed_step or 0
         self._started = self._last = time.monotonic()
 
-    def close(self) -> None:
+    def _close_monitors(self) -> None:
         while self._open:
             self._open.pop().close()
 
+    def close(self) -> None:
+        with self._lock:
+            self._close_monitors()
+
     def say(self, message: str) -> None:
-        self._console.print(message)
+        with suppress(OSError):  # a reader that has gone, as `tee` does on SIGTERM, must not cost the last save
+            print(printable(message), flush=True)
+
+    def say_from_handler(self, message: str) -> None:
+        """A signal may have come in the middle of `print`, which cannot be entered twice."""
+        with suppress(OSError):
+            os.write(2, f"{message}\n".encode())
 
     def write(self, phase: str, metrics: Mapping[str, float], *, advance: bool = True) -> None:
         """Write the next step's line. Without `advance`, the line has the last step's number, which is 0 at first."""

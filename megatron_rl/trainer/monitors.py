@@ -3,9 +3,9 @@
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
-from pydantic import Field, PositiveFloat
+from pydantic import Field, PositiveFloat, model_validator
 
 from megatron_rl.config import Section
 from megatron_rl.errors import InputError
@@ -17,8 +17,16 @@ class LogConfig(Section):
     """Write TensorBoard's events to `output_dir/tensorboard`."""
     wandb_project: str | None = Field(default=None, min_length=1)
     """Log to this Weights & Biases project. Its other settings come from the `WANDB_*` environment variables."""
+    wandb_samples: bool = False
+    """Also send W&B each step's best and worst response, with its prompt and label."""
     peak_tflops: PositiveFloat | None = None
     """One device's peak in the model's dtype, without sparsity. With it, `perf/mfu` is reported."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.wandb_samples and not self.wandb_project:
+            raise ValueError("wandb_samples has no effect without wandb_project.")
+        return self
 
 
 class Monitor(Protocol):
@@ -35,7 +43,7 @@ class Monitor(Protocol):
 
 def make_monitors(config: LogConfig) -> list[Monitor]:
     monitors: list[Monitor] = [TensorBoard()] if config.tensorboard else []
-    return [*monitors, WandB(config.wandb_project)] if config.wandb_project else monitors
+    return [*monitors, WandB(config.wandb_project, config.wandb_samples)] if config.wandb_project else monitors
 
 
 class TensorBoard:
@@ -62,16 +70,24 @@ class TensorBoard:
 
 
 class WandB:
-    def __init__(self, project: str) -> None:
+    def __init__(self, project: str, sends_samples: bool) -> None:
+        self._sends_samples = sends_samples
         self._project, self._wandb = project, import_extra("wandb", extra="wandb", needed_by="log.wandb_project")
 
     def start(self, folder: Path, config: dict[str, Any], resumed_step: int | None) -> None:
         if not (saved := folder / "wandb" / "run-id").exists():  # a new run has moved the last one's aside
             saved.parent.mkdir(exist_ok=True)
             saved.write_text(uuid.uuid4().hex[:12])
+        # The terminal's warnings quote rows and responses, and W&B would upload those, and the code, by itself.
+        settings = self._wandb.Settings(console="off", save_code=False, disable_git=True)
         try:
             self._run = self._wandb.init(
-                project=self._project, dir=folder, config=config, id=saved.read_text(), resume="allow"
+                project=self._project,
+                dir=folder,
+                config=config,
+                id=saved.read_text(),
+                resume="allow",
+                settings=settings,
             )
         except self._wandb.Error as error:
             raise InputError(f"log.wandb_project={self._project!r} cannot be opened: {error}") from error
@@ -82,7 +98,9 @@ class WandB:
         self._run.log({**metrics, "step": step})
 
     def write_texts(self, step: int, texts: Mapping[str, str]) -> None:
-        self._run.log({"samples": self._wandb.Table(columns=list(texts), data=[list(texts.values())]), "step": step})
+        if self._sends_samples:
+            table = self._wandb.Table(columns=list(texts), data=[list(texts.values())])
+            self._run.log({"samples": table, "step": step})
 
     def close(self) -> None:
         self._run.finish()

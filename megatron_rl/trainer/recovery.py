@@ -1,6 +1,6 @@
-"""What the `checkpoint` section turns on: saving, resuming, a good end on SIGTERM, and restarts after a lost rank.
+"""Save a run hourly, on SIGTERM and before it ends on an error. With a `checkpoint` section, also resume it.
 
-Without that section nothing is saved or loaded, no signal is caught, and every error ends the run.
+A checkpoint always holds the end of a whole step, so that a resumed run is the run that was never stopped.
 """
 
 import signal
@@ -8,72 +8,154 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 from megatron_rl import InputError, RolloutError, WorkerError
+from megatron_rl.config import Section
 from megatron_rl.trainer.checkpoints import Checkpoints, Saved
-from megatron_rl.trainer.config import RunConfig
+from megatron_rl.trainer.config import CheckpointConfig, RunConfig
 from megatron_rl.trainer.data import PromptFile
 from megatron_rl.trainer.learner import Learner
 from megatron_rl.trainer.log import RunLog
 from megatron_rl.trainer.rollouts import Rollouts
 from megatron_rl.trainer.sampler import Sampler
 
+_SECONDS_BETWEEN_SAVES = 3600
+_SAME_SIGNAL_SECONDS = 0.5  # a scheduler and a launcher may both pass on one SIGTERM
+# A change to these leaves the experiment the same.
+_LOGISTICS = ("steps", "output_dir", "checkpoint", "log", "parallel", "rollout.sglang", "reward.workers", "eval.every")
+
+
+@dataclass(frozen=True)
+class _Reached:
+    """The end of a step: the trainer's state then, and the version of each worker's weights."""
+
+    step: int
+    state: dict[str, Any]
+    versions: list[int]
+
 
 class Recovery:
-    """Attributes:
-    stopping: Whether SIGTERM has come.
-    """
-
     def __init__(self, config: RunConfig, data: PromptFile, log: RunLog) -> None:
         self._config, self._data, self._log = config, data, log
-        self._options = options = config.checkpoint
-        self._checkpoints = Checkpoints(log.folder / "checkpoints", keep_last=options.keep_last if options else 1)
-        self.stopping = self._lost = False
+        self._options = config.checkpoint or CheckpointConfig(max_restarts=0)
+        self._checkpoints = Checkpoints(log.folder / "checkpoints", keep_last=self._options.keep_last)
+        self._unsaved: _Reached | None = None
+        self._signals: list[float] = []
+        self._lost = self._protected = False
+
+    @property
+    def stopping(self) -> bool:
+        """Whether SIGTERM has come."""
+        return bool(self._signals)
+
+    @property
+    def how_to_resume(self) -> str:
+        addition = "" if self._config.checkpoint else ", with checkpoint={} added,"
+        return f"The same command{addition} goes on from there."
 
     def run(self, attempt: Callable[[], None]) -> None:
         """Call `attempt`, and again whenever it has lost a rank. Failing to rebuild the workers counts as that too."""
-        allowed = self._options.max_restarts if self._options else 0
+        allowed = self._options.max_restarts
         for restart in range(1, allowed + 2):
             try:
                 return attempt()
             except (WorkerError, RolloutError) as error:
-                if not self._lost or self.stopping:
+                if not self._lost or self.stopping or not self._config.checkpoint:
                     raise
                 if restart > allowed:
                     self._log.say(f"A rank is lost, and checkpoint.max_restarts={allowed} allows no further restart.")
                     raise
                 self._log.say(f"{error}\nA rank is lost. Rebuilding the workers: restart {restart} of {allowed}.")
 
-    def begin(self, learner: Learner, source: Rollouts | Sampler, cleanup: ExitStack) -> int:
-        """Load the latest checkpoint if there is one, open the log, and return how many steps are done."""
-        self._learner, self._source = learner, source
-        saved = None
-        if self._options:
-            cleanup.enter_context(self._watching())
-            saved = self._checkpoints.load_latest(learner.trained)
-        if saved is None:
-            self._log.start()
-            return 0
-        self._restore(saved)
-        self._log.resume(saved.step)
-        return saved.step
+    @contextmanager
+    def guarding(self, learner: Learner) -> Iterator[None]:
+        """Save the last step if the block raises. Start the engine inside it, so that its GPUs are free by then."""
+        self._learner, self._unsaved = learner, None
+        with ExitStack() as self._handlers:
+            try:
+                yield
+            except BaseException as error:
+                if isinstance(error, WorkerError | RolloutError) and not learner.is_alive():
+                    self._lost = True
+                elif self._unsaved and len(self._signals) < 3:
+                    self._rescue(self._unsaved)
+                raise
 
-    def after(self, step: int, metrics: Mapping[str, float]) -> bool:
-        """Save if a checkpoint is due, and return whether the run must end before its last step."""
-        if (options := self._options) is None:
-            return False
-        score = metrics.get("eval/reward/mean") if options.keep_best else None
-        last = step == self._config.total_steps
-        if step % options.every and score is None and not (last or self.stopping):
-            return False
+    def begin(self, source: Rollouts | Sampler) -> int:
+        """Load the latest checkpoint if the run resumes, open the log, and return how many steps are done."""
+        self._source, self._lost = source, False
+        if threading.current_thread() is threading.main_thread():
+            earlier = signal.signal(signal.SIGTERM, self._on_sigterm)  # only now, since Ray sets its own at its start
+            self._handlers.callback(signal.signal, signal.SIGTERM, earlier or signal.SIG_DFL)
+        saved = self._checkpoints.load_latest(self._learner.trained) if self._config.checkpoint else None
+        if saved:
+            self._restore(saved)
+            self._log.resume(saved.step)
+        else:
+            self._log.start()
+        self._saved_at = self._step_ended_at = time.monotonic()
+        return saved.step if saved else 0
+
+    @contextmanager
+    def protected(self) -> Iterator[None]:
+        """Around an update or a save, which the second SIGTERM lets finish: cutting it short would save nothing."""
+        self._protected = True
+        try:
+            yield
+        finally:
+            self._protected = False
+
+    def reach(self, step: int) -> None:
+        """The weights are those of this step's end, and may be saved."""
         state = {"learner": self._learner.state(), "source": self._source.state(), "data": self._data.fingerprint}
-        started = time.perf_counter()
-        path = self._checkpoints.save(step, self._learner.trained, state | {"config": self._settings()}, score=score)
-        self._log.say(f"Saved {path} in {time.perf_counter() - started:.1f} s.")
+        state["config"] = self._config.model_dump(mode="json")
+        self._unsaved = _Reached(step, state, self._learner.versions())
+
+    def after(self, step: int, metrics: Mapping[str, float], setting: str | None) -> bool:
+        """Save if a checkpoint is due, and return whether the run must end before its last step.
+
+        Args:
+            setting: Of the evaluation.
+        """
+        options, now, last = self._options, time.monotonic(), step == self._config.total_steps
+        score = metrics.get("eval/reward/mean") if options.keep_best else None
+        next_chance, self._step_ended_at = 2 * now - self._step_ended_at, now
+        stops = self.stopping and not last
+        if last:
+            due = self._config.checkpoint is not None
+        else:
+            due = stops or next_chance - self._saved_at >= _SECONDS_BETWEEN_SAVES
+        if due or score is not None or (options.every and step % options.every == 0):
+            assert self._unsaved
+            self._save(self._unsaved, score=score, setting=setting)
+            stops = self.stopping and not last
         if last and options.keep_best and (best := self._checkpoints.best()):
             self._log.say(f"The best checkpoint is {best.path}, with a held-out reward of {best.score:.3g}.")
-        return self.stopping and not last
+        return stops
+
+    def _save(self, reached: _Reached, **options: Any) -> None:
+        started, self._unsaved = time.monotonic(), None  # a save that fails is not tried again on the way out
+        with self.protected():
+            path = self._checkpoints.save(reached.step, self._learner.trained, reached.state, **options)
+        self._saved_at = time.monotonic()
+        self._log.say(f"Saved {path} in {self._saved_at - started:.1f} s.")
+
+    def _rescue(self, reached: _Reached) -> None:
+        """Remove no earlier checkpoint, since what led to the error may be in this one."""
+        say = self._log.say
+        try:
+            with self.protected():
+                if self._learner.versions() != reached.versions:
+                    say(f"Step {reached.step} cannot be saved, since the next step has changed the weights.")
+                    return
+                say(f"Saving step {reached.step} before the run ends.")
+                self._learner.actor.reload_to_gpu()
+                self._save(reached, prune=False)
+            say(self.how_to_resume)
+        except Exception as error:  # it must not hide the error that ends the run
+            say(f"Step {reached.step} could not be saved: {error}")
 
     def _restore(self, saved: Saved) -> None:
         config, state, say = self._config, saved.state, self._log.say
@@ -84,34 +166,34 @@ class Recovery:
                 f"sft.steps={config.sft_steps} and steps={config.steps} do not lead to. Change them, or output_dir."
             )
         say(f"Resuming from {saved.path}.")
-        if changed := [key for key, value in self._settings().items() if state["config"].get(key, value) != value]:
+        if changed := list(_changes(config, state["config"])):
             say(f"Changed since that checkpoint: {', '.join(changed)}.")
         source = state["source"]
-        if state["data"] != self._data.fingerprint:
+        if other_data := state["data"] != self._data.fingerprint:
             say(f"Warning: {config.data.path} is not the data of that checkpoint, so it is drawn from its beginning.")
             source = source | {"position": 0}
         self._learner.restore(state["learner"])
         self._source.restore(source)
-
-    def _settings(self) -> dict[str, Any]:
-        return self._config.model_dump(mode="json")
-
-    @contextmanager
-    def _watching(self) -> Iterator[None]:
-        """Enter this once the workers exist, since Ray sets a SIGTERM handler of its own when it starts."""
-        self._lost = False
-        with ExitStack() as handlers:
-            if threading.current_thread() is threading.main_thread():
-                earlier = signal.signal(signal.SIGTERM, self._on_sigterm)
-                handlers.callback(signal.signal, signal.SIGTERM, earlier or signal.SIG_DFL)
-            try:
-                yield
-            except (WorkerError, RolloutError):
-                try:  # workers that still answer have raised an error that would only come again
-                    self._learner.check_alive()
-                except WorkerError:
-                    self._lost = True
-                raise
+        if other_data or any(not f"{key}.".startswith(tuple(f"{one}." for one in _LOGISTICS)) for key in changed):
+            for path in dict.fromkeys(one.path for one in (saved, self._checkpoints.best()) if one):
+                self._checkpoints.keep(path)
+                say(f"This is another experiment, so {path} is kept until you remove it.")
 
     def _on_sigterm(self, *details: object) -> None:
-        self.stopping = True
+        """The first lets the step finish. The second drops a rollout or an evaluation, and the third drops anything."""
+        if self._signals and time.monotonic() - self._signals[-1] < _SAME_SIGNAL_SECONDS:
+            return
+        self._signals.append(time.monotonic())
+        if len(self._signals) > 1 + self._protected or not self._config.total_steps:
+            raise KeyboardInterrupt  # Ray's waits let no other exception through
+        self._log.say_from_handler("SIGTERM: the run ends once this step is saved. Send it again to end sooner.")
+
+
+def _changes(section: Section, earlier: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    """Yield the options that differ. One that an earlier release did not have has not changed."""
+    dumped = section.model_dump(mode="json")
+    for name, value in section:
+        if isinstance(value, Section) and isinstance(earlier.get(name), dict):
+            yield from _changes(value, earlier[name], f"{prefix}{name}.")
+        elif earlier.get(name, dumped[name]) != dumped[name]:
+            yield prefix + name

@@ -1,9 +1,9 @@
 """The options for where responses come from."""
 
-from pathlib import Path
-from typing import Any, Self
+from os import PathLike
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from megatron_rl.config import Section
 from megatron_rl.rollout.flags import check_flags, check_memory_saver, check_records_routes
@@ -11,6 +11,8 @@ from megatron_rl.rollout.replicas import RequestOptions
 from megatron_rl.rollout.sglang import EngineOptions
 
 _FOR_LAUNCHING = ("replicas", "tp", "colocate", "flags", "python")
+MAX_SAMPLES = 1 << 20  # in one step
+GroupSize = Annotated[int, Field(gt=0, le=4096)]
 
 
 class SGLangConfig(EngineOptions):
@@ -18,19 +20,25 @@ class SGLangConfig(EngineOptions):
 
     urls: list[str] = Field(default_factory=list)
     """Running servers. With none, the trainer launches its own."""
-    replicas: PositiveInt = 1
-    tp: PositiveInt = 1
+    replicas: int = Field(default=1, gt=0, le=4096)
+    tp: int = Field(default=1, gt=0, le=4096)
     """The GPUs of each replica."""
     colocate: bool = False
     """Take turns with the trainer on its GPUs. Otherwise the replicas need GPUs of their own."""
     flags: dict[str, Any] = Field(default_factory=dict)
     """SGLang's own."""
-    python: Path | None = None
+    python: str | None = None
     """The interpreter that has SGLang installed. Defaults to the trainer's."""
     adapter_only: bool = False
     """Send the LoRA adapter alone."""
 
     _named_alike = field_validator("flags")(check_flags)
+
+    @field_validator("python", mode="before")
+    @classmethod
+    def _keep_as_text(cls, python: Any) -> Any:
+        """As a `Path`, ./name would lose its dot, and be looked for on $PATH."""
+        return str(python) if isinstance(python, PathLike) else python
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -51,12 +59,13 @@ class ServedTeacherConfig(RequestOptions):
 
 class RolloutConfig(Section):
     prompts_per_step: PositiveInt = 8
-    samples_per_prompt: PositiveInt = 8
-    max_new_tokens: PositiveInt = 256
+    samples_per_prompt: GroupSize = 8
+    max_new_tokens: int | None = Field(default=None, gt=0, le=1 << 27)
+    """None is what each prompt leaves of the token budget. The engine's context bounds it too."""
     batch_size: PositiveInt = 64
     """How many responses the embedded engine decodes at once."""
-    replay_routes: bool = False
-    """Train a MoE on the experts that the sampler chose (R3)."""
+    replay_routes: bool | Literal["auto"] = "auto"
+    """Train a MoE on the experts that the sampler chose (R3). `auto` does so whenever the engine can return them."""
     on_policy_fraction: float = Field(default=1.0, ge=0, le=1)
     """The chance that a prompt is sampled from. Otherwise its ready-made response is used. For distillation."""
     sglang: SGLangConfig | None = None
@@ -65,16 +74,27 @@ class RolloutConfig(Section):
     """1 draws the next rollout while this one is trained on, so that it is one rollout old."""
     function: str | None = None
     """`module:function`, an async one from an `Episode` and a `Task` to a sample or a list of them."""
-    max_resamples: NonNegativeInt = 0
+    episode_timeout: Annotated[float, Field(gt=0, le=1e6)] | Literal["auto"] | None = "auto"
+    """Seconds that the function may go without a turn of the model. `auto` is `reward.timeout` if set, or an hour."""
+    max_resamples: int = Field(default=0, ge=0, le=1000)
     """How many times in a step the groups whose rewards are all equal are replaced by those of new prompts."""
-    max_logprob_gap: PositiveFloat | None = None
-    """Stop the run if `logprob_gap/mean` is above this, on a rollout that the current weights drew."""
+    max_logprob_gap: PositiveFloat | Literal["auto"] | None = "auto"
+    """Stop the run if `logprob_gap/mean` is above this, on a rollout that the current weights drew. `auto` follows
+    from the precision and from the deviation of the rollout's log-probs."""
+
+    @property
+    def wants_routes(self) -> bool:
+        return bool(self.replay_routes) and self.on_policy_fraction == 1  # ready-made responses have none
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if self.prompts_per_step * self.samples_per_prompt > MAX_SAMPLES:
+            raise ValueError(f"prompts_per_step x samples_per_prompt is over the limit of {MAX_SAMPLES:,} a step.")
+        if self.episode_timeout != "auto" and self.function is None:
+            raise ValueError("episode_timeout has no effect without a function.")
         if self.max_staleness and self.sglang and self.sglang.colocate:
             raise ValueError("max_staleness needs servers with GPUs of their own. Remove it, or sglang.colocate.")
-        if self.replay_routes and self.sglang and not self.sglang.urls:
+        if self.replay_routes is True and self.sglang and not self.sglang.urls:
             check_records_routes(
                 {"enable_return_routed_experts": True, **self.sglang.flags}, "For replay_routes, SGLang"
             )

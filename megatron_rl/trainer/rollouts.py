@@ -1,7 +1,6 @@
 """When the engine gets the weights and draws a rollout: in turn with training, or during it."""
 
 import os
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager
@@ -11,7 +10,9 @@ import torch
 
 from megatron_rl import RolloutError, WorkerGroup
 from megatron_rl.rollout import EmbeddedEngine, SGLangEngine
+from megatron_rl.rollout.flags import records_routes
 from megatron_rl.rollout.sglang import EngineOptions
+from megatron_rl.trainer.background import in_background
 from megatron_rl.trainer.batch import Batch
 from megatron_rl.trainer.config import RunConfig
 from megatron_rl.trainer.sampler import Sampler
@@ -24,35 +25,45 @@ class Rollouts:
         self, config: RunConfig, sampler: Sampler, actor: WorkerGroup, cleanup: ExitStack, say: Callable[[str], None]
     ) -> None:
         self._config, self._sampler, self._actor, self._say = config, sampler, actor, say
-        self._served = served = config.rollout.sglang
-        self.engine: EmbeddedEngine | SGLangEngine
+        self._served = config.rollout.sglang
         self._generator: torch.Generator | None = None
         self._ahead: Future[Batch] | None = None
         self._state_before_ahead: dict[str, Any] = {}
+        self.engine = self._start_engine(cleanup)
+        if config.steps and sampler.family.experts and config.rollout.wants_routes and not sampler.replays(self.engine):
+            say("Warning: the engine cannot return routes, so this MoE trains without routing replay.")
+
+    def _start_engine(self, cleanup: ExitStack) -> EmbeddedEngine | SGLangEngine:
+        config, served, actor = self._config, self._served, self._actor
         if served is None:
             model, size = config.model, config.rollout.batch_size
-            self.engine = EmbeddedEngine(
+            embedded = EmbeddedEngine(
                 model.path, dtype=model.dtype, device=config.device, batch_size=size, seed=config.seed
             )
-            self._generator = self.engine.generator
+            self._generator = embedded.generator
             # The interpreter aborts if it ends while a thread is in torch, so a run that stops in good order waits.
             cleanup.push(lambda error_type, *_: None if error_type else self._wait())
-            return
+            return embedded
         options = {name: getattr(served, name) for name in EngineOptions.model_fields}
         options["folder"] = served.folder or config.output_dir / "sync"
         if served.urls:
-            self.engine = cleanup.enter_context(SGLangEngine(served.urls, **options))
-            return
+            return cleanup.enter_context(SGLangEngine(served.urls, **options))
         if served.colocate:
             actor.offload_to_cpu()
-        flags = {"dtype": config.model.dtype, "random_seed": config.seed}
-        self.engine = cleanup.enter_context(
+        routes = config.rollout.wants_routes and bool(self._sampler.family.experts)
+        routes &= records_routes({"enable_return_routed_experts": True, **served.flags})
+        flags = {
+            "dtype": config.model.dtype,
+            "random_seed": config.seed % 2**32,
+            "enable_return_routed_experts": routes,
+        }
+        engine = cleanup.enter_context(
             SGLangEngine.launch(
                 config.model.path,
                 replicas=served.replicas,
                 tp=served.tp,
                 beside=actor if served.colocate else None,
-                flags={**flags, "enable_return_routed_experts": config.rollout.replay_routes, **served.flags},
+                flags=flags | served.flags,
                 python=served.python,
                 device=config.device,
                 api_key=os.environ.get("SGLANG_API_KEY"),
@@ -60,18 +71,20 @@ class Rollouts:
             )
         )
         if served.colocate:
-            self.engine.release_memory()
+            engine.release_memory()
             actor.reload_to_gpu()
+        return engine
 
     def batches(self, steps: int) -> Iterator[tuple[Batch, dict[str, float]]]:
         """Yield each step's batch, with the metrics of its sync. The caller trains between two of them."""
         for left in reversed(range(steps)):
+            self._wait()
             batch, self._ahead = self._ahead.result() if self._ahead else None, None
             with self._turn() as metrics:
                 batch = batch or self._sampler.rollout(self.engine)
                 if self._config.rollout.max_staleness and left:
                     self._state_before_ahead = self.state()
-                    self._ahead = self._start()
+                    self._ahead = in_background(lambda: self._sampler.rollout(self.engine))
             if versions := [sample.weight_version for sample in batch.samples if sample.weight_version is not None]:
                 lag = self._actor.weight_version - min(versions)
                 metrics |= {"rollout/weight_version": min(versions), "rollout/staleness": lag}
@@ -102,7 +115,9 @@ class Rollouts:
             yield self.engine
 
     def _wait(self) -> None:
-        wait([self._ahead] if self._ahead else [])
+        while self._ahead and wait([self._ahead], timeout=1).not_done:
+            if self._sampler.function:
+                self._sampler.function.check_not_blocked()
 
     @contextmanager
     def _turn(self) -> Iterator[dict[str, float]]:
@@ -126,16 +141,3 @@ class Rollouts:
         except RolloutError as error:  # a replica that has died is left out of the second try
             self._say(f"The weight update failed, and is tried once more: {error}")
             return self._actor.update_weights(self.engine, adapter_only)
-
-    def _start(self) -> "Future[Batch]":
-        """In a daemon thread, so that a failed run need not wait for it."""
-        future: Future[Batch] = Future()
-
-        def run() -> None:
-            try:
-                future.set_result(self._sampler.rollout(self.engine))
-            except BaseException as error:
-                future.set_exception(error)
-
-        threading.Thread(target=run, daemon=True).start()
-        return future

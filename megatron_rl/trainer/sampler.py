@@ -2,20 +2,24 @@
 
 import random
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import ExitStack
 from itertools import islice
-from typing import Any
+from statistics import fmean
+from typing import Any, cast
 
 from megatron_rl import InputError, Sample
+from megatron_rl.bridges.registry import read_family
+from megatron_rl.packing.validate import check_samples
 from megatron_rl.rollout import Completion, EmbeddedEngine, Episode, SGLangEngine
-from megatron_rl.trainer.batch import Batch
+from megatron_rl.trainer.batch import Batch, Response
 from megatron_rl.trainer.config import RunConfig
 from megatron_rl.trainer.data import PromptFile, Row
-from megatron_rl.trainer.episodes import RolloutFunction, Task
+from megatron_rl.trainer.episodes import Failure, RolloutFunction, Task
 from megatron_rl.trainer.grader import Grader
-from megatron_rl.trainer.reward_script import checked
+from megatron_rl.trainer.reward_script import Outcome, checked
 from megatron_rl.trainer.rewards import Attempt
+from megatron_rl.trainer.turns import model_turns
 
 Engine = EmbeddedEngine | SGLangEngine
 
@@ -23,17 +27,28 @@ Engine = EmbeddedEngine | SGLangEngine
 class Sampler:
     """Starts the grader, which `cleanup` stops. Samples that are `held_out` need not fit in a micro-batch."""
 
-    def __init__(self, config: RunConfig, data: PromptFile, cleanup: ExitStack, *, held_out: bool = False) -> None:
+    def __init__(
+        self,
+        config: RunConfig,
+        data: PromptFile,
+        function: RolloutFunction | None,
+        cleanup: ExitStack,
+        *,
+        held_out: bool = False,
+    ) -> None:
         from transformers import AutoTokenizer
 
-        self._config, self._data, self._held_out = config, data, held_out
+        self._config, self._data, self.function, self._held_out = config, data, function, held_out
         self._grader = cleanup.enter_context(Grader(config.reward, has_labels=data.label_key is not None))
-        self._function = RolloutFunction(config.rollout.function) if config.rollout.function else None
-        self.has_reward = self._grader.name != "none" or self._function is not None
+        self.has_reward = self._grader.name != "none" or function is not None
+        self.family = read_family(config.model.path)
         self.tokenizer = AutoTokenizer.from_pretrained(config.model.path)
         self._random, self._draws = random.Random(config.seed), data.draws(config.seed, tokenizer=self.tokenizer)
-        first = next(row for row in data.rows if data.fits(row, self.tokenizer))
-        self._start(first, 0, config.rollout.max_new_tokens)
+        # `fits` raises if no row does, and that should come before the model loads.
+        if config.sft and not held_out:
+            any(map(self._can_imitate, data.rows))
+        if config.steps or held_out:
+            any(map(self.can_sample, data.rows))
 
     def state(self) -> dict[str, Any]:
         return {"position": self._draws.position, "random": list(self._random.getstate()[1])}
@@ -42,103 +57,167 @@ class Sampler:
         self._draws = self._data.draws(self._config.seed, state["position"], tokenizer=self.tokenizer)
         self._random.setstate((self._random.VERSION, tuple(state["random"]), None))
 
-    def next_rows(self, count: int) -> list[Row]:
-        return list(islice(self._draws, count))
+    def replays(self, engine: Engine) -> bool:
+        rollout = self._config.rollout
+        return rollout.wants_routes and (rollout.replay_routes is True or engine.can_return_routes)
+
+    def can_sample(self, row: Row, engine: Engine | None = None) -> bool:
+        """Whether the prompt leaves room for a response. One that does not is counted as dropped."""
+        rollout, limits = self._config.rollout, [engine.context_tokens - 1] if engine else []
+        if not (self._held_out and rollout.max_new_tokens):
+            limits.append(self._config.token_budget - (rollout.max_new_tokens or 1))
+        fits = self._data.fits(row, self.tokenizer, min(limits, default=None))
+        return fits and (rollout.on_policy_fraction == 1 or self._can_imitate(row))
+
+    def _can_imitate(self, row: Row) -> bool:
+        return self._data.fits(row, self.tokenizer, self._config.token_budget, with_response=True)
+
+    def demonstrations(self, count: int) -> list[Sample]:
+        """Draw rows for the supervised phase."""
+        return [self._ready_made(row, 0) for row in islice(filter(self._can_imitate, self._draws), count)]
 
     def rollout(self, engine: Engine) -> Batch:
         """Draw a step's groups, and up to `max_resamples` times put new prompts in the place of the uniform ones."""
-        options = self._config.rollout
-        batch = self.sample(engine, dict(enumerate(self.next_rows(options.prompts_per_step))))
+        options, rows = self._config.rollout, (row for row in self._draws if self.can_sample(row, engine))
+        batch = self.sample(engine, dict(zip(range(options.prompts_per_step), rows, strict=False)))
         for _ in range(options.max_resamples):
             if groups := batch.uniform_groups():
-                batch.replace(groups, self.sample(engine, dict(zip(groups, self.next_rows(len(groups)), strict=True))))
+                batch.replace(groups, self.sample(engine, dict(zip(groups, rows, strict=False))))
         return batch
-
-    def ready_made(self, row: Row, group: int = 0) -> Sample:
-        """Return the row's own response, ended by the tokenizer's end-of-sequence token."""
-        response = self.tokenizer(row.response, add_special_tokens=False)["input_ids"]
-        response += [] if self.tokenizer.eos_token_id is None else [self.tokenizer.eos_token_id]
-        return self._start(row, group, len(response)).replace(response=response)
 
     def sample(self, engine: Engine, rows: Mapping[int, Row]) -> Batch:
         """`rows` has each group's. A sampled response's `extra` has whether it `stopped`, and any `reward`."""
-        rollout, started = self._config.rollout, time.perf_counter()
-        sampled = [group for group in rows if self._random.random() < rollout.on_policy_fraction]
-        starts = {group: self._start(rows[group], group, rollout.max_new_tokens) for group in sampled}
-        samples = [self.ready_made(row, group) for group, row in rows.items() if group not in starts]
-        drawn = self._draw(engine, starts, rows)
+        started, fraction = time.perf_counter(), self._config.rollout.on_policy_fraction
+        starts = {group: self._start(row, group) for group, row in rows.items() if self._random.random() < fraction}
+        ready = [
+            Response(row=row, group=group, samples=[self._ready_made(row, group)])
+            for group, row in rows.items()
+            if group not in starts
+        ]
+        drawn = list(self._draw(engine, starts, rows))
         generated = time.perf_counter()
-        texts = [
-            self.tokenizer.decode(one.response[one.trained].tolist(), skip_special_tokens=True) for _, one in drawn
-        ]
-        # GKD's supervised term is for ready-made responses.
-        extras = [{"stopped": True, "sft_weight": 0.0, **one.extra} for _, one in drawn]
-        graded_rows = [rows[group] for group, _ in drawn]
-        failures, warnings = self._grade(graded_rows, texts, extras)
-        samples += [
-            one.replace(teacher_prompt=starts[group].teacher_prompt, group=group, extra=extra)
-            for (group, one), extra in zip(drawn, extras, strict=True)
-            if extra.get("reward", 0.0) is not None
-        ]
+        responses = [self._response(rows[group], starts[group], result, stops) for group, result, stops in drawn]
+        failures, warnings = self._grade(responses, [result for _, result, _ in drawn])
         totals = {"time/generate": generated - started, "time/reward": time.perf_counter() - generated, **failures}
-        totals["tokens/generated"] = sum(int(one.trained.sum()) for _, one in drawn)
-        graded = list(zip(graded_rows, texts, [extra.get("reward") for extra in extras], strict=True))
-        return Batch(samples, graded, totals, warnings)
+        totals["tokens/generated"] = sum(response.generated_tokens for response in responses)
+        return Batch(ready + responses, totals, warnings)
+
+    def _start(self, row: Row, group: int) -> Sample:
+        """Return a sample with no response yet."""
+        teacher_prompt = self._data.encode(row.teacher_prompt, self.tokenizer) if row.teacher_prompt else None
+        prompt = self._data.encode(row.prompt, self.tokenizer)
+        return Sample(prompt=prompt, response=[], teacher_prompt=teacher_prompt, group=group)
+
+    def _ready_made(self, row: Row, group: int) -> Sample:
+        return self._start(row, group).replace(response=self._data.encode_response(row, self.tokenizer))
+
+    def _draw(
+        self, engine: Engine, starts: dict[int, Sample], rows: Mapping[int, Row]
+    ) -> Iterator[tuple[int, list[Sample] | Failure, Set[int]]]:
+        """Yield each attempt's group, its samples, and the tokens at which its turns stopped."""
+        rollout, prompts = self._config.rollout, {group: start.prompt.tolist() for group, start in starts.items()}
+        limits = {group: self._response_limit(start, engine) for group, start in starts.items()}
+        stops, routes = {*engine.stop_token_ids, self.tokenizer.eos_token_id} - {None}, self.replays(engine)
+        options: dict[str, Any] = {"temperature": self._config.temperature, "return_routes": routes}
+        options["stop_token_ids"] = sorted(stops)
+        if self.function is None:
+            count, each = rollout.samples_per_prompt, list(limits.values())
+            replies = engine.generate(list(prompts.values()), samples_per_prompt=count, max_new_tokens=each, **options)
+            for group, completions in zip(starts, replies, strict=True):
+                yield from ((group, [_as_sample(prompts[group], one)], stops) for one in completions)
+            return
+        groups = [group for group in starts for _ in range(rollout.samples_per_prompt)]
+        jobs = [
+            (
+                rows[group].where,
+                Episode(engine, prompts[group], max_new_tokens=limits[group], group=group, **options),
+                Task(label=rows[group].label, row=rows[group].columns, tokenizer=self.tokenizer),
+            )
+            for group in groups
+        ]
+        for group, (_, episode, _), result in zip(groups, jobs, self.function.run(jobs), strict=True):
+            problem = self._problem(result, starts[group], routes) if isinstance(result, list) else None
+            ends = {turn.tokens[-1] for turn in episode.turns if turn.stop_reason == "stop" and turn.tokens}
+            yield group, ("error", problem) if problem else result, stops | ends
+
+    def _response_limit(self, start: Sample, engine: Engine) -> int:
+        wanted = self._config.rollout.max_new_tokens or self._config.token_budget - _prompt_tokens(start, start)
+        return min(wanted, engine.context_tokens - len(start.prompt))
+
+    def _problem(self, samples: list[Sample], start: Sample, needs_routes: bool) -> str | None:
+        """Say why a rollout function's samples cannot be used. The workers could not name the row."""
+        try:
+            check_samples(samples, self.family.hf.vocab_size)
+        except InputError as error:
+            return f"returned samples that cannot be used: {error}"
+        budget = self._config.token_budget
+        for sample in samples:
+            if sample.group not in (None, start.group):
+                return f"returned a sample with group={sample.group!r:.40}, but the trainer sets the groups."
+            if (tokens := _prompt_tokens(sample, start) + len(sample.response)) > budget and not self._held_out:
+                return f"returned a sample of {tokens} tokens, over the budget of {budget}. Raise packing.max_tokens."
+            if needs_routes and sample.routed_experts is None:
+                return "returned a sample with no routes. Use episode.sample(), or set rollout.replay_routes=false."
+        return None
+
+    def _response(self, row: Row, start: Sample, result: list[Sample] | Failure, stops: Set[int]) -> Response:
+        response = Response(row=row, group=cast(int, start.group), samples=[])
+        if isinstance(result, list):
+            turns = model_turns(result, stops)
+            response.turns = [self.tokenizer.decode(turn, skip_special_tokens=True) for turn in turns]
+            response.generated_tokens, response.stopped = sum(map(len, turns)), bool(result[-1].extra.get("stopped", 1))
+            response.samples = [
+                sample.replace(
+                    teacher_prompt=start.teacher_prompt if sample.teacher_prompt is None else sample.teacher_prompt,
+                    group=start.group,
+                    extra={"stopped": True, "sft_weight": 0.0, **sample.extra},  # GKD imitates only ready-made ones
+                )
+                for sample in result
+            ]
+        return response
 
     def _grade(
-        self, rows: Sequence[Row], texts: Sequence[str], extras: Sequence[dict[str, Any]]
+        self, responses: Sequence[Response], results: Sequence[list[Sample] | Failure]
     ) -> tuple[dict[str, float], list[str]]:
-        """Give a `reward` to each extra that has none from the rollout function. It is None where grading failed."""
-        for row, extra in zip(rows, extras, strict=True):
-            if "reward" in extra:
-                extra["reward"] = reward = checked(extra["reward"])
-                if isinstance(reward, tuple):
-                    raise InputError(f"{row.where}: as the reward, {self._config.rollout.function} {reward[1]}")
-        if self._grader.name == "none":
+        """Give each attempt one reward, and the same to those of its samples that have none of their own."""
+        if not self.has_reward:
             return {}, []
-        open_ones = [at for at, extra in enumerate(extras) if "reward" not in extra]
-        attempts = [
-            Attempt(text=texts[at], stopped=extras[at]["stopped"], label=rows[at].label, row=rows[at].columns)
-            for at in open_ones
+        items = [
+            result if isinstance(result, tuple) else self._to_grade(response)
+            for response, result in zip(responses, results, strict=True)
         ]
-        grades = self._grader.grade(attempts, [rows[at].where for at in open_ones])
-        for at, score in zip(open_ones, grades.rewards, strict=True):
-            extras[at]["reward"] = score
+        # An attempt with nothing to grade still counts as one that did not fail.
+        places = [response.row.where for response in responses]
+        grades = self._grader.grade([0.0 if item is None else item for item in items], places)
+        for response, item, reward in zip(responses, items, grades.rewards, strict=True):
+            if reward is None:
+                response.samples = []
+            elif item is not None:
+                response.reward = reward
+                response.samples = [
+                    sample.replace(extra={**sample.extra, "reward": float(sample.extra.get("reward", reward))})
+                    for sample in response.samples
+                ]
         return grades.metrics, [grades.warning] if grades.warning else []
 
-    def _draw(self, engine: Engine, starts: dict[int, Sample], rows: Mapping[int, Row]) -> list[tuple[int, Sample]]:
-        rollout, prompts = self._config.rollout, {group: start.prompt.tolist() for group, start in starts.items()}
-        options: dict[str, Any] = {
-            "max_new_tokens": rollout.max_new_tokens,
-            "temperature": self._config.temperature,
-            "stop_token_ids": sorted({*engine.stop_token_ids, self.tokenizer.eos_token_id} - {None}),
-            "return_routes": rollout.replay_routes,
-        }
-        if self._function is not None:
-            groups = [group for group in starts for _ in range(rollout.samples_per_prompt)]
-            episodes = [Episode(engine, prompts[group], group=group, **options) for group in groups]
-            tasks = [Task(label=rows[at].label, row=rows[at].columns, tokenizer=self.tokenizer) for at in groups]
-            results = self._function.run(list(zip(episodes, tasks, strict=True)))
-            return [(group, sample) for group, found in zip(groups, results, strict=True) for sample in found]
-        replies = engine.generate(list(prompts.values()), samples_per_prompt=rollout.samples_per_prompt, **options)
-        return [
-            (group, _as_sample(prompts[group], completion))
-            for group, completions in zip(starts, replies, strict=True)
-            for completion in completions
-        ]
+    def _to_grade(self, response: Response) -> Attempt | Outcome | None:
+        if own := [checked(sample.extra["reward"]) for sample in response.samples if "reward" in sample.extra]:
+            numbers = [reward for reward in own if isinstance(reward, float)]
+            if len(numbers) < len(own):
+                return next(reward for reward in own if isinstance(reward, tuple))
+            return numbers[0] if len(set(numbers)) == 1 else fmean(numbers)  # a mean of equals may round
+        if self._grader.name == "none":
+            return None
+        row, turns = response.row, tuple(response.turns) if len(response.turns) > 1 else ()
+        return Attempt(
+            text=response.text, turns=turns, stopped=bool(response.stopped), label=row.label, row=row.columns
+        )
 
-    def _start(self, row: Row, group: int, response_tokens: int) -> Sample:
-        """Return a sample with no response yet."""
-        prompt = self._data.encode(row.prompt, self.tokenizer)
-        teacher_prompt = self._data.encode(row.teacher_prompt, self.tokenizer) if row.teacher_prompt else None
-        longest = max(len(prompt), len(teacher_prompt or ()))
-        budget = self._config.packing.max_tokens * self._config.parallel.cp
-        if longest + response_tokens > budget and not self._held_out:
-            raise InputError(
-                f"{row.where}: {longest} prompt tokens and up to {response_tokens} response tokens are over the "
-                f"budget of {budget}. Raise packing.max_tokens."
-            )
-        return Sample(prompt=prompt, response=[], teacher_prompt=teacher_prompt, group=group)
+
+def _prompt_tokens(sample: Sample, start: Sample) -> int:
+    """Of the longer of the student's prompt and the teacher's."""
+    taught = start.teacher_prompt if sample.teacher_prompt is None else sample.teacher_prompt
+    return max(len(sample.prompt), 0 if taught is None else len(taught))
 
 
 def _as_sample(prompt: list[int], completion: Completion) -> Sample:

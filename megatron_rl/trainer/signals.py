@@ -9,11 +9,18 @@ _AVAILABLE = {"advantages", "old_logprobs", "rollout_logprobs", "ref_logprobs", 
 _AVAILABLE |= {"teacher", "group", "loss_mask", "reward", "stopped"}
 
 
+def check_budget(config: RunConfig) -> None:
+    if config.steps and config.max_response_tokens >= config.token_budget:
+        raise InputError(
+            f"rollout.max_new_tokens={config.rollout.max_new_tokens} leaves no room for a prompt in packing.max_tokens="
+            f"{config.packing.max_tokens} x parallel.cp={config.parallel.cp}. Raise one of those two."
+        )
+
+
 def check_signals(config: RunConfig, loss: LossBase, has_reward: bool) -> None:
     """Refuse a run in which a part has no effect, or the loss has nothing to learn from."""
     teacher, estimator = config.teacher, config.advantage
     taught = bool(teacher and teacher.advantage_coef)
-    rewarded = has_reward and (config.rollout.samples_per_prompt > 1 or estimator.name not in ("grpo", "rloo"))
     if loss.head != "lm" or (unknown := set(loss.requires) - _AVAILABLE):
         lacking = "a language model's head" if loss.head != "lm" else f"no {sorted(unknown)} on its samples"
         raise InputError(
@@ -23,11 +30,8 @@ def check_signals(config: RunConfig, loss: LossBase, has_reward: bool) -> None:
         raise InputError("A teacher section goes with a loss that distills, such as gkd, or teacher.advantage_coef.")
     if config.rollout.on_policy_fraction < 1 and (loss.uses_old_logprobs or "advantages" in loss.requires):
         raise InputError("Ready-made responses have no advantages. rollout.on_policy_fraction needs gkd or sft.")
-    if "advantages" in loss.requires and not (rewarded or taught):
-        raise InputError(
-            "Every advantage would be 0. Give a reward (labels in the rows, or reward.name), and for "
-            f"advantage.name={estimator.name!r} at least 2 rollout.samples_per_prompt."
-        )
+    if config.rollout.function is None:  # one may bring advantages of its own
+        check_rewarded(config, loss, has_reward)
     if not wants_advantages(loss) and (taught or estimator != type(estimator)()):
         raise InputError(f"{type(loss).__name__} reads no advantages, so the options for them would have no effect.")
     if config.rollout.max_resamples and not (has_reward and compares_within_groups(config, loss)):
@@ -41,6 +45,16 @@ def check_signals(config: RunConfig, loss: LossBase, has_reward: bool) -> None:
         served_top_k(loss)
     if config.rollout.max_staleness and loss.uses_old_logprobs:
         corrects_by_ratio(loss)
+
+
+def check_rewarded(config: RunConfig, loss: LossBase, has_reward: bool) -> None:
+    name, taught = config.advantage.name, config.teacher and config.teacher.advantage_coef
+    rewarded = has_reward and (config.rollout.samples_per_prompt > 1 or name not in ("grpo", "rloo"))
+    if "advantages" in loss.requires and not (rewarded or taught):
+        raise InputError(
+            "Every advantage would be 0. Give a reward (labels in the rows, or reward.name), and for "
+            f"advantage.name={name!r} at least 2 rollout.samples_per_prompt."
+        )
 
 
 def wants_advantages(loss: LossBase) -> bool:

@@ -1,5 +1,7 @@
 import math
+from functools import partial
 
+import numpy as np
 import pytest
 import torch
 
@@ -48,3 +50,19 @@ def test_opmd_baselines():
     assert opmd_advantages([5000, 5000], "aa", baseline="logavgexp") == [0, 0]
     with pytest.raises(InputError, match="positive tau"):
         opmd_advantages([1], "a", baseline="logavgexp", tau=0)
+
+
+@pytest.mark.parametrize(
+    "estimate", [group_advantages, rloo_advantages, opmd_advantages, partial(opmd_advantages, baseline="logavgexp")]
+)
+def test_an_episode_counts_once_however_many_samples_it_has(estimate):
+    rewards, groups, counts = [0.1, 0.7, 0.3, 0.1, 0.1, 0.9], [0, 0, 0, 1, 1, 2], [5, 1, 2, 3, 1, 3]
+    episodes = np.repeat(range(6), counts)
+    found = estimate(np.take(rewards, episodes), np.take(groups, episodes), episodes=episodes)
+    assert found == np.take(estimate(rewards, groups), episodes).tolist()
+
+
+def test_samples_of_one_episode_keep_their_own_rewards():
+    rewards, groups, episodes = [0, 1, 0.5], "ggg", "aab"  # both episodes have a mean of 0.5
+    assert rloo_advantages(rewards, groups, episodes=episodes) == [-0.5, 0.5, 0]
+    assert group_advantages(rewards, groups, episodes=episodes) == pytest.approx([-(2**0.5), 2**0.5, 0], rel=1e-5)

@@ -10,7 +10,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, processors
 
-from megatron_rl import InputError
+from megatron_rl import InputError, MegatronWorker
 from megatron_rl.rollout import Completion, EmbeddedEngine, Episode, RolloutEngine
 from megatron_rl.trainer.config import RunConfig
 from megatron_rl.trainer.loop import train
@@ -23,6 +23,7 @@ class Scripted(RolloutEngine):
     """Answers with the turns that it was given, each under a newer version."""
 
     stop_token_ids, generator = (1,), torch.Generator()
+    dtype, context_tokens, can_return_routes = "float32", 100, False
 
     def __init__(self, *turns):
         self.turns, self.prompts = turns, []
@@ -30,8 +31,9 @@ class Scripted(RolloutEngine):
     def generate(self, prompts, *, samples_per_prompt=1, **options):
         self.prompts += prompts
         tokens = self.turns[len(self.prompts) - 1]
+        reason = "stop" if tokens[-1] in self.stop_token_ids else "length"
         turn = Completion(
-            tokens=tokens, logprobs=[-1.0] * len(tokens), stop_reason="length", weight_version=len(self.prompts) - 1
+            tokens=tokens, logprobs=[-1.0] * len(tokens), stop_reason=reason, weight_version=len(self.prompts) - 1
         )
         return [[turn] * samples_per_prompt]
 
@@ -58,6 +60,24 @@ def test_observed_tokens_are_read_and_masked_and_the_oldest_version_is_kept():
     assert engine.prompts == [[3], [3, 5, 6, 7, 8]]
     assert (sample.response.tolist(), sample.loss_mask.tolist()) == ([5, 6, 7, 8, 9], [1, 1, 0, 0, 1])
     assert (sample.weight_version, sample.group, sample.extra) == (0, 4, {"stopped": False, "reward": 1.0})
+
+
+@pytest.mark.parametrize(("limit", "observed", "stopped"), [(2, [], True), (5, [7, 8], True), (4, [7, 8], False)])
+def test_an_episode_whose_tokens_an_observation_used_up_is_cut_off(limit, observed, stopped):
+    episode = Episode(Scripted([5, 1]), [3], max_new_tokens=limit)
+    asyncio.run(episode.generate())
+    episode.observe(observed)
+    assert episode.sample().extra["stopped"] is stopped
+
+
+def test_an_episode_samples_at_the_workers_temperature(tiny):
+    engine = EmbeddedEngine(tiny("qwen3"), dtype="float32", device="cpu")
+    episode = Episode(engine, [3, 4], max_new_tokens=5)
+    with MegatronWorker({"model": {"path": tiny("qwen3"), "dtype": "float32"}, "temperature": 0.5}) as worker:
+        worker.update_weights(engine)
+        asyncio.run(episode.generate())
+        [wanted] = worker.compute_logps([episode.sample()])
+    torch.testing.assert_close(episode.sample().rollout_logprobs, wanted, rtol=0, atol=1e-5)
 
 
 def test_an_episodes_logprobs_are_those_of_the_whole_conversation(tiny):

@@ -57,7 +57,7 @@ def read_metrics(folder):
 
 def train_here(*overrides, into="out"):
     """Run the working directory's run.yaml, and return its metrics."""
-    train(read_config(Path("run.yaml"), [f"output_dir={into}", *overrides]))
+    train(read_config(Path("run.yaml"), [f"output_dir={into}", *overrides]), source=Path("run.yaml"))
     return read_metrics(Path(into))
 
 
@@ -66,11 +66,6 @@ def untimed(lines):
         {name: value for name, value in line.items() if not name.startswith(("time/", "perf/", "sync/"))}
         for line in lines
     ]
-
-
-def small_numbers(attempt):
-    """A reward that a tiny model can learn in a few steps."""
-    return sum(word.isdigit() and int(word) < 10 for word in attempt.text.split()) / 4
 
 
 def torchrun(folder, *arguments):

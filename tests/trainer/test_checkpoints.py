@@ -1,7 +1,9 @@
+import errno
 import json
 import math
 import os
-from unittest.mock import Mock
+from pathlib import Path
+from unittest.mock import Mock, patch
 
 import pytest
 
@@ -89,3 +91,36 @@ def test_bad_input_is_refused_and_leaves_nothing(tmp_path):
     record.write_text(json.dumps({"format": 2}))
     with pytest.raises(InputError, match=r"has format 2.*Upgrade"):
         checkpoints.latest()
+
+
+def test_only_scores_of_one_setting_are_compared(tmp_path):
+    checkpoints = Checkpoints(tmp_path, keep_last=1)
+    for step, (score, setting) in enumerate([(0.8, "easy"), (0.9, "easy"), (0.3, "hard"), (0.2, "hard"), (None, None)]):
+        checkpoints.save(step, {}, None, score=score, setting=setting)
+    assert (steps(tmp_path), checkpoints.best().step) == ([1, 2, 4], 2)
+
+
+@pytest.mark.parametrize("name", ["notes.txt", "actor/exported.safetensors"])
+def test_a_checkpoint_with_a_file_of_the_users_is_not_removed(tmp_path, name):
+    checkpoints = Checkpoints(tmp_path, keep_last=1)
+    (checkpoints.save(1, {"actor": Worker()}, None) / name).touch()
+    (checkpoints.save(2, {"actor": Worker()}, None) / ".DS_Store").touch()
+    checkpoints.save(3, {"actor": Worker()}, None)
+    assert steps(tmp_path) == [1, 3]
+
+
+@pytest.mark.parametrize("number", [errno.EACCES, errno.EIO, errno.ESTALE])
+def test_a_read_error_is_not_damage(tmp_path, monkeypatch, number):
+    checkpoints, read, error = Checkpoints(tmp_path), Path.read_bytes, OSError(number, os.strerror(number))
+    for step in (1, 2):
+        checkpoints.save(step, {"actor": Worker()}, None)
+    with pytest.raises(InputError, match=error.strerror):
+        checkpoints.load_latest({"actor": Mock(**{"load_checkpoint.side_effect": InputError(error.strerror)})})
+    with patch("os.listdir", side_effect=error), pytest.raises(InputError, match=error.strerror):
+        checkpoints.latest()
+    monkeypatch.setattr(Path, "read_bytes", lambda p: Mock(side_effect=error)() if "02" in p.parent.name else read(p))
+    with pytest.raises(InputError, match=f"step-000002 cannot be read just now.*{error.strerror}"):
+        checkpoints.latest()
+    for step in (3, 4):  # a run that is under way can still save
+        checkpoints.save(step, {"actor": Worker()}, None)
+    assert (steps(tmp_path), checkpoints.latest().step) == ([2, 3, 4], 4)

@@ -32,6 +32,7 @@ def run_and_resume(make_log, **options):
         for loss in (1, 2, 3):
             log.write("rl", {"loss": loss})
             log.write_samples(GRADED)
+            log.say("Warning: cannot grade a private response")
     with make_log(**options) as log:
         log.resume(2)
         for loss in (30, 40):
@@ -45,10 +46,10 @@ def test_a_resumed_run_keeps_the_lines_up_to_its_step(make_log):
     samples = list(map(json.loads, (folder / "samples.jsonl").read_text().splitlines()))
     assert [(line["step"], line["worst"]["response"]) for line in samples] == [(1, "poor"), (2, "poor")]
     assert samples[0]["best"] == {"reward": 1, "where": ROW.where, "prompt": "say 3", "label": 3, "response": "good"}
-    assert {path.name for path in folder.iterdir()} == {"metrics.jsonl", "samples.jsonl", "run.yaml"}
+    assert {path.name for path in folder.glob("[!.]*")} == {"metrics.jsonl", "samples.jsonl", "run.yaml"}
     with make_log() as log:
         log.start()
-    assert {path.name for path in folder.iterdir()} == {"earlier-1", "run.yaml"}
+    assert {path.name for path in folder.glob("[!.]*")} == {"earlier-1", "run.yaml"}
 
 
 def test_resuming_removes_a_line_cut_short_but_no_damage_before_it(make_log):
@@ -73,27 +74,73 @@ def test_a_missing_dashboard_is_named_before_anything_is_written(make_log, monke
 
 
 def test_tensorboard_shows_each_step_once_after_a_resume(make_log):
-    reader = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
-    events = reader.EventAccumulator(str(run_and_resume(make_log, tensorboard=True) / "tensorboard")).Reload()
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    events = EventAccumulator(str(run_and_resume(make_log, tensorboard=True) / "tensorboard")).Reload()
     assert [(event.step, event.value) for event in events.Scalars("loss")] == list(enumerate([0, 1, 2, 30, 40]))
     assert b"response: good" in events.Tensors("best/text_summary")[0].tensor_proto.string_val[0]
 
 
 @pytest.mark.timeout(90)
-def test_wandb_gets_the_metrics_and_one_run_id_across_a_resume(make_log, monkeypatch, tmp_path):
+@pytest.mark.parametrize("asked", [False, True])
+def test_wandb_gets_the_metrics_under_one_run_id_and_samples_only_if_asked(make_log, monkeypatch, tmp_path, asked):
+    import wandb
+
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     for name in ("CONFIG", "CACHE", "DATA"):
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / name))
-    wandb = pytest.importorskip("wandb")
     logged, log = [], wandb.Run.log
     monkeypatch.setattr(wandb.Run, "log", lambda run, data: (logged.append((run.id, dict(data))), log(run, data)))
     try:
-        folder = run_and_resume(make_log, wandb_project="sums")
+        folder = run_and_resume(make_log, wandb_project="sums", wandb_samples=asked)
     finally:
         wandb.teardown()
     [run_id] = {run_id for run_id, _ in logged}
     losses = [(data["step"], data["loss"]) for _, data in logged if "loss" in data]
     assert losses == [(0, 0), (1, 1), (2, 2), (3, 3), (3, 30), (4, 40)]
-    assert any("response: good" in path.read_text() for path in folder.glob("wandb/offline-*/files/media/table/*"))
+    sent = b"".join(path.read_bytes() for path in folder.glob("wandb/offline-*/**/*") if path.is_file())
+    assert (b"response: good" in sent, b"private response" in sent) == (asked, False)
     assert any(b"time/step" in path.read_bytes() for path in folder.glob(f"wandb/offline-*/run-{run_id}.wandb"))
+
+
+def test_a_folder_takes_one_run_at_a_time(make_log):
+    with make_log(), pytest.raises(InputError, match="is in use by another run"):
+        make_log()
+    with make_log() as log:
+        log.start()
+
+
+@pytest.mark.parametrize("is_source", [True, False])
+def test_a_run_yaml_of_the_users_stays_as_it_is(tmp_path, is_source):
+    (own := tmp_path / "run.yaml").write_text(RUN)
+    for steps in (1, 2):
+        config = read_config(own, [f"output_dir={tmp_path}", f"steps={steps}"])
+        with closing(RunLog(config, source=own if is_source else None)) as log:
+            log.start()
+    assert own.read_text() == RUN
+    assert [read_config(tmp_path / name).steps for name in ("earlier-1/run-1.yaml", "run-1.yaml")] == [1, 2]
+
+
+def test_a_saved_config_is_left_alone_when_a_run_starts_from_it(make_log):
+    saved = run_and_resume(make_log) / "run.yaml"
+    text = saved.read_text()
+    with closing(RunLog(read_config(saved, ["steps=9"]), source=saved)) as log:
+        log.start()
+    assert saved.read_text() == text
+
+
+@pytest.mark.parametrize("option", ["data.path=out/model/rows.jsonl", "model.path=out/checkpoints/step-000001/hf"])
+def test_an_input_inside_what_the_run_would_move_is_refused(tmp_path, monkeypatch, option):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "run.yaml").write_text(RUN)
+    (tmp_path / "out/checkpoints/step-000001").mkdir(parents=True)
+    (tmp_path / "out/checkpoints/step-000001/trainer.json").touch()
+    with pytest.raises(InputError, match="would also write there"):
+        RunLog(read_config(tmp_path / "run.yaml", [option]))
+
+
+def test_text_reaches_the_terminal_as_text(make_log, capsys):
+    with make_log() as log:
+        log.say("runs/a:b:c [bold] é \x1b[2J\r\x9b\u202e\ud83d\n\tend")
+    assert capsys.readouterr().out == "runs/a:b:c [bold] é \\x1b[2J\\r\\x9b\\u202e\\ud83d\n\tend\n"

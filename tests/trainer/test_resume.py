@@ -1,21 +1,28 @@
 """A run that is stopped in any way, and started again, is the run that was never stopped."""
 
+import itertools
 import json
 import os
 import shutil
 import signal
+import time
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from megatron_rl import InputError, MegatronWorker, WorkerError, WorkerGroup
+from megatron_rl import InputError, LossError, MegatronWorker, RolloutError, WorkerError, WorkerGroup
 from megatron_rl.dispatch import dispatch_collect
+from megatron_rl.rollout import EmbeddedEngine
+from megatron_rl.trainer.checkpoints import Checkpoints
+from megatron_rl.trainer.grader import Grader
 from megatron_rl.trainer.learner import Learner
 from tests.support.runs import in_this_process, make_run_folder, train_here, untimed
 
-REWARD = "reward.name=tests.support.runs:small_numbers"
+REWARD = "reward.name=tests.support.rewards:small_numbers"
 KL = [REWARD, "loss.kl_coef=0.1", "optimizer.warmup_steps=4", "advantage={kl_coef: 0.1, kl_target: 1, kl_horizon: 32}"]
 SAVING = "checkpoint.every=1"
 
@@ -34,9 +41,9 @@ def prompts(monkeypatch):
     """The prompts that each RL step has trained on."""
     seen, learn = [], Learner.learn
 
-    def record(self, samples):
+    def record(self, samples, episodes):
         seen.append([sample.prompt.tolist() for sample in samples])
-        return learn(self, samples)
+        return learn(self, samples, episodes)
 
     monkeypatch.setattr(Learner, "learn", record)
     return seen
@@ -46,10 +53,10 @@ def before_step(monkeypatch, calls, action):
     """Call `action(learner)` ahead of these calls of `learn`, which count from 1 over all runs."""
     learn, count = Learner.learn, iter(range(1, 100))
 
-    def hooked(self, samples):
+    def hooked(self, *batch):
         if next(count) in calls:
             action(self)
-        return learn(self, samples)
+        return learn(self, *batch)
 
     monkeypatch.setattr(Learner, "learn", hooked)
 
@@ -191,7 +198,7 @@ def test_a_saved_position_is_not_applied_to_other_data(prompts, capsys):
     train_here(REWARD, "steps=1", into="fresh")
     output = capsys.readouterr().out
     assert "prompts.jsonl is not the data of that checkpoint" in output
-    assert "Changed since that checkpoint: optimizer, steps." in output
+    assert "Changed since that checkpoint: optimizer.lr, steps." in output
     assert prompts[0] != prompts[1] == prompts[2]
 
 
@@ -199,3 +206,77 @@ def test_with_no_checkpoint_section_an_earlier_run_is_moved_aside_and_not_resume
     first = train_here(REWARD, SAVING, "steps=1")
     assert untimed(train_here(REWARD, "steps=1")) == untimed(first)
     assert (saved_steps(), Path("out/earlier-1/checkpoints/step-000001").is_dir()) == ([], True)
+
+
+def sigterm(*_):
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def test_with_no_checkpoint_section_sigterm_saves_and_is_no_success(monkeypatch):
+    whole = train_here(*KL, "steps=3", into="whole")
+    before_step(monkeypatch, {2}, lambda _: (sigterm(), sigterm()))  # as from a scheduler and from a launcher
+    with pytest.raises(SystemExit, match="143"):
+        train_here(*KL, "steps=3")
+    assert saved_steps() == [2]
+    assert untimed(train_here(*KL, "steps=3", "checkpoint={}")) == untimed(whole)
+
+
+@pytest.mark.parametrize(("minutes", "saved"), [(1, []), (25, [2, 4]), (70, [1, 2, 3, 4])])
+def test_every_run_saves_at_least_hourly(monkeypatch, minutes, saved):
+    clock, found, save = [0], [], Checkpoints.save
+    monkeypatch.setattr("megatron_rl.trainer.recovery.time", SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr(Checkpoints, "save", lambda *call, **options: found.append(call[1]) or save(*call, **options))
+    before_step(monkeypatch, range(9), lambda _: clock.append(clock.pop() + 60 * minutes))
+    train_here(REWARD, "steps=5")
+    assert found == saved
+
+
+def hang_until_the_second_sigterm():
+    sigterm()
+    time.sleep(0.6)
+    sigterm()
+    time.sleep(60)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "fault", "kind"),
+    [
+        (EmbeddedEngine, "generate", Mock(side_effect=RolloutError("no server answers")), RolloutError),
+        (EmbeddedEngine, "generate", hang_until_the_second_sigterm, KeyboardInterrupt),
+        (Grader, "grade", Mock(side_effect=InputError("the reward failed")), InputError),
+        (MegatronWorker, "train_step", Mock(side_effect=LossError("the loss raised")), LossError),
+    ],
+)
+def test_a_run_that_ends_in_its_third_step_saves_the_second_and_resumes_exactly(monkeypatch, owner, name, fault, kind):
+    whole = train_here(*KL, "steps=3", into="whole")
+    original, calls = getattr(owner, name), itertools.count(1)
+    monkeypatch.setattr(owner, name, lambda *call, **more: fault() if next(calls) == 3 else original(*call, **more))
+    with pytest.raises(kind):
+        train_here(*KL, "steps=3")
+    assert saved_steps() == [2]
+    assert untimed(train_here(*KL, "steps=3", "checkpoint={}")) == untimed(whole)
+    assert_same_model()
+
+
+def test_half_a_step_is_not_saved_as_a_whole_one(monkeypatch):
+    step, calls = MegatronWorker.train_step, itertools.count(1)
+    monkeypatch.setattr(MegatronWorker, "train_step", lambda *call: 1 / 0 if next(calls) == 4 else step(*call))
+    with pytest.raises(ZeroDivisionError):
+        train_here(REWARD, "updates_per_rollout=2")
+    assert saved_steps() == []
+
+
+def test_a_failed_export_is_saved_as_a_checkpoint(monkeypatch):
+    monkeypatch.setattr(MegatronWorker, "save_hf", Mock(side_effect=InputError("it cannot be written")))
+    with pytest.raises(InputError, match="cannot be written"):
+        train_here(REWARD)
+    assert saved_steps() == [2]
+
+
+@pytest.mark.parametrize(("change", "kept"), [("optimizer.lr=1e-3", [2, 4]), ("log.peak_tflops=1", [4])])
+def test_another_experiment_keeps_the_checkpoint_and_the_config_that_it_starts_from(change, kept):
+    options = [REWARD, "checkpoint={every: 1, keep_last: 1}"]
+    train_here(*options)
+    before = Path("out/run.yaml").read_text()
+    train_here(*options, "steps=4", change)
+    assert (saved_steps(), Path("out/earlier-1/run.yaml").read_text()) == (kept, before)

@@ -19,7 +19,7 @@ from tests.support.runs import in_this_process, make_run_folder, read_metrics, s
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 TINY = ["model.path=model", "device=cpu", "data.path=prompts.jsonl", "output_dir=out", "rollout.max_new_tokens=4"]
-REWARD = "reward.name=tests.support.runs:small_numbers"
+REWARD = "reward.name=tests.support.rewards:small_numbers"
 SERVED = "teacher.sglang.urls=['http://127.0.0.1:1']"  # refused before it is asked
 
 
@@ -149,7 +149,7 @@ def test_other_objectives_learn_by_config_alone(run, options):
         (["output_dir=."], "would also write there"),
         (["loss={name: dpo}"], "DPOLoss cannot run in this trainer"),
         (["loss={name: value}"], "ValueLoss cannot run in this trainer"),
-        ([REWARD, "rollout.max_new_tokens=9000"], "line 1: .* over the budget"),
+        ([REWARD, "rollout.max_new_tokens=9000"], "leaves no room for a prompt"),
         ([REWARD, "rollout.max_staleness=1", "loss.corrections=[]"], "Add opsm or importance_sampling"),
         (["rollout.max_staleness=1", "rollout.sglang.colocate=true"], "needs servers with GPUs of their own"),
         (["rollout.sglang={urls: ['http://127.0.0.1:1'], tp: 2}"], "tp has no effect on the running servers"),
@@ -169,9 +169,7 @@ def test_a_run_that_could_not_work_is_refused_before_it_starts(run, options, mes
 
 def test_a_moe_trains_on_the_samplers_routes(run):
     save_tokenizer(save_model("moe", "moe"))
-    lines = run(
-        "demo.yaml", REWARD, "model.path=moe", "parallel={dp: 2, ep: 2}", "rollout.replay_routes=true", "steps=2"
-    )
+    lines = run("demo.yaml", REWARD, "model.path=moe", "parallel={dp: 2, ep: 2}", "steps=2")
     assert column(lines, "routing/mismatch") == [0, 0]  # both are in fp32
     assert max(column(lines, "logprob_gap/max")) < 1e-4
 

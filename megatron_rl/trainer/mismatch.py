@@ -1,0 +1,50 @@
+"""The gap between the sampler's log-probs and the trainer's, and the limit at which it stops a run."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megatron_rl import InputError, Sample
+from megatron_rl.trainer.config import RunConfig
+from megatron_rl.weights.checks import gap_share
+
+# A confident policy's log-probs hardly vary, but rounding still moves them. The limit takes at least this deviation.
+_LEAST_DEVIATION = 0.25
+
+
+def gap_metrics(samples: Sequence[Sample], logprobs: Sequence[Tensor]) -> dict[str, float]:
+    gaps = [
+        (ours - sample.rollout_logprobs).abs()[sample.trained]
+        for sample, ours in zip(samples, logprobs, strict=True)
+        if sample.rollout_logprobs is not None
+    ]
+    if not sum(map(len, gaps)):
+        return {}
+    gap = torch.cat(gaps)
+    values = {"mean": gap.mean(), "p99": np.quantile(gap.numpy(), 0.99), "max": gap.max()}
+    return {f"logprob_gap/{name}": float(value) for name, value in values.items()}
+
+
+def default_limit(samples: Sequence[Sample], trainer_dtype: str, engine_dtype: str) -> float:
+    sampled = torch.cat([one.rollout_logprobs[one.trained] for one in samples if one.rollout_logprobs is not None])
+    return gap_share(trainer_dtype, engine_dtype) * max(float(sampled.std(correction=0)), _LEAST_DEVIATION)
+
+
+def gap_fault(
+    config: RunConfig, samples: Sequence[Sample], metrics: Mapping[str, float], engine_dtype: str
+) -> InputError | None:
+    """A stale rollout's gap includes what the policy has learned since, so it says nothing about the sampler."""
+    limit, gap = config.rollout.max_logprob_gap, metrics.get("logprob_gap/mean")
+    if limit is None or gap is None or metrics.get("rollout/staleness"):
+        return None
+    if limit == "auto":
+        limit = default_limit(samples, config.model.dtype, engine_dtype)
+    if not gap > limit:  # a gap that is not a number comes with a skipped step, which has a limit of its own
+        return None
+    return InputError(
+        f"The sampler's log-probs are {gap:.3g} from the trainer's on average, over rollout.max_logprob_gap="
+        f"{limit:.3g}. This step's update was not saved. Check that both run the same model, in the same precision "
+        "and at the same temperature, and that a MoE replays its routes."
+    )
