@@ -1,5 +1,6 @@
 """The body and the reply of SGLang's /generate, for sampling."""
 
+import secrets
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 
 from megatron_rl.errors import RolloutError
 from megatron_rl.rollout.base import Completion
+from megatron_rl.weights.server import Server
 
 # Spelled out, since the server would otherwise take them from the model's generation_config.json.
 _WHOLE_DISTRIBUTION = {"top_p": 1.0, "top_k": -1, "min_p": 0.0}
@@ -19,7 +21,12 @@ def sampling_params(count: int, max_new_tokens: int, temperature: float, stops: 
     return {**given, **_WHOLE_DISTRIBUTION, "stop_token_ids": list(stops), "ignore_eos": not stops}
 
 
-def read_completion(url: str, reply: Any, prompt_tokens: int, routes: tuple[int, int] | None) -> Completion:
+def fresh_seed() -> dict[str, int]:
+    """It comes from the system, so that no restart and no seeding of Python's generator can repeat it."""
+    return {"sampling_seed": secrets.randbits(63)}
+
+
+def read_completion(server: Server, reply: Any, prompt_tokens: int, routes: tuple[int, int] | None) -> Completion:
     """Args:
     reply: One completion, as `decode` returns it.
     prompt_tokens: How many the prompt has, from the first whose routes were asked for.
@@ -27,15 +34,15 @@ def read_completion(url: str, reply: Any, prompt_tokens: int, routes: tuple[int,
     """
     meta, tokens = reply["meta_info"], reply["output_ids"]
     if (reason := meta["finish_reason"])["type"] not in ("stop", "length"):
-        raise RolloutError(f"{url} did not finish a response: {reason}.")
+        raise RolloutError(f"{server.url} did not finish a response: {server.quote(reason)}.")
     logprobs, scored = meta["output_token_logprobs"]
     if scored != tokens or not np.isfinite(np.array(logprobs, dtype=float)).all():
-        raise RolloutError(f"{url} did not give a finite log-prob for each token that it sampled.")
+        raise RolloutError(f"{server.url} did not give a finite log-prob for each token that it sampled.")
     routed = None
     if routes is not None:
         flat, shape = meta["routed_experts"], (prompt_tokens + len(tokens) - 1, *routes)
         if flat.size != np.prod(shape):
-            raise RolloutError(f"{url} gave {flat.size} routed experts, for a shape of {list(shape)}.")
+            raise RolloutError(f"{server.url} gave {flat.size} routed experts, for a shape of {list(shape)}.")
         routed = torch.from_numpy(flat.reshape(shape))
     version = str(meta["weight_version"])
     return Completion(

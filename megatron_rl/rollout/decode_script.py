@@ -9,6 +9,7 @@ a request are the parts of one JSON text. Each frame of an answer is a pickled c
 import base64
 import json
 import pickle
+import signal
 import struct
 import sys
 from typing import Any, BinaryIO
@@ -31,7 +32,7 @@ def decode(text: bytes) -> list[dict[str, Any]]:
     completions = found if isinstance(found, list) else [found]
     for completion in completions:
         if not (isinstance(completion, dict) and isinstance(meta := completion.get("meta_info"), dict)):
-            raise ValueError(f"{completion!r:.200} has no meta_info")
+            raise ValueError(f"{completion!r} has no meta_info")  # whole, so that a key in it can be found
         routes = np.frombuffer(base64.b64decode(meta.get("routed_experts") or ""), dtype="<i4")
         low, high = routes.min(initial=0), routes.max(initial=0)
         fitting = (kind for kind in (np.uint8, np.int16) if np.iinfo(kind).min <= low and high <= np.iinfo(kind).max)
@@ -54,6 +55,7 @@ def _answer(requests: BinaryIO, answers: BinaryIO) -> None:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a scheduler sends it to every process, and the step must finish
     try:
         while True:
             _answer(sys.stdin.buffer, sys.stdout.buffer)

@@ -7,6 +7,7 @@ and end at `close` or with this process. multiprocessing's pools would run the u
 import asyncio
 import os
 import pickle
+import re
 import sys
 from asyncio.subprocess import PIPE, Process
 from collections.abc import AsyncIterator
@@ -19,6 +20,7 @@ from megatron_rl.rollout.decode_script import LENGTH, decode
 
 LARGE_BYTES = 1 << 20  # a smaller reply is decoded in a few milliseconds
 _MOST_HELPERS = 8
+_SECRET = re.compile("KEY|TOKEN|SECRET|PASSWORD", re.IGNORECASE)
 
 
 class Decoders:
@@ -73,7 +75,8 @@ class Decoders:
 async def _start() -> Process:
     # -P keeps the script's folder off the path. A session of its own keeps Ctrl-C for the driver.
     command = [sys.executable, "-P", decode_script.__file__]
-    environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}  # NumPy would start a thread for each core
+    environment = {name: value for name, value in os.environ.items() if not _SECRET.search(name)}
+    environment["OPENBLAS_NUM_THREADS"] = "1"  # NumPy would start a thread for each core
     return await asyncio.create_subprocess_exec(
         *command, stdin=PIPE, stdout=PIPE, env=environment, start_new_session=True
     )

@@ -1,6 +1,7 @@
 """Checks on SGLang's flags, as a user passes them or a server reports them, and the defaults that we change."""
 
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,6 +16,7 @@ _OURS = {
 }
 # These choose the experts inside their kernel, where SGLang does not record them: the routes stay zero.
 _HIDE_ROUTES = ("flashinfer_trtllm", "experimental_sgl_trtllm", "flashinfer_mxfp4")
+_URL_WITH_SECRET = re.compile(r"://([^\s/]*@|\S*[?&][\w-]*(key|token|sig|pass|secret|auth)[\w-]*=)", re.IGNORECASE)
 
 
 def check_flags(flags: Mapping[str, Any]) -> dict[str, Any]:
@@ -22,9 +24,24 @@ def check_flags(flags: Mapping[str, Any]) -> dict[str, Any]:
     named = {name.lstrip("-").replace("-", "_"): value for name, value in flags.items()}
     for name in named.keys() & _OURS.keys():
         raise InputError(f"SGLang's flag {name} cannot be passed through. {_OURS[name]}")
+    for name, value in named.items():
+        if _URL_WITH_SECRET.search(str(value)):
+            raise InputError(
+                f"SGLang's flag {name} has a URL with a user name, password or token, which would be saved and shown "
+                "on a command line. Start that server yourself, and give its address."
+            )
     if named.get("enable_return_routed_experts"):
         check_records_routes(named, "SGLang")
     return named
+
+
+def with_absolute_paths(value: Any) -> Any:
+    """A server has no shell to read a `~`, and may have another working folder."""
+    if isinstance(value, list | tuple):
+        return list(map(with_absolute_paths, value))
+    if isinstance(value, os.PathLike) or (isinstance(value, str) and value.startswith(("~/", "./", "../"))):
+        return os.path.abspath(os.path.expanduser(value))
+    return value
 
 
 def default_flags(flags: Mapping[str, Any], device: str) -> dict[str, Any]:

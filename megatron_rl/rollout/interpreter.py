@@ -13,13 +13,17 @@ from dataclasses import dataclass, replace
 
 from megatron_rl.compat.sglang import describe
 
+_KEYS = ("SGLANG_API_KEY", "SGLANG_ADMIN_API_KEY", "SGLANG_TEACHER_API_KEY")  # a launcher passes on those that it means
 _SECONDS = 300  # a first import of torch from a network disk can take minutes
 
 
 def anchored(python: str | os.PathLike[str] | None) -> str | None:
     """Make a path hold in any working folder. A bare name is left for each node to find on its PATH."""
-    name = None if python is None else os.fspath(python)
-    return os.path.abspath(name) if name and os.sep in name else name
+    if python is None:
+        return None
+    name = os.path.expanduser(python)
+    is_path = os.sep in name or (not isinstance(python, str) and os.path.isfile(name))  # a Path drops its "./"
+    return os.path.abspath(name) if is_path else name
 
 
 def executable(python: str | None) -> str:
@@ -29,7 +33,7 @@ def executable(python: str | None) -> str:
 
 def server_environment(python: str | None) -> dict[str, str]:
     # Another interpreter must not see our packages, and log-probs must include the temperature.
-    dropped = {"SGLANG_RETURN_ORIGINAL_LOGPROB", "SGLANG_API_KEY", *(["PYTHONPATH"] if python else [])}
+    dropped = {"SGLANG_RETURN_ORIGINAL_LOGPROB", *_KEYS, *(["PYTHONPATH"] if python else [])}
     inherited = {name: value for name, value in os.environ.items() if name not in dropped}
     # SGLang compiles kernels with a bare `ninja`, which pip installs beside the interpreter.
     folder = os.path.dirname(os.path.abspath(executable(python)))

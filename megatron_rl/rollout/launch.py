@@ -1,9 +1,10 @@
 """Place SGLang servers on Ray: on a worker group's GPUs, or on GPUs of their own."""
 
+import os
 import secrets
+import signal
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import ray
@@ -13,14 +14,17 @@ from megatron_rl.device import resolve
 from megatron_rl.dispatch.cluster import connected
 from megatron_rl.errors import InputError, RolloutError
 from megatron_rl.ranks import LOOPBACK
-from megatron_rl.rollout.flags import check_flags, check_memory_saver, default_flags
+from megatron_rl.rollout.base import check_count
+from megatron_rl.rollout.flags import check_flags, check_memory_saver, default_flags, with_absolute_paths
 from megatron_rl.rollout.interpreter import anchored
 from megatron_rl.rollout.process import ServerProcess
+from megatron_rl.rollout.replicas import MAX_REPLICAS, find_key
 
 if TYPE_CHECKING:
     from megatron_rl.dispatch.group import WorkerGroup
 
 _PLACEMENT_SECONDS = 120
+_MAX_TP = 1024
 
 
 class Launch(NamedTuple):
@@ -28,12 +32,15 @@ class Launch(NamedTuple):
     replicas: int
     tp: int
     flags: dict[str, Any]
-    python: str | None
+    python: str | os.PathLike[str] | None
     api_key: str | None
 
 
 class _Keeper:
     """An actor that holds a server's resources, and is its parent."""
+
+    def __init__(self) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a scheduler sends it to every process; the driver ends this one
 
     def placed(self) -> None: ...
 
@@ -54,11 +61,13 @@ class _Keeper:
 @contextmanager
 def launched(
     wanted: Launch, beside: "WorkerGroup | None", device: str, timeout: float
-) -> Iterator[tuple[list[str], str]]:
-    """Yield the servers' URLs and their admin key."""
-    flags, key = check_flags(wanted.flags), secrets.token_urlsafe(32)
-    if min(wanted.replicas, wanted.tp) < 1:
-        raise InputError(f"replicas={wanted.replicas} and tp={wanted.tp} must be positive.")
+) -> Iterator[tuple[list[str], str, str]]:
+    """Yield the servers' URLs, their key for generation and their admin key."""
+    flags = {name: with_absolute_paths(value) for name, value in check_flags(wanted.flags).items()}
+    check_count("replicas", wanted.replicas, MAX_REPLICAS)
+    check_count("tp", wanted.tp, _MAX_TP)
+    api_key = find_key("api_key", wanted.api_key, "SGLANG_API_KEY") or secrets.token_hex(32)
+    admin_key = secrets.token_hex(32)
     with connected(), ExitStack() as cleanup:
         device = beside._ranks.device if beside else resolve(device, has_gpu=bool(ray.cluster_resources().get("GPU")))
         places = _beside(wanted, beside) if beside else _apart(wanted, device)
@@ -71,17 +80,21 @@ def launched(
                 f"it has {ray.available_resources().get('GPU', 0):g} free. To share the trainer's, colocate them."
             )
         flags |= default_flags(flags, device)
-        folder = Path(wanted.model).expanduser()
-        flags |= {"model_path": str(folder.absolute()) if folder.is_dir() else wanted.model, "tp_size": wanted.tp}
+        folder = os.path.expanduser(wanted.model)
+        flags |= {
+            "model_path": os.path.abspath(folder) if os.path.isdir(folder) else wanted.model,
+            "tp_size": wanted.tp,
+        }
         flags |= {"device": device, **({"enable_memory_saver": True} if beside and device == "cuda" else {})}
-        keys = {"SGLANG_ADMIN_API_KEY": key, **({"SGLANG_API_KEY": wanted.api_key} if wanted.api_key else {})}
+        keys = {"SGLANG_API_KEY": api_key, "SGLANG_ADMIN_API_KEY": admin_key}
         python = anchored(wanted.python)
         local = len({node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]}) == 1
         # Replicas with one seed would draw the same responses.
-        seeds = [{"random_seed": flags.get("random_seed", 0) * wanted.replicas + at} for at in range(wanted.replicas)]
+        first = flags.get("random_seed", 0) * wanted.replicas
+        seeds = [{"random_seed": (first + at) % 2**32} for at in range(wanted.replicas)]  # NumPy takes no larger one
         starts = zip(keepers, seeds, places, strict=True)
         _results([one.start.remote(python, flags | seed, keys | gpus, local) for one, seed, (_, gpus) in starts])
-        yield _results([keeper.wait.remote(timeout) for keeper in keepers]), key
+        yield _results([keeper.wait.remote(timeout) for keeper in keepers]), api_key, admin_key
 
 
 _Place = tuple[dict[str, Any], dict[str, str]]  # the actor's options, and the server's environment

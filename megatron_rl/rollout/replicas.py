@@ -10,10 +10,11 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
-from typing import Any, TypeVar
+from contextlib import contextmanager, suppress
+from typing import Annotated, Any, TypeVar
 
-from pydantic import NonNegativeInt, PositiveInt
+import httpx
+from pydantic import AfterValidator, Field
 
 from megatron_rl.config import Section
 from megatron_rl.errors import InputError, RolloutError
@@ -22,28 +23,59 @@ from megatron_rl.weights.server import Refused, Server, each
 
 T = TypeVar("T")
 Ask = Callable[[Server], Coroutine[Any, Any, T]]
+MAX_REPLICAS = 4096
+_LONGEST_PAUSE = 30.0
 _LOG = logging.getLogger(__name__)
 
 
 class RequestOptions(Section):
-    retries: NonNegativeInt = 3
+    retries: int = Field(default=3, ge=0, le=1000)
     """How often a request is sent again, to another replica if there is one."""
-    max_requests: PositiveInt = 512
+    max_requests: int = Field(default=512, gt=0, le=1_000_000)
     """In flight at a time, over all replicas. A prompt with all its samples is one request."""
 
 
+def check_url(url: str) -> str:
+    """A URL is saved and shown, so it may hold no secret. One that is refused is never quoted."""
+    if set(str(url)) & set("@?#;"):
+        raise InputError(
+            "A server's URL is saved and shown, so it may have no user name, password or query. Put the key in "
+            "$SGLANG_API_KEY, or a teacher's in $SGLANG_TEACHER_API_KEY."
+        )
+    with suppress(httpx.InvalidURL, TypeError, ValueError):
+        parts = httpx.URL(url)
+        if parts.scheme in ("http", "https") and parts.host and 0 <= (parts.port or 0) < 1 << 16 and " " not in url:
+            return url
+    raise InputError("A server's URL must be an address such as 'http://127.0.0.1:30000'.")
+
+
+ServerURL = Annotated[str, AfterValidator(check_url)]
+
+
+def find_key(name: str, given: str | None, variable: str) -> str | None:
+    key = given or os.environ.get(variable)
+    if key and not (key.isascii() and key.isprintable() and key == key.strip()):  # httpx's error would quote it
+        where = name if given else f"${variable}"
+        raise InputError(f"{where} has a line break, a space at one end, or a character that is not ASCII.")
+    return key
+
+
 def connect(url: str | Sequence[str], api_key: str | None, admin_api_key: str | None, timeout: float) -> list[Server]:
-    urls = [one.rstrip("/") for one in ([url] if isinstance(url, str) else url)]
-    if not urls or len(set(urls)) < len(urls) or not all(one.startswith(("http://", "https://")) for one in urls):
-        raise InputError(f"url={url!r} must be one or more different addresses such as 'http://127.0.0.1:30000'.")
-    keys = {
-        "api_key": api_key or os.environ.get("SGLANG_API_KEY"),
-        "admin_api_key": admin_api_key or os.environ.get("SGLANG_ADMIN_API_KEY"),
-    }
-    for name, key in keys.items():
-        if key and not (key.isascii() and key.isprintable() and key == key.strip()):  # httpx's error would quote it
-            raise InputError(f"{name} has a line break, a space at one end, or a character that is not ASCII.")
-    return each([Server(url=one, timeout=timeout, **keys) for one in urls], Server.described)  # type: ignore[arg-type]
+    """Describe the servers of a rollout engine. A key that is None comes from its variable."""
+    return describe(
+        url,
+        timeout=timeout,
+        api_key=find_key("api_key", api_key, "SGLANG_API_KEY"),
+        admin_api_key=find_key("admin_api_key", admin_api_key, "SGLANG_ADMIN_API_KEY"),
+    )
+
+
+def describe(url: str | Sequence[str], **access: Any) -> list[Server]:
+    """`access` has the other arguments of each `Server`."""
+    urls = [check_url(one).rstrip("/") for one in ([url] if isinstance(url, str) else url)]
+    if not 0 < len(urls) <= MAX_REPLICAS or len(set(urls)) < len(urls):
+        raise InputError(f"Give from 1 to {MAX_REPLICAS:,} URLs of servers, and none of them twice.")
+    return each([Server(url=one, **access) for one in urls], Server.described)
 
 
 class Replicas:
@@ -104,7 +136,7 @@ class Replicas:
                 finally:
                     self._load[server.url] -= 1
                 if self._failed.issuperset(self.usable):
-                    await asyncio.sleep(0.25 * 2**attempt)
+                    await asyncio.sleep(min(0.25 * 2**attempt, _LONGEST_PAUSE))
                 attempt += 1
 
     def _choose(self, affinity: int | None) -> Server:

@@ -1,5 +1,6 @@
 """What a client must know of a served model, and SGLang does not tell: it is read from the model's config.json."""
 
+import os
 from functools import cached_property
 
 import torch
@@ -26,10 +27,14 @@ class ServedModel:
             raise InputError(
                 f"The served model's config.json cannot be read. Pass model=... to say where: {error}"
             ) from error
+        if os.path.isdir(os.path.expanduser(self.path)):  # transformers reads no `~`, and the working folder may change
+            self.path = str(self.folder)
         for server in servers:
             info = server.call("/model_info", admin=False)
             if (served := info.get("model_type")) not in (None, self.config.model_type):
-                raise InputError(f"{server.url} serves a {served}, but {self.path} is a {self.config.model_type}.")
+                raise InputError(
+                    f"{server.url} serves a {server.quote(served)}, but {self.path} is a {self.config.model_type}."
+                )
 
     @property
     def routes_shape(self) -> tuple[int, int] | None:

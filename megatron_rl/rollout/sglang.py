@@ -11,7 +11,7 @@ from torch import Tensor
 
 from megatron_rl.errors import InputError, RolloutError
 from megatron_rl.rollout.base import Completion, RolloutEngine, check_request
-from megatron_rl.rollout.completions import read_completion, sampling_params
+from megatron_rl.rollout.completions import fresh_seed, read_completion, sampling_params
 from megatron_rl.rollout.flags import check_records_routes, records_routes
 from megatron_rl.rollout.quantization import with_quantization
 from megatron_rl.rollout.replicas import Ask, Replicas, RequestOptions, connect
@@ -59,6 +59,7 @@ class SGLangEngine(RolloutEngine, ServedEngine):
         self._model = ServedModel(servers, None if model is None else os.fspath(model))
         servers = [with_quantization(server, None if model is None else self._model.folder) for server in servers]
         self._version: int | None = None
+        self._versions: dict[str, str] = {}  # by URL, what the last update left there, if it succeeded
         self._adapter: str | None = None
         self._unready: str | None = None  # why generation is refused
         self._released: set[str] = set()
@@ -81,22 +82,22 @@ class SGLangEngine(RolloutEngine, ServedEngine):
         api_key: str | None = None,
         **options: Any,
     ) -> Self:
-        """Start servers on Ray, with a fresh admin key. They end at `shutdown`, or with this process.
+        """Start servers on Ray, with fresh keys. They end at `shutdown`, or with this process.
 
         Args:
             tp: The GPUs of each replica, which must fit on one machine.
             beside: Run on these workers' GPUs, in turn with them. None takes GPUs of their own.
             flags: SGLang's own, such as `{"mem_fraction_static": 0.7, "enable_return_routed_experts": True}`.
             python: The interpreter that has SGLang installed. Defaults to this one.
+            api_key: For generation, in place of `$SGLANG_API_KEY` or else a fresh one.
         """
         from megatron_rl.rollout.launch import Launch, launched
 
         timeout = EngineOptions(**options).timeout
-        interpreter = None if python is None else os.fspath(python)
-        wanted = Launch(os.fspath(model), replicas, tp, dict(flags or {}), interpreter, api_key)
+        wanted = Launch(os.fspath(model), replicas, tp, dict(flags or {}), python, api_key)
         with ExitStack() as cleanup:
-            urls, key = cleanup.enter_context(launched(wanted, beside, device, timeout))
-            engine = cls(urls, api_key=api_key, admin_api_key=key, model=model, **options)
+            urls, api_key, admin_key = cleanup.enter_context(launched(wanted, beside, device, timeout))
+            engine = cls(urls, api_key=api_key, admin_api_key=admin_key, model=model, **options)
             if beside is not None:
                 servers = enumerate(engine._replicas.servers)
                 engine._replicas.servers = [replace(server, beside=at * tp) for at, server in servers]
@@ -106,6 +107,11 @@ class SGLangEngine(RolloutEngine, ServedEngine):
     @property
     def urls(self) -> list[str]:
         return [server.url for server in self._replicas.servers]
+
+    @property
+    def api_key(self) -> str | None:
+        """The key for generation, which another client of launched servers needs."""
+        return self._replicas.servers[0].api_key
 
     @property
     def stop_token_ids(self) -> list[int]:
@@ -138,7 +144,8 @@ class SGLangEngine(RolloutEngine, ServedEngine):
         return_routes: bool = False,
     ) -> list[list[Completion]]:
         asks = self._asks(prompts, samples_per_prompt, max_new_tokens, temperature, stop_token_ids, return_routes)
-        return self._replicas.ask_all(asks)
+        drawn = [completion for found in self._replicas.ask_all(asks) for completion in found]
+        return [drawn[start : start + samples_per_prompt] for start in range(0, len(drawn), samples_per_prompt)]
 
     async def complete(
         self,
@@ -183,28 +190,35 @@ class SGLangEngine(RolloutEngine, ServedEngine):
         if return_routes and routes is None:
             raise InputError("Routes were asked for, but the model has no experts.")
         longest = self.context_tokens - 1
+        # A request has one seed, so samples that need their own each take a request.
+        count = int(count)
+        requests, each_draws = (count, 1) if any(server.needs_seeds for server in servers) else (1, count)
 
         def ask_for(index: int, prompt: list[int]) -> Ask[list[Completion]]:
             if len(prompt) > longest:
                 raise InputError(f"prompts[{index}] has {len(prompt)} tokens, but the servers take at most {longest}.")
-            params = sampling_params(count, min(limits[index], longest + 1 - len(prompt)), temperature, stops)
-            body = {"input_ids": prompt, "sampling_params": params, "return_logprob": True}
+            params = sampling_params(each_draws, min(limits[index], longest + 1 - len(prompt)), temperature, stops)
+            body = {"input_ids": prompt, "return_logprob": True}
             body |= {"return_routed_experts": return_routes, "routed_experts_start_len": known_routes}
 
             async def ask(server: Server) -> list[Completion]:
                 self._check_ready()
-                replies = await server.generate({**body, "lora_path": self._adapter}, self._replicas.decoders.read)
+                own = {"sampling_params": params | (fresh_seed() if server.needs_seeds else {})}
+                replies = await server.generate(body | own | {"lora_path": self._adapter}, self._replicas.decoders.read)
+                if len(replies) != each_draws:
+                    raise RolloutError(f"{server.url} gave {len(replies)} responses in place of {each_draws}.")
                 versions = {str(reply["meta_info"]["weight_version"]) for reply in replies}
                 if self._version is not None and versions != {str(self._version)}:
                     raise RolloutError(
-                        f"{server.url} sampled at weight version {min(versions)}, not {self._version}. "
+                        f"{server.url} sampled at weight version {server.quote(min(versions))}, not {self._version}. "
                         "It has restarted, or someone else updates it."
                     )
-                return [read_completion(server.url, reply, len(prompt) - known_routes, routes) for reply in replies]
+                return [read_completion(server, reply, len(prompt) - known_routes, routes) for reply in replies]
 
             return ask
 
-        return [ask_for(index, list(map(int, prompt))) for index, prompt in enumerate(prompts)]
+        asks = [ask_for(index, list(map(int, prompt))) for index, prompt in enumerate(prompts)]
+        return [ask for ask in asks for _ in range(requests)]
 
     def _check_ready(self) -> None:
         if self._released:
@@ -213,8 +227,12 @@ class SGLangEngine(RolloutEngine, ServedEngine):
             raise InputError(f"{self._unready} Call update_weights() first.")
 
     def load_weights(self, buckets: Iterable[Mapping[str, Tensor]], *, version: int) -> None:
-        """Send a stream from this process, inside the requests. `update_weights` is far faster, and verifies."""
-        self._update(lambda request: load_stream(request, buckets, version), adapter_only=False)
+        """Send a stream from this process, inside the requests. `update_weights` is far faster, and checks more."""
+
+        def sync(request: Request) -> Report:
+            return load_stream(request, buckets, version, self._versions)
+
+        self._update(sync, adapter_only=False)
 
     def _update(self, sync: Callable[[Request], Report], adapter_only: bool) -> Report:
         with self._replicas.held():
@@ -233,6 +251,10 @@ class SGLangEngine(RolloutEngine, ServedEngine):
             except InputError:  # no server was touched
                 self._unready = earlier
                 raise
+            except BaseException:
+                self._versions = {}
+                raise
+            self._versions = dict.fromkeys(report.urls, str(report.version))
             self._version, self._adapter, self._unready = report.version, report.adapter, None
             self._replicas.usable, self._probe = report.urls, report.probe
         return report

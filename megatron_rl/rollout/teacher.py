@@ -1,5 +1,6 @@
 """A teacher on SGLang servers. It sends token ids, and checks the ids that come back."""
 
+import operator
 import os
 from collections.abc import Sequence
 from typing import Any, Self
@@ -9,16 +10,24 @@ from torch import Tensor
 
 from megatron_rl.errors import InputError, RolloutError
 from megatron_rl.packing.validate import check_samples
-from megatron_rl.rollout.replicas import Ask, Replicas, RequestOptions, connect
+from megatron_rl.rollout.replicas import Ask, Replicas, RequestOptions, describe, find_key
 from megatron_rl.rollout.served_model import ServedModel
 from megatron_rl.sample import Sample, TopK
-from megatron_rl.weights.server import Server
+from megatron_rl.weights.server import Seconds, Server
+
+_KEY_VARIABLE = "SGLANG_TEACHER_API_KEY"
+
+
+class TeacherOptions(RequestOptions):
+    timeout: Seconds = 1200.0
+    """Seconds to wait for one reply."""
 
 
 class SGLangTeacher:
     """Has the worker's methods of the same names, and reads `teacher_prompt` where a sample has one.
 
-    The arguments are those of `SGLangEngine`. The options are `retries` and `max_requests`.
+    The arguments are those of `SGLangEngine`. The options are `retries` and `max_requests`. `api_key` defaults to
+    `$SGLANG_TEACHER_API_KEY`: a teacher may be someone else's, so it never gets the keys of the rollout servers.
 
     Attributes:
         model_path: Where the teacher's config and tokenizer are, for `check_tokenizers`.
@@ -33,7 +42,10 @@ class SGLangTeacher:
         timeout: float = 1200.0,
         **options: Any,
     ) -> None:
-        checked, servers = RequestOptions(**options), connect(url, api_key, None, timeout)
+        checked, key = TeacherOptions(timeout=timeout, **options), find_key("api_key", api_key, _KEY_VARIABLE)
+        servers = describe(
+            url, timeout=checked.timeout, api_key=key, key_name=f"the teacher's api_key, ${_KEY_VARIABLE}"
+        )
         served = ServedModel(servers, None if model is None else os.fspath(model))
         self.model_path, self._vocab_size = served.path, served.config.vocab_size
         self._replicas = Replicas(servers, checked)
@@ -63,17 +75,21 @@ class SGLangTeacher:
         # The first entry of a reply has no log-prob, so the prompt's last token is scored too, and dropped.
         scoring = {"return_logprob": True, "logprob_start_len": len(prompt) - 1, "top_logprobs_num": k}
         body = {"input_ids": prompt + response, "sampling_params": {"max_new_tokens": 0}, **scoring}
+        # SGLang scores the vocabulary's last id rightly, but reports it as 0.
+        ids = [(token, 0) if token == self._vocab_size - 1 else (token,) for token in response]
 
         async def ask(server: Server) -> tuple[Tensor, Tensor]:
-            meta = (await server.generate(body))["meta_info"]
+            reply, reason = await server.generate(body), "its reply cannot be read"
             try:
+                meta = reply["meta_info"]
+                reason = meta["finish_reason"]
                 sampled = _table(meta["input_token_logprobs"][1:]).view(len(response), 2)
                 top = _table([entry for row in meta["input_top_logprobs"][1:] for entry in row] if k else [])
-                if sampled[:, 1].tolist() == response and sampled.isfinite().all():
+                if all(map(operator.contains, ids, sampled[:, 1].tolist())) and sampled.isfinite().all():
                     return sampled[:, 0].float(), top.view(len(response), k, 2)
-            except (KeyError, TypeError, RuntimeError):
+            except (KeyError, TypeError, ValueError, RuntimeError):
                 pass
-            raise RolloutError(f"{server.url} did not score each token of samples[{index}]: {meta['finish_reason']}.")
+            raise RolloutError(f"{server.url} did not score each token of samples[{index}]: {server.quote(reason)}.")
 
         return ask
 

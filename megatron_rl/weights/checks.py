@@ -4,8 +4,8 @@ A wrong shape kills a server, and a name that it does not know is dropped with a
 """
 
 import random
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -62,12 +62,31 @@ def scramble(server: Server) -> None:
     server.call("/weights_checker", {"action": "reset_tensors", "selector": "target"})
 
 
-def check_same(server: Server, first: Checksums, second: Checksums) -> None:
+def check_same(url: str, first: Checksums, second: Checksums) -> None:
     if missed := [name for name in first if first[name] != second[name]]:
         raise RolloutError(
-            f"{server.url} accepted the update, but {len(missed)} of its tensors were not wholly written: "
+            f"{url} accepted the update, but {len(missed)} of its tensors were not wholly written: "
             f"{missed[:4]}. They now hold noise. Its model takes other names than the checkpoint's."
         )
+
+
+def push_with_proof(push: Callable[[], object], on_unproven: Callable[[Callable[[Server], Any]], list[Any]]) -> None:
+    """If pushing onto noise gives the checksums that a server had before, the push has written every element.
+
+    At the start of a run, those are the checksums of its own load. Otherwise a second push must repeat the first's.
+
+    Args:
+        on_unproven: Runs an action on each server that has to give the proof, and returns the results.
+    """
+    earlier = on_unproven(checksums)
+    on_unproven(scramble)
+    push()
+    if (first := on_unproven(checksums)) != earlier:
+        on_unproven(scramble)
+        push()
+        urls = on_unproven(lambda server: server.url)
+        for url, *both in zip(urls, first, on_unproven(checksums), strict=True):
+            check_same(url, *both)
 
 
 def probe_tokens(vocab_size: int, most: int) -> list[int]:

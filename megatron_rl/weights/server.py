@@ -1,6 +1,7 @@
 """One SGLang server's HTTP routes. Every call has a deadline, and an error quotes the reply and never a key."""
 
 import functools
+import json
 import logging
 import ssl
 import time
@@ -8,20 +9,24 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, Self, TypeVar
+from typing import Annotated, Any, Self, TypeVar
+from urllib.parse import quote
 
 import httpx
+from pydantic import Field
 
 from megatron_rl.errors import RolloutError
 
 T = TypeVar("T")
 Reader = Callable[[AsyncIterator[bytes]], Awaitable[Any]]
+# The longest that a socket can wait is 2**31 ms.
+Seconds = Annotated[float, Field(gt=0, le=1_000_000)]
 _LOG = logging.getLogger(__name__)
 _BRIEF_SECONDS = 10.0
 _FLUSH_PAUSES = (0.25, 0.5, 1, 2, 4, 8, 16)
 _FACTS = ["tp_size", "pp_size", "dp_size", "device", "dtype", "base_gpu_id", "gpu_id_step", "quantization"]
 _FACTS += ["tokenizer_path", "max_req_input_len", "enable_lora", "enable_return_routed_experts", "moe_runner_backend"]
-_FACTS += ["model_path", "modelopt_quant", "json_model_override_args"]
+_FACTS += ["model_path", "modelopt_quant", "json_model_override_args", "enable_deterministic_inference"]
 
 
 class Refused(RolloutError):
@@ -41,6 +46,7 @@ def _tls() -> ssl.SSLContext:
 @dataclass(frozen=True, kw_only=True)
 class Server:
     """Attributes:
+    key_name: What a message calls the `api_key`.
     facts: The flags that it was started with, as far as they matter here.
     beside: The rank that is on its first GPU, if it was launched beside the trainer. The next ranks are on the others.
     """
@@ -49,6 +55,7 @@ class Server:
     timeout: float
     api_key: str | None = field(default=None, repr=False)
     admin_api_key: str | None = field(default=None, repr=False)
+    key_name: str = "the engine's api_key"
     facts: dict[str, Any] = field(default_factory=dict)
     beside: int | None = None
 
@@ -56,12 +63,20 @@ class Server:
     def ranks(self) -> int:
         return self.facts["tp_size"] * self.facts["pp_size"]
 
+    @property
+    def needs_seeds(self) -> bool:
+        """In deterministic mode, SGLang gives the same seed to every request that brings none."""
+        return bool(self.facts["enable_deterministic_inference"])
+
     def briefly(self) -> Self:
         """For calls that a working server answers at once."""
         return replace(self, timeout=min(self.timeout, _BRIEF_SECONDS))
 
     def described(self) -> Self:
         info = self.call("/server_info", admin=False)
+        if not (isinstance(info, dict) and isinstance(info.get("max_req_input_len"), int)):
+            # The reply is not quoted, since a server's flags may hold keys that we do not know.
+            raise RolloutError(f"{self.url} did not answer /server_info as SGLang does. Check the address.")
         return replace(self, facts={name: info.get(name) for name in _FACTS})
 
     def call(self, route: str, body: Any = None, *, admin: bool = True) -> Any:
@@ -69,7 +84,7 @@ class Server:
         try:
             with httpx.Client(**self._client_options(admin)) as client:
                 return self._read(client.request("GET" if body is None else "POST", route, json=body), admin)
-        except httpx.TransportError as error:
+        except httpx.RequestError as error:
             raise self._unanswered(route, error) from None
 
     async def generate(self, body: dict[str, Any], read: Reader | None = None) -> Any:
@@ -88,8 +103,8 @@ class Server:
                 try:
                     return await read(reply.aiter_bytes())
                 except ValueError as error:
-                    raise RolloutError(f"{self.url} gave a reply that cannot be read: {self._quote(error)}") from None
-        except httpx.TransportError as error:
+                    raise RolloutError(f"{self.url} gave a reply that cannot be read: {self.quote(error)}") from None
+        except httpx.RequestError as error:
             raise self._unanswered("/generate", error) from None
 
     def _client_options(self, admin: bool) -> dict[str, Any]:
@@ -110,21 +125,24 @@ class Server:
         if reply.is_success and not (isinstance(content, dict) and content.get("success") is False):
             return content
         remedy = {
-            401: f" Check the engine's {'admin_api_key' if admin else 'api_key'}.",
+            401: " Check the engine's admin_api_key." if admin else f" Check {self.key_name}.",
             403: " Start the server with an admin key, and give the engine the same admin_api_key.",
         }.get(reply.status_code, "")
-        message = f"{self.url} answered {reply.url.path} with {reply.status_code}: {self._quote(reply.text)}{remedy}"
+        message = f"{self.url} answered {reply.url.path} with {reply.status_code}: {self.quote(reply.text)}{remedy}"
         raise Refused(message, reply.status_code)
 
-    def _quote(self, said: object) -> str:
-        text = str(said)
-        for key in filter(None, (self.api_key, self.admin_api_key)):
-            text = text.replace(key, "<key>")
+    def quote(self, said: object) -> str:
+        """Return what the server said, for a message: short, and without the keys, however it has escaped them."""
+        text, keys = str(said), filter(None, (self.api_key, self.admin_api_key))
+        forms = {form for key in keys for form in (key, repr(key)[1:-1], json.dumps(key)[1:-1], quote(key, safe=""))}
+        forms |= {form.replace("/", "\\/") for form in forms}
+        for form in sorted(forms, key=len, reverse=True):  # one key may hold the other
+            text = text.replace(form, "<key>")
         return text.strip()[:1000]
 
-    def _unanswered(self, route: str, error: httpx.TransportError) -> RolloutError:
+    def _unanswered(self, route: str, error: httpx.RequestError) -> RolloutError:
         late = isinstance(error, httpx.ReadTimeout | httpx.WriteTimeout)
-        why = f" within {self.timeout:g} s" if late else f" ({type(error).__name__}: {error})"
+        why = f" within {self.timeout:g} s" if late else f" ({type(error).__name__}: {self.quote(error)})"
         return RolloutError(f"{self.url} did not answer {route}{why}.")
 
     def weight_version(self) -> str:
@@ -147,7 +165,7 @@ class Server:
 
     def begin_update(self) -> None:
         try:
-            self._call_if_known("/begin_weight_update")
+            self.call("/begin_weight_update", {})
         except Refused as error:
             if "already open" not in str(error):
                 raise
@@ -159,17 +177,7 @@ class Server:
             self.call("/begin_weight_update", {})
 
     def end_update(self) -> None:
-        self._call_if_known("/end_weight_update")
-
-    def _call_if_known(self, route: str, admin: bool = True) -> None:
-        """SGLang 0.5.20 and earlier have no sessions, and need none."""
-        try:
-            self.call(route, {}, admin=admin)
-        except Refused as error:
-            if error.status == 401 and admin and self.api_key:  # a route that it lacks is guarded by the other key
-                self._call_if_known(route, admin=False)
-            elif error.status != 404:
-                raise
+        self.call("/end_weight_update", {})
 
     def flush_cache(self) -> None:
         """The server refuses while aborted requests are still leaving its queue."""

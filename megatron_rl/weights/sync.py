@@ -8,14 +8,14 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch.distributed as dist
 from torch import Tensor
 
 from megatron_rl.errors import InputError, RolloutError, WorkerError
-from megatron_rl.ranks import ParallelInfo, gather, on_first_rank, together
+from megatron_rl.ranks import ParallelInfo, broadcast, on_first_rank, together
 from megatron_rl.weights import checks
 from megatron_rl.weights.adapter import check_adapter, load_adapter, unload_adapter
 from megatron_rl.weights.exchange import Exchange
@@ -67,14 +67,14 @@ class ServerSync:
         self._merged: set[str] = set()
 
     def run(self, request: Request, version: int) -> Report:
-        request = gather(request if dist.get_rank() == 0 else None)[0] or request
+        request = broadcast(request)
         transport = self._check(request)
         before = on_first_rank(lambda: each_that_answers(request.servers, Server.weight_version))
         servers = [server for server in request.servers if server.url in before]
         # One that has another version than we left is new to us, or has restarted.
         fresh = [server for server in servers if self._versions.pop(server.url, None) != before[server.url]]
         self._forget(fresh)
-        adapter = f"megatron_rl-{version}-{gather(uuid.uuid4().hex[:8])[0]}" if request.adapter_only else None
+        adapter = f"megatron_rl-{version}-{broadcast(uuid.uuid4().hex[:8])}" if request.adapter_only else None
         try:
             _order(servers, Server.pause)
             if adapter is None:
@@ -124,20 +124,9 @@ class ServerSync:
         return self._transports[name]
 
     def _send_weights(self, request: Request, transport: Transport, servers: list[Server], fresh: list[Server]) -> int:
-        """If pushing onto noise gives the checksums that a server had before, the push has written every element.
-
-        At the start of a run, those are the checksums of its own load. Otherwise a second push must repeat the first's.
-        """
         self._merged.update(server.url for server in servers)
         self._unload_adapters(servers)
-        earlier = _order(fresh, checks.checksums)
-        _order(fresh, checks.scramble)
-        self._push(request, transport, servers)
-        if (first := _order(fresh, checks.checksums)) != earlier:
-            _order(fresh, checks.scramble)
-            self._push(request, transport, servers)
-            for server, *both in zip(fresh, first, _order(fresh, checks.checksums), strict=True):
-                checks.check_same(server, *both)
+        checks.push_with_proof(partial(self._push, request, transport, servers), partial(_order, fresh))
         return self._bytes
 
     def _push(self, request: Request, transport: Transport, servers: list[Server]) -> None:

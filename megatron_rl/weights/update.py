@@ -8,24 +8,24 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import Field, PositiveInt
+from pydantic import Field
 
 from megatron_rl.config import Section
 from megatron_rl.errors import InputError
 from megatron_rl.weights.checks import Probe
-from megatron_rl.weights.server import Server
+from megatron_rl.weights.server import Seconds, Server
 
 
 class SyncOptions(Section):
     transport: Literal["auto", "process_group", "shared_memory", "http", "disk"] = "auto"
     """How the weights travel."""
-    bucket_bytes: PositiveInt | None = None
+    bucket_bytes: int | None = Field(default=None, gt=0, le=1 << 40)
     """The most that travels at a time. A tensor that is larger goes alone."""
     folder: Path | None = None
     """For `disk`: a folder of this engine's own, which the ranks and the servers see under the same path."""
     verify: Literal["all", "logprobs", "none"] = "all"
     """What a server must prove at its first update: that every tensor was written, and that it scores as we do."""
-    timeout: float = Field(default=1200.0, gt=0)
+    timeout: Seconds = 1200.0
     """Seconds to wait for one reply."""
 
 

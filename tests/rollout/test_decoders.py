@@ -116,3 +116,18 @@ def test_a_helper_does_not_run_the_main_script_and_ends_when_that_dies(tmp_path)
     done = subprocess.run([sys.executable, tmp_path / "main.py"], capture_output=True, text=True, timeout=120)
     started, helper = done.stdout.split()
     assert (started, helper.isdigit(), done.stderr) == ("started", True, "")
+
+
+def test_a_helper_has_no_keys_and_outlasts_sigterm(monkeypatch):
+    for name in ("SGLANG_API_KEY", "SGLANG_ADMIN_API_KEY", "SGLANG_TEACHER_API_KEY", "RAY_AUTH_TOKEN", "HF_TOKEN"):
+        monkeypatch.setenv(name, "made-up")
+
+    async def test(decoders):
+        await decoders.read(chunks(text(np.zeros(LARGE))))
+        [helper] = helpers()
+        assert "made-up" not in helper.environ().values()
+        helper.terminate()
+        await decoders.read(chunks(text(np.zeros(LARGE))))
+        assert helpers() == [helper]
+
+    with_decoders(test)

@@ -2,7 +2,7 @@ import pytest
 
 from megatron_rl import InputError
 from megatron_rl.rollout import SGLangEngine
-from megatron_rl.rollout.flags import check_flags, default_flags
+from megatron_rl.rollout.flags import check_flags, default_flags, records_routes
 from megatron_rl.trainer.rollout_config import RolloutConfig
 
 ROUTES = {"enable-return-routed-experts": True}
@@ -36,3 +36,28 @@ def test_a_backend_that_hides_the_routes_is_refused_before_anything_starts(backe
         SGLangEngine.launch(tmp_path, flags=ROUTES | flags)
     with pytest.raises(ValueError, match=message):
         RolloutConfig(replay_routes=True, sglang={"flags": flags})
+
+
+@pytest.mark.parametrize(
+    ("flags", "wanted"),
+    [
+        ({}, False),
+        ({"enable_return_routed_experts": True}, True),
+        ({"enable_return_routed_experts": True, "moe_runner_backend": "flashinfer_mxfp4"}, False),
+    ],
+)
+def test_routes_are_recorded_with_the_flag_and_a_backend_that_shows_them(flags, wanted):
+    assert records_routes(flags) is wanted
+
+
+@pytest.mark.parametrize("value", ["redis://:secret@127.0.0.1", {"store": "http://127.0.0.1/a?b=1&api_key=secret"}])
+def test_a_flag_with_a_secret_in_a_url_is_refused_and_not_quoted(value):
+    with pytest.raises(InputError, match="flag tokenizer_path has a URL") as refusal:
+        check_flags({"tokenizer-path": value})
+    assert "secret" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("options", [{"replicas": 10**9}, {"tp": 10**9}, {"replicas": 0}])
+def test_a_count_of_servers_that_cannot_be_meant_is_refused_before_anything_starts(options, tmp_path):
+    with pytest.raises(InputError, match=f"{next(iter(options))}=.* must be a whole number from 1 to"):
+        SGLangEngine.launch(tmp_path, **options)

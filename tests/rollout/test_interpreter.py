@@ -9,6 +9,7 @@ import torch
 
 from megatron_rl import InputError
 from megatron_rl.rollout.interpreter import examine
+from megatron_rl.rollout.preflight import survey
 from megatron_rl.rollout.process import ServerProcess
 from tests.support.interpreters import OTHER_NCCL, make_interpreter, site_packages
 from tests.support.runs import make_run_folder, train_here
@@ -41,6 +42,15 @@ def test_a_bare_name_is_found_on_the_path_and_what_the_imports_print_is_ignored(
     monkeypatch.setenv("PATH", f"{tmp_path / 'empty'}:{tmp_path / 'bin'}")
     found = examine("python", nccl=False)
     assert (found.path, found.sglang, found.error) == (str(tmp_path / "bin" / "python"), "7", None)
+
+
+@pytest.mark.parametrize("given", ["./python", "~/python", Path("./python")])
+def test_a_path_may_start_here_or_at_home(tmp_path, monkeypatch, given):
+    python = Path(make_interpreter(tmp_path, "__version__ = '7'"))
+    monkeypatch.chdir(python.parent)
+    monkeypatch.setenv("HOME", str(python.parent))
+    [found] = survey(given, "cpu", nccl=False)
+    assert (found.path, found.sglang) == (str(python), "7")
 
 
 def test_the_nccl_that_is_loaded_counts_and_not_the_one_that_torch_was_compiled_with(tmp_path):

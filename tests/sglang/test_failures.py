@@ -1,5 +1,6 @@
 """What goes wrong between a trainer and a server ends in an error that says why, and can be retried."""
 
+import base64
 import logging
 import os
 import shutil
@@ -14,6 +15,7 @@ import torch
 from megatron_rl import InputError, MegatronWorker, RolloutError
 from megatron_rl.losses import GRPOLoss
 from megatron_rl.rollout import SGLangEngine
+from megatron_rl.weights.transports.http import encode
 from tests.support import servers
 from tests.support.models import make_samples
 from tests.support.ranks import on_ranks
@@ -112,22 +114,6 @@ def test_a_busy_cache_is_flushed_after_a_wait(served, trained):
     ]
 
 
-def test_a_server_without_sessions_takes_an_update(served, trained):
-    real = served("llama3-tied").url
-
-    def as_an_older_server(route, body):
-        if route.endswith("_weight_update"):
-            if routes.count(route) % 2:  # it wants the API key before it admits that it lacks a route
-                return 401, '{"error": "Unauthorized"}'
-            client(real).call(route, {})  # the real one insists
-            return 404, '{"detail": "Not Found"}'
-        return None
-
-    with proxy(real, as_an_older_server) as (url, routes), engine(url) as rollout:
-        trained.update_weights(rollout)
-    assert_holds(real, trained)
-
-
 @pytest.mark.parametrize(
     ("verify", "renamed", "message"),
     [
@@ -149,6 +135,32 @@ def test_a_tensor_that_the_server_drops_in_silence_stops_the_update(restored, ti
         with engine(real) as rollout:
             worker.update_weights(rollout)
         assert_holds(real, worker)
+
+
+def test_a_stream_is_proven_as_an_update_is(restored, tiny):
+    def drop_one_expert(route, body):
+        if route == "/update_weights_from_tensor":
+            [payload, _] = map(base64.b64decode, body["serialized_named_tensors"])
+            body["serialized_named_tensors"] = encode(
+                [payload.replace(b"2.mlp.experts.3.up", b"2.mlp.experts.9.up")] * 2
+            )
+
+    real = restored("moe").url
+    with MegatronWorker(config(tiny("moe", seed=1, intermediate_size=64))) as worker:
+        with proxy(real, drop_one_expert) as (url, _), engine(url) as rollout:
+            with pytest.raises(RolloutError, match=r"not wholly written.*layers\.2\.mlp\.experts\.w13_weight"):
+                rollout.load_weights(worker.export_weights(), version=0)
+            assert (client(real).weight_version(), is_paused(real)) == ("default", True)
+        with proxy(real) as (url, routes), engine(url) as rollout:
+            rollout.load_weights(worker.export_weights(bucket_bytes=20_000), version=0)
+            assert routes.count("/end_weight_update") == 2
+            assert_holds(real, worker)
+            routes.clear()
+            rollout.load_weights(worker.export_weights(), version=0)
+            assert "/weights_checker" not in routes
+            client(real).set_weight_version("default")  # as after a restart
+            rollout.load_weights(worker.export_weights(), version=0)
+            assert "/weights_checker" in routes
 
 
 def test_a_server_that_reads_shared_memory_late_still_gets_each_bucket(served, trained):
@@ -182,7 +194,7 @@ def test_what_would_kill_a_server_never_reaches_it(restored, tiny):
             worker.update_weights(rollout)
         assert routes == []
         [[long]] = rollout.generate([[3] * 245], max_new_tokens=1000, stop_token_ids=[])
-        assert (long.stop_reason, 245 + len(long.tokens) <= 256) == ("length", True)
+        assert (long.stop_reason, 245 + len(long.tokens)) == ("length", rollout.context_tokens)
     with pytest.raises(InputError, match=r"serves a llama, but .* is a qwen3"):
         engine(server.url, model=tiny("qwen3"))
 

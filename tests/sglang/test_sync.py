@@ -126,7 +126,7 @@ def test_several_replicas_are_served_by_different_ranks_and_stages(served):
             if route == "/update_weights_from_distributed":
                 seen[name].append((body["group_name"], body["names"]))
             if name == "b" and route.endswith("_weight_update"):  # the two share one server, and so one session
-                return 404, "{}"
+                return 200, "{}"
             return None
 
         return meddle

@@ -1,10 +1,11 @@
 import pytest
 import torch
 
-from megatron_rl import InputError, MegatronWorker, RolloutError
+from megatron_rl import InputError, MegatronWorker, RolloutError, Sample
 from megatron_rl.losses import GKDLoss
 from megatron_rl.rollout import SGLangTeacher
-from tests.support.models import make_samples
+from tests.support import reference
+from tests.support.models import VOCAB, make_samples
 from tests.support.servers import KEYS, proxy
 from tests.support.workers import config, step_gradient
 
@@ -34,6 +35,18 @@ def test_a_temperature_that_the_server_would_ignore_is_refused(restored):
             teacher.compute_teacher_logps(make_samples(), temperature=0.5)
         with pytest.raises(InputError, match=r"temperature=2 cannot be honoured"):
             teacher.compute_teacher_topk(make_samples(), 4, temperature=2)
+
+
+def test_the_vocabularys_last_id_is_scored_as_any_other(restored):
+    server, last = restored("qwen3"), VOCAB - 1
+    sample = Sample(prompt=[3, last], response=[last, 0, 5, last])
+    with SGLangTeacher(server.url, api_key=KEYS["api_key"], retries=0) as teacher:
+        [logps] = teacher.compute_teacher_logps([sample], temperature=1.0)
+        [top] = teacher.compute_teacher_topk([sample], VOCAB)
+    wanted = reference.distribution(reference.load(server.model), sample).detach()
+    torch.testing.assert_close(logps, wanted[range(4), sample.response.long()], rtol=0, atol=1e-4)
+    assert top.ids.sort().values.tolist() == [list(range(VOCAB))] * 4
+    torch.testing.assert_close(top.logprobs.float(), wanted.gather(1, top.ids.long()), rtol=0, atol=1e-4)
 
 
 def test_scores_of_other_tokens_are_an_error(restored):

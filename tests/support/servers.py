@@ -49,10 +49,10 @@ def is_paused(url):
     return False
 
 
-def reporting(url, **facts):
+def reporting(url, meddle=lambda route, body: None, **facts):
     """A proxy that reports other flags, for those on which a server does not start without a GPU."""
     info = json.dumps(client(url).call("/server_info", admin=False) | facts)
-    return proxy(url, lambda route, body: (200, info) if route == "/server_info" else None)
+    return proxy(url, lambda route, body: (200, info) if route == "/server_info" else meddle(route, body))
 
 
 @contextmanager

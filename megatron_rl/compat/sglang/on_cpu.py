@@ -1,4 +1,4 @@
-"""Let unmodified SGLang (0.5.20 to 1.0.1) run on a CPU, without its compiled kernels.
+"""Let unmodified SGLang 1.0.1 run on a CPU, without its compiled kernels.
 
 Its HTTP layer, scheduler, prefix cache, models and weight loaders are its own. This patches torch and fakes modules,
 which is why the server has an environment and a process of its own.

@@ -10,6 +10,7 @@ import signal
 import sys
 import tempfile
 import threading
+from multiprocessing import resource_tracker
 
 
 def end_with_stdin() -> None:
@@ -19,6 +20,15 @@ def end_with_stdin() -> None:
     os.killpg(os.getpid(), signal.SIGKILL)  # the launcher made this process the leader of a group of its own
 
 
+def outlast_sigterm() -> None:
+    """A scheduler sends it to every process, and the launcher still needs the server for its last step.
+
+    SGLang and its libraries set handlers of their own, so the signal is blocked. Threads and children inherit that.
+    """
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--device")
@@ -26,11 +36,13 @@ def main() -> None:
     parser.add_argument("--tp-size", "--tp", type=int, default=1)
     parser.add_argument("--nnodes", type=int, default=1)
     known, arguments = parser.parse_known_args()[0], sys.argv[1:]
-    if os.environ.pop("MEGATRON_RL_END_WITH_STDIN", None):
+    if launched := os.environ.pop("MEGATRON_RL_END_WITH_STDIN", None):
+        outlast_sigterm()
         threading.Thread(target=end_with_stdin, daemon=True).start()
     # SGLang reads the first from no variable, and the second only in its later releases.
+    # With `=`, a key may start with a dash.
     for flag, name in (("--api-key", "SGLANG_API_KEY"), ("--admin-api-key", "SGLANG_ADMIN_API_KEY")):
-        arguments = [flag, os.environ[name], *arguments] if os.environ.get(name) else arguments
+        arguments = [f"{flag}={os.environ[name]}", *arguments] if os.environ.get(name) else arguments
     # SGLang would find its address by opening a socket toward a public one.
     os.environ.setdefault("SGLANG_HOST_IP", known.host)
     if known.host == "127.0.0.1":
@@ -53,6 +65,9 @@ def main() -> None:
 
         gc.freeze()  # a collection in a forked child would copy every page of it
     gc.enable()
+    if launched:
+        resource_tracker.ensure_running()  # this unblocks SIGTERM, and would otherwise do so when SGLang spawns a rank
+        outlast_sigterm()
     try:
         run_server(prepare_server_args(arguments))
     finally:
