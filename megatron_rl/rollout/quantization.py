@@ -50,8 +50,14 @@ def with_quantization(server: Server, given: Path | None = None) -> Server:
     found = quantized_by_flag(facts)
     if found is None:
         try:
-            folder = given if given and not Path(path).is_dir() else locate(path, ["config.json"])
+            if not (path or given):
+                raise InputError("The server names no model.")
+            folder = given if given and not (path and Path(path).is_dir()) else locate(path, ["config.json"])
             found = quantized_by_checkpoint(folder, facts)
         except InputError:  # its tokenizer's folder would not tell: a bf16 copy may use that of the FP8 original
-            _LOG.warning("Whether %s is quantized is unknown, since this machine cannot read its %s.", server.url, path)
+            _LOG.warning(
+                "Whether %s is quantized is unknown, since this machine cannot read its %s.",
+                server.url,
+                path or "model",
+            )
     return replace(server, facts={**facts, "quantization": found})

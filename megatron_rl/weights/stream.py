@@ -24,7 +24,8 @@ def load_stream(
     """Args:
     left: By URL, the version that the last update left there. A server with another is new, or has restarted.
     """
-    servers, sizes = request.servers, []
+    servers = request.servers
+    sizes: list[int] = []
     each(servers, check_server)
     before = zip(servers, each(servers, Server.weight_version), strict=True)
     unproven = [server for server, held in before if request.options.verify == "all" and left.get(server.url) != held]

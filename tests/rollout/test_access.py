@@ -20,7 +20,7 @@ KEY = 'made/up"secret'
 @contextmanager
 def listener(model, answer=(401, "{}"), info=None):
     """Yield a URL that names `model` and gives `answer` to /generate, and the credentials that were sent to it."""
-    sent, info = set(), info or {"tokenizer_path": model, "model_path": model, "max_req_input_len": 99}
+    sent, info = set(), info or {"tokenizer_path": model, "max_req_input_len": 99}
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
