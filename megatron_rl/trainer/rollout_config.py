@@ -6,22 +6,24 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from megatron_rl.config import Section
+from megatron_rl.rollout.base import MAX_SAMPLES_PER_PROMPT
 from megatron_rl.rollout.flags import check_flags, check_memory_saver, check_records_routes
-from megatron_rl.rollout.replicas import RequestOptions
+from megatron_rl.rollout.replicas import MAX_REPLICAS, ServerURL
 from megatron_rl.rollout.sglang import EngineOptions
+from megatron_rl.rollout.teacher import TeacherOptions
 
 _FOR_LAUNCHING = ("replicas", "tp", "colocate", "flags", "python")
 MAX_SAMPLES = 1 << 20  # in one step
-GroupSize = Annotated[int, Field(gt=0, le=4096)]
+GroupSize = Annotated[int, Field(gt=0, le=MAX_SAMPLES_PER_PROMPT)]
 
 
 class SGLangConfig(EngineOptions):
     """The keys are not here, since a run's config is saved: they are `$SGLANG_API_KEY` and `$SGLANG_ADMIN_API_KEY`."""
 
-    urls: list[str] = Field(default_factory=list)
+    urls: list[ServerURL] = Field(default_factory=list)
     """Running servers. With none, the trainer launches its own."""
-    replicas: int = Field(default=1, gt=0, le=4096)
-    tp: int = Field(default=1, gt=0, le=4096)
+    replicas: int = Field(default=1, gt=0, le=MAX_REPLICAS)
+    tp: int = Field(default=1, gt=0, le=1024)
     """The GPUs of each replica."""
     colocate: bool = False
     """Take turns with the trainer on its GPUs. Otherwise the replicas need GPUs of their own."""
@@ -52,9 +54,8 @@ class SGLangConfig(EngineOptions):
         return self
 
 
-class ServedTeacherConfig(RequestOptions):
-    urls: list[str] = Field(min_length=1)
-    timeout: float = Field(default=1200.0, gt=0)
+class ServedTeacherConfig(TeacherOptions):
+    urls: list[ServerURL] = Field(min_length=1)
 
 
 class RolloutConfig(Section):

@@ -1,6 +1,5 @@
 """When the engine gets the weights and draws a rollout: in turn with training, or during it."""
 
-import os
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager
@@ -45,7 +44,8 @@ class Rollouts:
             cleanup.push(lambda error_type, *_: None if error_type else self._wait())
             return embedded
         options = {name: getattr(served, name) for name in EngineOptions.model_fields}
-        options["folder"] = served.folder or config.output_dir / "sync"
+        if (served.folder or config.output_dir).expanduser().resolve() == config.output_dir.expanduser().resolve():
+            options["folder"] = config.output_dir / "sync"  # each of the two has a lock of its own
         if served.urls:
             return cleanup.enter_context(SGLangEngine(served.urls, **options))
         if served.colocate:
@@ -66,7 +66,6 @@ class Rollouts:
                 flags=flags | served.flags,
                 python=served.python,
                 device=config.device,
-                api_key=os.environ.get("SGLANG_API_KEY"),
                 **options,
             )
         )

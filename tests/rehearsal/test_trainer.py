@@ -11,7 +11,7 @@ from tests.support.runs import make_run_folder, read_metrics, save_tokenizer, un
 
 OPTIONS = ["device=cuda", "model={path: moe, dtype: bfloat16}", "parallel={tp: 2, ep: 2}", "steps=6"]
 OPTIONS += ["rollout.replay_routes=true", "rollout.prompts_per_step=3", "checkpoint={every: 2, keep_last: 2}"]
-OPTIONS += ["reward.name=tests.support.runs:small_numbers"]
+OPTIONS += ["reward.name=tests.support.rewards:small_numbers"]
 
 
 def train(folder, into):

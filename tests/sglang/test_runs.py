@@ -17,7 +17,7 @@ from tests.support.servers import KEYS, sglang_python
 pytestmark = pytest.mark.sglang
 ROOT = Path(__file__).parents[2]
 TINY = ["device=cpu", "data.path=prompts.jsonl", "output_dir=out", "rollout.max_new_tokens=4", "optimizer.lr=1e-2"]
-REWARD = "reward.name=tests.support.runs:small_numbers"
+REWARD = "reward.name=tests.support.rewards:small_numbers"
 
 
 @pytest.fixture

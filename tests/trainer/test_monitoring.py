@@ -259,7 +259,7 @@ def test_only_the_chosen_experts_count_as_active(tiny):
     ("options", "message"),
     [
         (["steps=0"], "nothing to do"),
-        (["rollout.samples_per_prompt=1e9"], "less than or equal to 4096"),
+        (["rollout.samples_per_prompt=1e9"], "less than or equal to 65536"),
         (["rollout.prompts_per_step=1e9"], "over the limit of 1,048,576 a step"),
         ([f"seed={10**30}"], "seed: Input should be less than"),
         (["rollout.episode_timeout=5"], "no effect without a function"),
