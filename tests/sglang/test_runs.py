@@ -25,6 +25,7 @@ def run(tmp_path, monkeypatch):
     monkeypatch.chdir(make_run_folder(tmp_path))
     for name, key in KEYS.items():
         monkeypatch.setenv(f"SGLANG_{name.upper()}", key)
+    monkeypatch.setenv("SGLANG_TEACHER_API_KEY", KEYS["api_key"])
 
     def start(example, model, *overrides):
         train(read_config(ROOT / "examples" / example, [*TINY, f"model.path={model}", *overrides]))
