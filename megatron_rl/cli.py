@@ -1,19 +1,24 @@
 """The `megatron-rl` command."""
 
+import os
+import traceback
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, NoReturn
 
 import typer
+from pydantic import ValidationError
 
 from megatron_rl import testing
 from megatron_rl.doctor.report import print_diagnosis
-from megatron_rl.errors import InputError, WorkerError
+from megatron_rl.errors import InputError, RolloutError, WorkerError
 from megatron_rl.plan.job import Hardware
 from megatron_rl.plan.report import print_plan
+from megatron_rl.terminal import printable
 from megatron_rl.trainer import loop
-from megatron_rl.trainer.config_file import apply_overrides, read_config
+from megatron_rl.trainer.config_file import apply_overrides, describe, read_config, without_passwords
 from megatron_rl.trainer.plugins import build_loss
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -21,12 +26,42 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 
 @contextmanager
 def _plain_errors() -> Iterator[None]:
-    """These messages say all there is to say, a worker's traceback included. The driver's would only bury them."""
+    """End every failure with a status other than 0, and show it and every warning as text, with no password.
+
+    An expected failure's message says all there is to say, a worker's traceback included. The driver's would bury it.
+    """
+    format_warning = warnings.formatwarning
+    warnings.formatwarning = lambda *parts, **named: _shown(format_warning(*parts, **named))
     try:
         yield
-    except (InputError, WorkerError) as error:
-        typer.echo(f"Error: {error}", err=True)
-        raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
+    except InputError as error:
+        _fail(f"Error: {error}", error, 2)
+    except ValidationError as error:
+        _fail(f"Error: {error.title} is not valid:\n{describe(error)}", error, 2)
+    except (WorkerError, RolloutError, OSError) as error:
+        _fail(f"Error: {error}", error, 1)
+    except KeyboardInterrupt as error:
+        _fail("Interrupted.", error, 130)
+    except SystemExit as error:
+        if isinstance(error.code, int) and error.code % 256:
+            raise
+        last = traceback.extract_tb(error.__traceback__)[-1]
+        where = f"{last.filename}, line {last.lineno}"
+        _fail(f"Error: {where} called exit({error.code!r}) before the command had finished.", error, 1)
+    except Exception:
+        typer.echo(_shown(traceback.format_exc()), err=True, nl=False)
+        raise typer.Exit(1) from None
+    finally:
+        warnings.formatwarning = format_warning
+
+
+def _fail(message: str, error: BaseException, status: int) -> NoReturn:
+    typer.echo(_shown("\n".join([message, *vars(error).get("__notes__", ())])), err=True)
+    raise typer.Exit(status) from None
+
+
+def _shown(text: str) -> str:
+    return printable(without_passwords(text))
 
 
 @app.callback()
@@ -41,7 +76,7 @@ def train(
 ) -> None:
     """Train a model, writing metrics.jsonl and the final weights to the config's output_dir."""
     with _plain_errors():
-        loop.train(read_config(config, overrides or ()))
+        loop.train(read_config(config, overrides or ()), source=Path(os.path.expanduser(config)))
 
 
 @app.command()
@@ -54,8 +89,8 @@ def plan(
 ) -> None:
     """Check a run's layout and estimate its memory, with no GPU. The exit status is 1 if it would not fit."""
     with _plain_errors():
-        if not print_plan(read_config(config, overrides or ()), Hardware(gpu_gib, gpus_per_node, nodes)):
-            raise typer.Exit(1)
+        fits = print_plan(read_config(config, overrides or ()), Hardware(gpu_gib, gpus_per_node, nodes))
+    raise typer.Exit(0 if fits else 1)
 
 
 @app.command()
@@ -67,8 +102,8 @@ def doctor(
 ) -> None:
     """Check the installed packages, and compare this machine's gradients on a tiny model with transformers'."""
     with _plain_errors():
-        if not print_diagnosis(overrides or (), sglang_python):
-            raise typer.Exit(1)
+        passed = print_diagnosis(overrides or (), sglang_python)
+    raise typer.Exit(0 if passed else 1)
 
 
 @app.command()
@@ -78,7 +113,7 @@ def check_loss(
 ) -> None:
     """Check that a loss has the same gradient under every packing and layout."""
     with _plain_errors():
-        arguments = {"name": loss}
-        apply_overrides(arguments, options or ())
-        if not testing.check_loss(build_loss(arguments)):
-            raise typer.Exit(1)
+        tree: dict[str, Any] = {"loss": {"name": loss}}
+        apply_overrides(tree, [f"loss.{option}" for option in options or ()])
+        passed = testing.check_loss(build_loss(tree["loss"]))
+    raise typer.Exit(0 if passed else 1)

@@ -1,7 +1,8 @@
 """The worker's options. Every section is frozen, and refuses a key that it does not know."""
 
+import os
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -11,6 +12,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    ValidatorFunctionWrapHandler,
     field_validator,
     model_validator,
 )
@@ -18,16 +20,50 @@ from pydantic import (
 from megatron_rl.errors import suggest
 from megatron_rl.lora_config import lora_arguments
 
+_MAX_RANKS = 2**17
+_Ranks = Annotated[int, Field(gt=0, le=_MAX_RANKS)]
+
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+    """A key that a dict leaves out keeps the value that it has in the field's default."""
+
+    # An error must not quote the input, which may hold a password.
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, hide_input_in_errors=True
+    )
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_unknown_keys(cls, given: Any) -> Any:
-        if isinstance(given, dict) and (unknown := [str(key) for key in given if key not in cls.model_fields]):
-            raise ValueError(" ".join(f"Unknown key {key!r}. {suggest(key, cls.model_fields)}" for key in unknown))
+    def _complete_known_keys(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        if unknown := [str(key) for key in given if key not in cls.model_fields]:
+            raise ValueError(" ".join(f"Unknown key {key!r}. {suggest(key, cls.model_fields)}" for key in unknown[:5]))
+        return {key: _over_default(value, cls.model_fields[key].default) for key, value in given.items()}
+
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _check_numbers(cls, given: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        return checked_number(given, validate(given))
+
+
+def _over_default(given: Any, default: Any) -> Any:
+    if not (isinstance(given, dict) and isinstance(default, Section)):
         return given
+    defaults = {key: value for key, value in default if key in default.model_fields_set}
+    return defaults | {key: _over_default(value, defaults.get(key)) for key, value in given.items()}
+
+
+def checked_number(given: Any, value: Any) -> Any:
+    """Return the `value` that pydantic made of `given`, unless it is a boolean made a number, or has over 64 bits."""
+    if isinstance(given, list | tuple) and isinstance(value, list | tuple):
+        for pair in zip(given, value, strict=False):
+            checked_number(*pair)
+    elif isinstance(given, bool) and type(value) in (int, float):
+        raise ValueError(f"Input should be a number, not {str(given).lower()}")
+    elif isinstance(value, int) and value.bit_length() > 64:
+        raise ValueError("Input should be a number of at most 64 bits")
+    return value
 
 
 class ModelConfig(Section):
@@ -46,8 +82,8 @@ class ModelConfig(Section):
 
     @field_validator("path", mode="before")
     @classmethod
-    def _accept_path_objects(cls, path: Any) -> Any:
-        return str(path) if isinstance(path, Path) else path
+    def _expand_path(cls, path: Any) -> Any:
+        return os.path.expanduser(path) if isinstance(path, str | Path) else path
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -57,28 +93,34 @@ class ModelConfig(Section):
 
 
 class ParallelConfig(Section):
-    tp: PositiveInt = 1
+    tp: _Ranks = 1
     """Tensor parallel size."""
-    pp: PositiveInt = 1
+    pp: _Ranks = 1
     """Pipeline stages. Layers that do not divide are split unevenly."""
-    vpp: PositiveInt = 1
+    vpp: _Ranks = 1
     """Interleaved model chunks on each pipeline stage (virtual pipeline parallelism)."""
-    cp: PositiveInt = 1
+    cp: _Ranks = 1
     """Context parallel size."""
-    dp: PositiveInt = 1
+    dp: _Ranks = 1
     """Data parallel size."""
-    ep: PositiveInt = 1
+    ep: _Ranks = 1
     """Expert parallel size. It reuses the ranks of `tp * cp * dp`."""
-    etp: PositiveInt = 1
+    etp: _Ranks = 1
     """Tensor parallel size inside each expert."""
     sequence_parallel: bool = True
     """Whether tensor parallel ranks also split the tokens between linear layers. A MoE with `tp > 1` needs it."""
-    timeout_minutes: PositiveInt = 30
+    timeout_minutes: int = Field(default=30, gt=0, le=14 * 24 * 60)
     """How long a rank waits for the others in one collective."""
 
     @property
     def world_size(self) -> int:
         return self.tp * self.pp * self.cp * self.dp
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.world_size > _MAX_RANKS:
+            raise ValueError(f"tp x pp x cp x dp is {self.world_size:,} ranks, over the limit of {_MAX_RANKS:,}.")
+        return self
 
 
 class OptimizerConfig(Section):
@@ -129,7 +171,7 @@ class OptimizerConfig(Section):
 
 
 class PackingConfig(Section):
-    max_tokens: PositiveInt = 8192
+    max_tokens: int = Field(default=8192, gt=0, le=2**30)
     """Tokens per micro-batch and CP rank. A prompt with its response must fit in `max_tokens * cp`."""
     share_prefixes: bool = True
     """Whether samples that start with the same tokens compute them once."""
@@ -169,7 +211,7 @@ class WorkerConfig(Section):
     @classmethod
     def _plain_lora(cls, lora: Any) -> Any:
         if lora is None or isinstance(lora, str | Path):
-            return lora and str(lora)
+            return lora and os.path.expanduser(lora)
         return lora_arguments(lora)
 
     @model_validator(mode="after")

@@ -11,6 +11,7 @@ _IMPLEMENTED = {
     *("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern"),
 }
 _LABELS = {"base_model_name_or_path", "revision", "inference_mode", "peft_version", "auto_mapping"}
+_MAX_RANK = 2**16
 _CHOICES = {"init_lora_weights": (True, False, "gaussian"), "task_type": ("CAUSAL_LM",)}
 
 
@@ -22,7 +23,10 @@ def lora_arguments(given: Any) -> dict[str, Any]:
         known = [field.name for field in dataclasses.fields(LoraConfig)]
         if unknown := [str(key) for key in given if key not in known]:
             raise InputError(" ".join(f"Unknown key {key!r}. {suggest(key, known)}" for key in unknown))
-        given = LoraConfig(**given)
+        try:
+            given = LoraConfig(**given)
+        except (TypeError, AttributeError) as error:
+            raise InputError(f"peft refuses these LoRA options: {error}") from error
     if type(given) is not LoraConfig:
         raise InputError(f"Give a peft.LoraConfig, a dict of its arguments or a folder, not {type(given).__name__}.")
     defaults = LoraConfig().to_dict()
@@ -31,7 +35,16 @@ def lora_arguments(given: Any) -> dict[str, Any]:
         if key not in _IMPLEMENTED or value not in _CHOICES.get(key, [value]):
             allowed = " or ".join(map(repr, _CHOICES.get(key, [defaults[key]])))
             raise InputError(f"LoRA with {key}={value!r} is not supported. Use {key}={allowed}.")
-    alpha = given.lora_alpha
-    if not isinstance(given.r, int) or given.r < 1 or not (isinstance(alpha, int | float) and math.isfinite(alpha)):
-        raise InputError(f"LoRA's r={given.r!r} must be a positive integer, and lora_alpha={alpha!r} a finite number.")
+    for rank in (given.r, *_values("rank_pattern", given.rank_pattern)):
+        if isinstance(rank, bool) or not isinstance(rank, int) or not 0 < rank <= _MAX_RANK:
+            raise InputError(f"LoRA's r={rank!r} must be a positive integer, of at most {_MAX_RANK:,}.")
+    for alpha in (given.lora_alpha, *_values("alpha_pattern", given.alpha_pattern)):
+        if isinstance(alpha, bool) or not (isinstance(alpha, int | float) and math.isfinite(alpha)):
+            raise InputError(f"LoRA's lora_alpha={alpha!r} must be a finite number.")
     return {key: sorted(value) if isinstance(value, set) else value for key, value in changed.items()}
+
+
+def _values(option: str, pattern: Any) -> list[Any]:
+    if not isinstance(pattern, dict | None):
+        raise InputError(f"LoRA's {option} must map the names of modules to numbers.")
+    return list(pattern.values()) if pattern else []

@@ -17,7 +17,7 @@ from megatron_rl import InputError, MegatronWorker, WorkerConfig, WorkerGroup
 from megatron_rl.doctor.packages import is_installed
 from megatron_rl.losses import SFTLoss
 from megatron_rl.testing import fixtures, reference
-from megatron_rl.trainer.config_file import apply_overrides, describe
+from megatron_rl.trainer.config_file import apply_overrides, describe, without_passwords
 
 # Of one tensor's gradient. bf16 has 8 bits, and its rounding adds up over the layers.
 TOLERANCES = {"float32": 1e-4, "bfloat16": 1e-1}
@@ -28,7 +28,8 @@ _PROBE_LR = 2.0**20  # the step dwarfs the weights, so subtracting them costs th
 def worker_configs(folder: Path, overrides: Sequence[str]) -> dict[str, WorkerConfig]:
     """Without overrides, use TP and EP over all the machine's GPUs, or one rank if it has fewer than two."""
     if refused := [override for override in overrides if not override.startswith(_OPTIONS)]:
-        raise InputError(f"doctor does not take {refused[0]!r}. It takes {', '.join(f'{o}...' for o in _OPTIONS)}")
+        shown = without_passwords(refused[0])
+        raise InputError(f"doctor does not take {shown!r}. It takes {', '.join(f'{o}...' for o in _OPTIONS)}")
     tree: dict[str, Any] = {
         "model": {"path": folder / "model"},
         "optimizer": {"name": "sgd", "lr": _PROBE_LR, "clip_grad": 0},

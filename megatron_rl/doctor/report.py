@@ -8,6 +8,7 @@ from pathlib import Path
 from megatron_rl.config import WorkerConfig
 from megatron_rl.doctor import packages, server
 from megatron_rl.doctor.parity import TOLERANCES, Probe, transformer_engine_config, worker_configs
+from megatron_rl.terminal import printable
 
 _TRANSFORMER_ENGINE = "bfloat16, Transformer Engine"
 _REMEDY = (
@@ -52,7 +53,7 @@ def _print_servers(python: str | None, device: str) -> bool:
         return True
     failed = []
     for found in survey(python, device, nccl=device == "cuda"):
-        print(f"\nSGLang's interpreter, {found.path} on {found.host}:")
+        print(printable(f"\nSGLang's interpreter, {found.path} on {found.host}:"))
         failed += _print_findings(server.findings(found, device))
     return not failed
 
@@ -61,7 +62,7 @@ def _print_findings(findings: Iterable[packages.Finding]) -> list[str]:
     """Return the names of those that failed."""
     found = list(findings)
     for finding in found:
-        print(f"  {finding.name:20}{finding.version:18}{finding.status:8}{finding.remedy}".rstrip())
+        print(printable(f"  {finding.name:20}{finding.version:18}{finding.status:8}{finding.remedy}".rstrip()))
     return [finding.name for finding in found if finding.status == "FAILED"]
 
 

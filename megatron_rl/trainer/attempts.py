@@ -5,14 +5,16 @@ Grading processes load this file by its path to spare themselves the import of t
 
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?")
 _PLAIN_NUMBER = re.compile(_NUMBER.pattern + r"(?=[.,]?\s*(?:$|[A-Za-z]{2})|[.,]\s)")  # not the start of a formula
+_FLOAT = re.compile(r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d{1,3})?")  # as a program prints one
 _FINAL_LINE = re.compile(r"(?<!#)####(?!#)\s*(\S.*)")
+_ENDLESS_DIGITS = re.compile(r"(?<!\d)(\d{2000})\d+")  # wrong like any other answer, but too long for Python's int
 _BOX = re.compile(r"\\(?:boxed|fbox)")
 
 
@@ -21,27 +23,29 @@ class Attempt:
     """One response to be graded.
 
     Attributes:
-        text: The decoded response, without special tokens.
+        text: The decoded response, without special tokens. For an episode, its `turns` joined by a blank line.
         stopped: Whether it ended on a stop token, and was not cut off.
         label: The row's right answer as the file has it, or None if the file has no such column.
         row: All the row's columns.
+        turns: The model's turns in a multi-turn episode. The shipped rewards grade the last one that has an answer.
     """
 
     text: str
     stopped: bool
     label: Any
     row: Mapping[str, Any]
+    turns: tuple[str, ...] = ()
 
 
 def label_number(label: Any) -> Decimal | None:
     """Read a label that is one number, or a worked solution that ends in `#### number`."""
     text = str(label).rpartition("####")[2].strip().removeprefix("$").removesuffix(".")
-    return Decimal(text.replace(",", "")) if _NUMBER.fullmatch(text) else None
+    return Decimal(text.replace(",", "")) if _NUMBER.fullmatch(text) or _FLOAT.fullmatch(text) else None
 
 
 def last_number(attempt: Attempt) -> float:
     """1 if the response stopped by itself and its last number is the label's, and otherwise 0."""
-    numbers = _NUMBER.findall(attempt.text)
+    numbers = _last_answer(attempt, _NUMBER.findall)
     return float(attempt.stopped and bool(numbers) and label_number(numbers[-1]) == label_number(attempt.label))
 
 
@@ -54,21 +58,32 @@ def math(attempt: Attempt) -> float:
     right = [answer for label in labels for answer in _parse_label(label)]
     if not right:
         raise ValueError(f"math-verify finds no answer in the label {attempt.label!r:.100}.")
+    # It compares six decimals, to which all small numbers are alike.
+    decimals = max([6, *(3 - number.adjusted() for number in map(label_number, labels) if number)])
     # Its timeouts are signals, which work on the main thread alone and give a wrong answer's 0. The grader has its own.
-    return float(attempt.stopped and verify(right, _parse_response(attempt.text), timeout_seconds=None))
+    return float(
+        attempt.stopped
+        and verify(right, _last_answer(attempt, _parse_response), float_rounding=decimals, timeout_seconds=None)
+    )
+
+
+def _last_answer(attempt: Attempt, find: Callable[[str], list[Any]]) -> list[Any]:
+    return next(filter(None, map(find, reversed(attempt.turns or (attempt.text,)))), [])
 
 
 def _parse_label(label: Any) -> list[Any]:
-    if (number := Decimal(str(label)) if isinstance(label, float) else label_number(label)) is not None:
-        return _parse(f"${number:f}$") if number.is_finite() else []
+    if (number := label_number(label)) is not None:
+        return _parse(f"${number:f}$")
+    if label is None or isinstance(label, float):  # not finite
+        return []
     text = str(label).rpartition("####")[2].strip()
     delimited = _BOX.search(text) or re.search(r"(?<!\\)\$.+\$|\\\(|(?<!\\)\\\[", text, re.DOTALL)
-    return _parse(text if delimited else rf"\boxed{{{text}}}") if text and label is not None else []
+    return _parse(text if delimited else rf"\boxed{{{text}}}") if text else []
 
 
 def _parse_response(text: str) -> list[Any]:
     """Read what follows the reasoning. An answer after `####` counts unless a box comes later."""
-    text = text.rpartition("</think>")[2]
+    text = _ENDLESS_DIGITS.sub(r"\1", text.rpartition("</think>")[2])
     marks = list(_FINAL_LINE.finditer(text))
     if not marks or _BOX.search(text, marks[-1].end()):
         return _parse(text)

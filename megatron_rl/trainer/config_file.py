@@ -1,23 +1,30 @@
-"""Read a run's config from YAML, with `key=value` overrides."""
+"""Read a run's config from YAML, with `key=value` overrides. Text in an override arrives as typed, or is refused."""
 
+import os
 import re
+import textwrap
+import typing
 from collections.abc import Sequence
 from pathlib import Path
+from types import NoneType, UnionType
 from typing import Any
 
-from pydantic import ValidationError
-from ruamel.yaml import YAML, YAMLError
-from ruamel.yaml.constructor import SafeConstructor
+from pydantic import BaseModel, ValidationError
 
 from megatron_rl.errors import InputError
+from megatron_rl.trainer import bounded_yaml
 from megatron_rl.trainer.config import RunConfig
+
+_QUOTED = re.compile(r""" *(?:'(?:[^'\n\r]|'')*+'|"(?:[^"\\\n\r]|\\.)*+") *""")
+_NULL = ("", "~", "null", "Null", "NULL")
 
 
 def read_config(path: Path, overrides: Sequence[str] = ()) -> RunConfig:
     try:
-        tree = _load(path.read_bytes())
-    except (OSError, YAMLError) as error:
-        raise InputError(f"The config {path} cannot be read: {error}") from error
+        with open(os.path.expanduser(path), "rb") as file:
+            tree = bounded_yaml.load(file.read(bounded_yaml.MAX_BYTES + 1))
+    except (OSError, InputError) as error:
+        raise InputError(without_passwords(f"The config {path} cannot be read: {error}")) from None
     if not isinstance(tree, dict):
         raise InputError(f"The config {path} must be a YAML mapping, with keys such as model and data.")
     apply_overrides(tree, overrides)
@@ -30,38 +37,44 @@ def read_config(path: Path, overrides: Sequence[str] = ()) -> RunConfig:
 def apply_overrides(tree: dict[str, Any], overrides: Sequence[str]) -> None:
     for override in overrides:
         key, equals, text = override.partition("=")
-        if not equals:
-            raise InputError(f"The override {override!r} must look like key=value, as in optimizer.lr=1e-6.")
+        if not equals or not key or "://" in key:
+            shown = without_passwords(override)
+            raise InputError(f"The override {shown!r:.200} must look like key=value, as in optimizer.lr=1e-6.")
         try:
-            _assign(tree, key.split("."), _load_value(text))
-        except (YAMLError, LookupError, TypeError, ValueError) as error:
-            raise InputError(f"The override {override!r} cannot be applied: {error}") from error
+            keys = bounded_yaml.plain_copy(key).split(".")
+            _assign(tree, keys, bounded_yaml.plain_copy(_value(text, _types(keys)), len(keys)))
+        except (LookupError, TypeError, ValueError) as error:
+            raise InputError(without_passwords(f"The override of {key!r:.200} cannot be applied: {error}")) from None
 
 
-class _Constructor(SafeConstructor):
-    """No option is a date, so `output_dir: 2026-01-31` stays text."""
+def _types(keys: list[str]) -> set[Any]:
+    """Return the types that an option takes. Inside a free mapping, such as `loss`, none is known."""
+    types: set[Any] = {RunConfig}
+    for key in keys[1:] if keys[:2] == ["eval", "data"] else keys:
+        sections = [one for one in types if isinstance(one, type) and issubclass(one, BaseModel)]
+        if not sections or key not in sections[0].model_fields:
+            return set()
+        annotation = sections[0].model_fields[key].annotation
+        is_union = typing.get_origin(annotation) in (typing.Union, UnionType)
+        types = {typing.get_origin(one) or one for one in (typing.get_args(annotation) if is_union else [annotation])}
+    return types
 
 
-_Constructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
-
-
-def _load(text: str | bytes) -> Any:
-    yaml = YAML(typ="safe", pure=True)  # YAML 1.2: `1e-6` is a number, and a repeated key is an error
-    yaml.Constructor = _Constructor
-    return yaml.load(text)
-
-
-def _load_value(text: str) -> Any:
-    """A command line has no comments: `Put the answer after ####` is text to its end."""
-    unquoted = not text.lstrip().startswith(("'", '"', "[", "{")) and "\n" not in text
-    return text if unquoted and re.search(r"(^|\s)#", text) else _load(text)
-
-
-def describe(error: ValidationError, *prefix: str) -> str:
-    return "\n".join(
-        f"  {'.'.join(map(str, (*prefix, *item['loc']))) or 'top level'}: {item['msg'].removeprefix('Value error, ')}"
-        for item in error.errors()
-    )
+def _value(text: str, types: set[Any]) -> Any:
+    """YAML would fold lines, cut at ` #` and make a mapping of `Answer: 4`, so it gets only what is meant for it."""
+    if _QUOTED.fullmatch(text):
+        return bounded_yaml.load(text)
+    if types and types <= {str, Path, NoneType}:
+        return None if text in _NULL and (text != "~" or NoneType in types) else text
+    is_collection = text.lstrip().startswith(("[", "{"))
+    if re.search(r"(^|\s)#", text) and "\n" not in text and not (is_collection and text.rstrip().endswith(("]", "}"))):
+        return text
+    if is_collection or (types and str not in types):
+        return bounded_yaml.load(text, may_fold=False)
+    if re.fullmatch(r" *(?![-.]{3}|- *$)[\w.+~-]* *", text):  # perhaps a number, true or null
+        value = bounded_yaml.load(text)
+        return text if isinstance(value, str) else value
+    return text
 
 
 def _assign(tree: Any, keys: list[str], value: Any) -> None:
@@ -72,3 +85,19 @@ def _assign(tree: Any, keys: list[str], value: Any) -> None:
     if isinstance(tree, dict) and tree.get(key) is None:
         tree[key] = {}
     _assign(tree[key], keys[1:], value)
+
+
+def describe(error: ValidationError, *prefix: str) -> str:
+    """Return a line for each option, of the first twenty that are wrong."""
+    faults: dict[str, list[str]] = {}
+    for item in error.errors():
+        # Where an option takes several types, pydantic adds the name of each to the place.
+        keys = [str(key) for key in (*prefix, *item["loc"]) if not re.match(r"constrained-|[\w-]+\[", str(key))]
+        faults.setdefault(".".join(keys) or "top level", []).append(item["msg"].removeprefix("Value error, "))
+    lines = [without_passwords(f"{where}: {'; or: '.join(said)}") for where, said in list(faults.items())[:20]]
+    return textwrap.indent("\n".join(line[:1000] for line in lines), "  ")
+
+
+def without_passwords(text: str) -> str:
+    """Hide what stands between `://` and `@`, even if it has characters that a URL should have escaped."""
+    return re.sub(r"://(?:(?!://)\S)*@|://[^\s/:@\[]*:(?!\d+\b)(?:(?!://)[^\n@])*@", "://***@", text)

@@ -1,9 +1,9 @@
 """Turn names in a config into objects: the shipped ones by short name, and the user's own by `module:name`."""
 
 import dataclasses
-import importlib
 import inspect
 import os
+import pkgutil
 import sys
 import typing
 from collections.abc import Mapping
@@ -12,8 +12,10 @@ from typing import Any
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from megatron_rl import losses
+from megatron_rl.config import checked_number
 from megatron_rl.errors import InputError, suggest
 from megatron_rl.trainer.config_file import describe
+from megatron_rl.trainer.reward_script import import_fault
 
 LOSSES = {
     "grpo": losses.GRPOLoss,
@@ -31,17 +33,18 @@ CORRECTIONS = {"opsm": losses.OPSM, "importance_sampling": losses.ImportanceSamp
 
 
 def find(where: str, name: Any, shipped: Mapping[str, Any]) -> Any:
+    if not isinstance(name, str):
+        raise InputError(f"{where} must be one name, such as module:name, and not a {type(name).__name__}.")
     if name in shipped:
         return shipped[name]
-    module, colon, attribute = str(name).partition(":")
-    if not colon:
-        raise InputError(f"{where}={name!r} is not known. {suggest(module, shipped)} Name your own as module:name.")
+    if ":" not in name:
+        raise InputError(f"{where}={name!r} is not known. {suggest(name, shipped)} Name your own as module:name.")
     if os.getcwd() not in sys.path:  # an installed command, unlike a script, does not look there
         sys.path.insert(0, os.getcwd())
     try:
-        return getattr(importlib.import_module(module), attribute)
-    except (ImportError, AttributeError) as error:
-        raise InputError(f"{where}={name!r} cannot be imported: {error}") from error
+        return pkgutil.resolve_name(name)
+    except (Exception, SystemExit) as error:
+        raise InputError(f"{where}={name!r} cannot be imported: {import_fault(error)}") from error
 
 
 def build_loss(options: Mapping[str, Any], where: str = "loss") -> losses.LossBase:
@@ -63,7 +66,10 @@ def _build(where: str, options: Any, shipped: Mapping[str, Any], base: type) -> 
         arguments["terms"] = _terms(f"{where}.terms", arguments["terms"])
     for key, value in arguments.items():
         if key not in parameters and not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
-            raise InputError(f"{where}: {cls.__name__} has no option {key!r}. {suggest(key, ['name', *parameters])}")
+            nearest = suggest(str(key), ["name", *parameters])
+            raise InputError(f"{where}: {cls.__name__} has no option {key!r}. {nearest}")
+        if isinstance(value, bool) and key in parameters and _takes_number(parameters[key]):
+            raise InputError(f"{where}.{key}: Input should be a number, not {str(value).lower()}")
         arguments[key] = _convert(f"{where}.{key}", value, types.get(key, Any))
     try:
         return cls(**arguments)
@@ -71,11 +77,21 @@ def _build(where: str, options: Any, shipped: Mapping[str, Any], base: type) -> 
         raise InputError(f"{where}: {error}") from error
 
 
+def _takes_number(parameter: inspect.Parameter) -> bool:
+    """Also for a class that is no dataclass, whose arguments are passed on unconverted."""
+    if parameter.annotation is parameter.empty:
+        return type(parameter.default) in (int, float)
+    return parameter.annotation in (int, float, int | None, float | None, "int", "float", "int | None", "float | None")
+
+
 def _terms(where: str, terms: Any) -> list[tuple[float, losses.LossBase]]:
     if not isinstance(terms, list) or not all(isinstance(term, dict) and "name" in term for term in terms):
         raise InputError(f"{where} must be a list, such as [{{name: grpo}}, {{name: sft, weight: 0.1}}].")
     options = [dict(term) for term in terms]
-    return [(term.pop("weight", 1.0), build_loss(term, f"{where}.{at}")) for at, term in enumerate(options)]
+    return [
+        (_convert(f"{where}.{at}.weight", term.pop("weight", 1.0), float), build_loss(term, f"{where}.{at}"))
+        for at, term in enumerate(options)
+    ]
 
 
 def _convert(where: str, value: Any, annotation: Any) -> Any:
@@ -85,6 +101,8 @@ def _convert(where: str, value: Any, annotation: Any) -> Any:
         return tuple(_build(f"{where}.{at}", item, CORRECTIONS, losses.Correction) for at, item in enumerate(value))
     try:
         adapter = TypeAdapter(tuple[annotation], config=ConfigDict(arbitrary_types_allowed=True))
-        return adapter.validate_python((value,))[0]
+        return checked_number(value, adapter.validate_python((value,))[0])
     except ValidationError as error:
         raise InputError(describe(error, where).strip().replace(f"{where}.0", where)) from None
+    except ValueError as error:
+        raise InputError(f"{where}: {error}") from None

@@ -1,6 +1,8 @@
 """The driver's end of one grading process. A process that hangs or dies is ended, and replaced at the next call."""
 
 import os
+import re
+import signal
 import subprocess
 import sys
 from contextlib import suppress
@@ -12,11 +14,15 @@ from megatron_rl.trainer.attempts import Attempt
 from megatron_rl.trainer.reward_script import Outcome
 
 _IMPORT_SECONDS = 600
+# A reward may run code that the model wrote, and these would give it the servers and the cluster.
+_SECRETS = re.compile(r"\w*SGLANG\w*_KEY|RAY_AUTH_TOKEN\w*|RAY_REDIS_PASSWORD")
 
 
 class RewardProcess:
-    def __init__(self, name: str, timeout: float) -> None:
-        self._name, self._timeout = name, timeout
+    """`pickled` is the function itself, if no other process can import it by its name."""
+
+    def __init__(self, name: str, timeout: float, pickled: bytes | None = None) -> None:
+        self._name, self._timeout, self._pickled = name, timeout, pickled
         self._path = sys.path.copy() if os.getcwd() in sys.path else [os.getcwd(), *sys.path]
         self._start()
 
@@ -26,10 +32,21 @@ class RewardProcess:
         with theirs:
             # -P keeps the script's folder off the path. A session of its own keeps Ctrl-C for the driver.
             command = [sys.executable, "-P", "-u", reward_script.__file__, str(theirs.fileno())]
-            self._process = subprocess.Popen(
-                command, stdin=subprocess.PIPE, bufsize=0, pass_fds=[theirs.fileno()], start_new_session=True
-            )
-            self._connection.send((self._name, self._path))
+            # The process inherits the mask, which protects it until it has a handler.
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+            try:
+                self._process = subprocess.Popen(
+                    command,
+                    stdin=subprocess.PIPE,
+                    bufsize=0,
+                    pass_fds=[theirs.fileno()],
+                    start_new_session=True,
+                    env={name: value for name, value in os.environ.items() if not _SECRETS.fullmatch(name)},
+                )
+            finally:
+                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        with suppress(ConnectionError):  # waiting for the process reports that it has ended
+            self._connection.send((self._name, self._pickled, self._path))
 
     def wait_until_ready(self) -> None:
         if self._connection.closed:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, model_validator
 
 from megatron_rl.config import Section
 from megatron_rl.trainer.attempts import Attempt, label_number, last_number, math
@@ -14,23 +14,28 @@ REWARDS = {"last_number": last_number, "math": math, "none": None}
 
 class RewardConfig(Section):
     name: str = "auto"
-    """`last_number`, `math`, `none`, or `module:function` from an `Attempt` to a number. `auto` is the first if the
-    rows have labels, and otherwise `none`."""
-    timeout: PositiveFloat | Literal["auto"] | None = "auto"
+    """`math`, `last_number`, `none`, or `module:function` from an `Attempt` to a number. `auto` is `math` if the rows
+    have labels, and otherwise `none`."""
+    timeout: Annotated[float, Field(gt=0, le=1_000_000)] | Literal["auto"] | None = "auto"
     """Seconds for one response, in a process of its own. None calls the function in the driver, with no deadline.
-    `auto` is 30 for `math`, and otherwise None."""
-    workers: PositiveInt = 1
+    `auto` is 30 for a shipped reward, and 600 for your own."""
+    workers: int = Field(default=1, gt=0, le=1024)
     """How many processes grade at once."""
     max_failed_fraction: Annotated[float, Field(ge=0, lt=1)] | Literal["auto"] = "auto"
-    """The run stops if the reward fails on more than this share of a batch. `auto` is 0.1 for `math`, otherwise 0."""
+    """The run stops if more than this share of a batch's attempts fail. `auto` is 0.1 if `name` is `auto` or `math`,
+    and otherwise 0."""
 
     @property
     def deadline(self) -> float | None:
-        return self.timeout if self.timeout != "auto" else 30.0 if self.name == "math" else None
+        if self.timeout != "auto":
+            return self.timeout
+        return 600.0 if ":" in self.name else 30.0
 
     @property
     def tolerance(self) -> float:
-        return self.max_failed_fraction if self.max_failed_fraction != "auto" else 0.1 if self.name == "math" else 0.0
+        if self.max_failed_fraction != "auto":
+            return self.max_failed_fraction
+        return 0.1 if self.name in ("auto", "math") else 0.0
 
     @model_validator(mode="after")
     def _check(self) -> Self:

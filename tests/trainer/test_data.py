@@ -1,15 +1,25 @@
 """Prompt files in the formats and layouts that people have, and the order of their rows."""
 
+import bz2
+import csv
+import datetime
+import gzip
+import io
 import json
+import lzma
 import random
 import sys
+import tracemalloc
+import zipfile
 from itertools import islice
 
+import numpy as np
 import pyarrow.parquet
 import pytest
 
 from megatron_rl import InputError
 from megatron_rl.trainer.data import DataConfig, PromptFile
+from megatron_rl.trainer.rewards import Attempt, last_number
 from tests.support.runs import save_tokenizer
 
 TABLE = 'question,answer\n"Add 1, 2; say ""done""\nplease",3\nCafé?,0\n'
@@ -21,7 +31,9 @@ NUMBERED = [{"prompt": f"say {n}", "answer": n} for n in range(7)]
 @pytest.fixture
 def load(tmp_path):
     def read(content, name="rows.jsonl", reward="none", with_responses=False, **options):
-        if isinstance(content, list) and name.endswith(".parquet"):
+        if isinstance(content, pyarrow.Table):
+            pyarrow.parquet.write_table(content, tmp_path / name, row_group_size=2)
+        elif isinstance(content, list) and name.endswith(".parquet"):
             pyarrow.parquet.write_table(pyarrow.Table.from_pylist(content), tmp_path / name, row_group_size=2)
         else:
             content = "\n".join(map(json.dumps, content)) if isinstance(content, list) else content
@@ -122,7 +134,7 @@ def test_parquets_null_keys_do_not_reach_the_template(load, tmp_path):
         ("rows.json", '[\n{"prompt": "a"},\n]', {}, r"line \d is not JSON"),
         ("rows.json", '[{"prompt": "a"}, 4]', {}, "item 2 is not a JSON object"),
         ("rows.jsonl", NUMBERED * 200 + [{"prompt": "a"}], {}, "line 1401: 'answer' is missing"),
-        ("rows.jsonl", [*NUMBERED, {"prompt": "a", "answer": "x"}], {"reward": "auto"}, "line 8: .* needs a number"),
+        ("rows.jsonl", [*NUMBERED, {"prompt": "a", "answer": "x"}], {"reward": "last_number"}, "8: .* a number"),
         ("rows.jsonl", [{"prompt": "a"}], {"reward": "math"}, r"columns \['prompt'\]. Set data.label_key"),
         ("rows.jsonl", [{"prompt": ASK + REPLY}], {}, "ends in an assistant turn"),
         ("rows.jsonl", [{"instruction": "a", "input": "b"}], {}, "Set data.prompt_key to the one"),
@@ -145,7 +157,12 @@ def test_dropped_and_repeated_rows_are_counted(load):
     assert [row.where[-6:] for row in data.rows] == ["line 2", "line 4"]
     assert data.dropped == {"is not JSON": 1, "'answer' is missing": 2}
     assert all(part in str(data) for part in ("Kept 1 that repeat", "Dropped 2: 'answer' is missing", "line 3)"))
-    assert load(NUMBERED).shared_prompts(load([{"messages": ASK}, {"messages": "new"}], "held-out.jsonl")) == 1
+
+
+def test_a_held_out_prompt_is_known_as_text_or_as_one_user_message(load):
+    halves = [{"role": "user", "content": "say "}, {"role": "user", "content": "3"}]
+    held_out = load([{"messages": prompt} for prompt in (ASK, "say 4", "new", halves)], "held-out.jsonl")
+    assert list(map(load(NUMBERED).has_prompt, held_out.rows)) == [True, True, False, False]
 
 
 def test_each_pass_is_the_seeds_next_shuffle_and_resumes_at_any_position(load):
@@ -208,3 +225,264 @@ def test_a_data_set_folder_is_read_by_subset_and_split(tmp_path, monkeypatch):
         PromptFile(DataConfig(path=folder))
     with pytest.raises(InputError, match="Did you mean 'test'"):
         PromptFile(DataConfig(path=folder, subset="main", split="tests"))
+
+
+@pytest.mark.parametrize(
+    ("splits", "wanted"),
+    [("train validation test", "test"), ("train validation", "validation"), ("train", "train"), ("train dev", None)],
+)
+def test_held_out_rows_do_not_default_to_the_training_split(tmp_path, splits, wanted):
+    datasets = pytest.importorskip("datasets")
+    parts = {name: datasets.Dataset.from_list([{"prompt": name}]) for name in splits.split()}
+    datasets.DatasetDict(parts).save_to_disk(tmp_path)
+    if wanted is None:
+        with pytest.raises(InputError, match=r"no split 'test' or 'validation'. Set eval\.data\.split"):
+            PromptFile(DataConfig(path=tmp_path), held_out=True)
+    else:
+        assert PromptFile(DataConfig(path=tmp_path), held_out=True).rows[0].prompt == wanted
+
+
+@pytest.mark.parametrize(("suffix", "module"), [(".gz", gzip), (".bz2", bz2), (".xz", lzma)])
+def test_a_compressed_file_is_read(load, suffix, module):
+    packed = module.compress(TABLE.encode())
+    assert pairs(load(packed, "rows.csv" + suffix)) == WANTED
+    assert pairs(load(module.compress(json.dumps(NUMBERED[0]).encode()), "rows")) == [("say 0", 0)]
+    with pytest.raises(InputError, match="cannot be read: Compressed file ended"):
+        load(packed[:-9], "rows.csv" + suffix)
+
+
+def test_an_archive_is_refused_as_what_it_is(load):
+    with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
+        archive.writestr("rows.csv", TABLE)
+    with pytest.raises(InputError, match="is a zip archive"):
+        load(packed.getvalue())
+    with pytest.raises(InputError, match="is compressed with Zstandard"):
+        load(pyarrow.compress(TABLE.encode(), "zstd", asbytes=True))
+
+
+@pytest.mark.parametrize("chunk", [5, 7, 64])
+def test_rows_are_the_same_wherever_a_file_is_cut_into_chunks(load, monkeypatch, chunk):
+    generator = random.Random(0)
+    texts = ["a" + "".join(generator.choices('\\"[]{},\n\té😀', k=12)) + "z" for _ in range(40)]
+    records = [{"prompt": text, "answer": text[::-1], "more": [{"in": [text]}, {}]} for text in texts]
+    joined = "".join("\ufeff" + json.dumps(record, ensure_ascii=False) + "\r\n" for record in records)
+    contents = [json.dumps(records), json.dumps(records, indent=1, ensure_ascii=False).encode("utf-16"), joined]
+    fingerprints = [load(content).fingerprint for content in contents]
+    monkeypatch.setattr("megatron_rl.trainer.data.formats._CHUNK_BYTES", chunk)
+    for content, fingerprint in zip(contents, fingerprints, strict=True):
+        data = load(content)
+        assert ([row.columns for row in data.rows], data.fingerprint) == (records, fingerprint)
+    monkeypatch.setattr("megatron_rl.trainer.data.formats._CHUNK_BYTES", chunk + 20)
+    assert pairs(load(as_table(["prompt", "answer"], *zip(texts, texts, strict=True)), "rows.csv")) == list(
+        zip(texts, texts, strict=True)
+    )
+
+
+def as_table(*rows):
+    csv.writer(text := io.StringIO()).writerows(rows)
+    return text.getvalue()
+
+
+@pytest.mark.parametrize("name", ["rows.csv", "rows.parquet", "rows.jsonl"])
+def test_messages_that_are_stored_as_text_are_messages_or_refused(load, name):
+    def read(text):
+        content = as_table(["messages"], [text]) if name.endswith(".csv") else [{"messages": text}]
+        return load(content, name, with_responses=text.endswith("]")).rows[0]
+
+    for text in (json.dumps(ASK + REPLY), json.dumps(ASK + REPLY, indent=2), str(np.array(ASK + REPLY))):
+        assert (read(text).prompt, read(text).response) == (ASK, "3")
+    with pytest.raises(InputError, match="messages as text that cannot be parsed"):
+        load(as_table(["messages"], [json.dumps(ASK)[:-4]]), "rows.csv")
+    with pytest.raises(InputError, match="half a surrogate pair"):
+        load([{"messages": json.dumps(ASK).replace("3", r"\ud83d")}])
+    assert read(question := json.dumps(ASK) + " Is this JSON?").prompt == question
+
+
+@pytest.mark.parametrize(("name", "separator"), [("rows.tsv", "\t"), ("rows.csv", ",")])
+def test_a_stray_quote_does_not_merge_rows(load, name, separator):
+    with pytest.raises(InputError, match="line 3 has a quote that takes in the rows below it"):
+        load('prompt|answer\nsay 0|0\n"say 1|1\nsay 2|2\nsay 3"|3\n'.replace("|", separator), name)
+    code = "def f(a, b):\n\treturn a, b"
+    assert pairs(load(f'answer{separator}prompt\n1{separator}"{code}"', name)) == [(code, "1")]
+
+
+GOOD = '{"prompt": "say 1", "answer": 1}'
+
+
+@pytest.mark.parametrize("layout", ["{}\n{}", "[{}, {}]"], ids=["lines", "list"])
+@pytest.mark.parametrize(
+    ("row", "reason"),
+    [
+        (r'"prompt": "a \ud83d", "answer": 1', "half a surrogate pair"),
+        (r'"prompt": "a", "answer": 1, "note": [{"\ude00": 1}]', "half a surrogate pair"),
+        ('"prompt": "a \ud83d", "answer": 1', "half a surrogate pair"),
+        ('"prompt": "a", "answer": 1, "note": ' + "[" * 20_000 + "]" * 20_000, "nested more than 200 levels"),
+        ('"prompt": "a", "answer": ' + "1" * 5000, "more than 4,300 digits"),
+        (f'"prompt": "a", "answer": "{"1" * 5000}"', "up to 1,000 digits"),
+        ('"prompt": "a", "answer": " "', "'answer' is blank"),
+        ('"prompt": "a", "answer": NaN', "'answer' is blank"),
+        *[(f'"prompt": "a", "answer": {label}', "math needs") for label in ("[]", '[1, ""]', '"1 ####"', "{}")],
+        *[
+            (f'"prompt": [{{"role": "system", "content": "a"}}, {turn}], "answer": 1', "has an empty message")
+            for turn in (json.dumps({"role": "user", "content": content}) for content in (None, " ", []))
+        ],
+    ],
+    ids=lambda text: ascii(text[-16:]),
+)
+def test_a_row_that_would_fail_later_is_refused_or_counted_at_the_start(load, layout, row, reason):
+    content = layout.format(GOOD, f"{{{row}}}").encode(errors="surrogatepass")
+    with pytest.raises(InputError, match=f"(line|item) 2.*{reason}"):
+        load(content, reward="auto")
+    data = load(content, reward="auto", drop_bad_rows=True)
+    assert (pairs(data), list(data.dropped.values())) == ([("say 1", 1)], [1])
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "end"),
+    [
+        ("rows.jsonl", GOOD + '\n{"prompt": "', '"}\n' + GOOD),
+        ("rows.json", f'[{GOOD}, {{"prompt": "', f'"}}, {GOOD}]'),
+        ("rows.csv", 'prompt,answer\n"', '",1'),
+    ],
+    ids=["lines", "list", "table"],
+)
+def test_a_huge_row_is_never_held_whole(load, name, start, end):
+    content = gzip.compress(start.encode()) + gzip.compress(b"say " * 2**18) * 200 + gzip.compress(end.encode())
+    tracemalloc.start()
+    try:
+        with pytest.raises(InputError, match=r"(line|item) 2 .*limit of \d+ MiB"):
+            load(content, name + ".gz")
+        if name != "rows.csv":
+            assert len(load(content, name + ".gz", drop_bad_rows=True).rows) == 2
+        assert tracemalloc.get_traced_memory()[1] < 100 * 2**20
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_huge_row_in_parquet_is_refused_or_counted(load, monkeypatch):
+    monkeypatch.setattr("megatron_rl.trainer.data.arrow.MAX_ROW_BYTES", 1000)
+    rows = [{**row, "note": "x" * 5000 * (row["answer"] == 3)} for row in NUMBERED]
+    with pytest.raises(InputError, match="rows 3 to 4 is over the limit"):
+        load(rows, "rows.parquet")
+    assert [row.label for row in load(rows, "rows.parquet", drop_bad_rows=True).rows] == [0, 1, 2, 4, 5, 6]
+
+
+def test_a_float_label_is_the_number_that_was_written(load):
+    narrow = pyarrow.array([{"ground_truth": 2.7}], pyarrow.struct({"ground_truth": pyarrow.float32()}))
+    files = {
+        "2.7": load(pyarrow.table({"prompt": ["a"], "reward_model": narrow}), "rows.parquet", "last_number"),
+        "0.00001": load([{"prompt": "a", "answer": 1e-5}], reward="last_number"),
+        "0.00002": load("prompt,answer\na,2e-05", "rows.csv", "last_number"),
+    }
+    for text, data in files.items():
+        assert last_number(Attempt(text=text, stopped=True, label=data.rows[0].label, row={})) == 1
+
+
+def test_an_unused_column_of_a_parquet_file_cannot_fail_later(load):
+    table = pyarrow.Table.from_pylist(NUMBERED[:2])
+    times = pyarrow.array([[1_000_000_001]] * 2, pyarrow.list_(pyarrow.timestamp("ns")))
+    [time] = load(table.append_column("at", times), "rows.parquet").rows[1].columns["at"]
+    assert (type(time), time) == (datetime.datetime, datetime.datetime(1970, 1, 1, 0, 0, 1))
+    for column in (pyarrow.array([0, 2**52], pyarrow.timestamp("ms")), pyarrow.array([b"", b"\xff"]).view("string")):
+        with pytest.raises(InputError, match="row 2 has a value that Python cannot hold"):
+            load(table.append_column("unused", column), "rows.parquet")
+
+
+@pytest.mark.parametrize("name", ["rows.jsonl", "rows.parquet", "rows.csv"])
+def test_a_response_that_was_voted_down_is_not_imitated(load, name):
+    rows = [{"prompt": "a", "completion": text, "label": text == "good"} for text in ("bad", "good", "worse")]
+    content = as_table(rows[0], *(row.values() for row in rows)) if name.endswith(".csv") else rows
+    data = load(content, name, "auto", with_responses=True)
+    assert ([row.response for row in data.rows], data.label_key) == (["good"], None)
+    assert data.dropped == {"the response is voted down by 'label'": 2}
+    assert len(load(content, name, "auto").rows) == 3
+
+
+@pytest.mark.parametrize("response", ["", " ", [{"role": "assistant", "content": None}]])
+def test_an_empty_response_is_a_bad_row(load, response):
+    with pytest.raises(InputError, match="line 2: 'response' must be text"):
+        load([{"prompt": "a", "response": "b"}, {"prompt": "a", "response": response}], with_responses=True)
+
+
+def test_a_row_that_does_not_fit_is_counted_once(load, tmp_path):
+    tokenizer = save_tokenizer(tmp_path)
+    tokenizer.chat_template += "{{ raise_exception('no nines') if '9' in messages[0].content else '' }}"
+    rows = [("1", "1", "1"), ("1 2 3", "1", "1"), ("1", "1 2 3", "1"), ("1", "1", "1 2"), ("9", "1", "1")]
+    records = [dict(zip(("prompt", "hint", "response"), row, strict=True)) for row in rows]
+    data = load(records, with_responses=True, teacher_prompt_key="hint")
+    assert [data.fits(row, tokenizer, 6, with_response=True) for row in data.rows] == [True] + [False] * 4
+    assert [data.fits(row, tokenizer, 5) for row in data.rows] == [True, False, False, True, False]
+    assert data.dropped == {"the prompt and the response are over 6 tokens": 3, "the chat template refuses the row": 1}
+    assert "line 5: no nines" in str(data)
+    with pytest.raises(InputError, match=r"packing\.max_tokens"):
+        [data.fits(row, tokenizer, 3) for row in data.rows]
+    tokenizer.chat_template = None
+    with pytest.raises(InputError, match="has no chat template"):
+        data.fits(data.rows[0], tokenizer, 6)
+
+
+def test_drawing_ends_when_two_limits_together_leave_no_row(load, tmp_path):
+    data, tokenizer = load([{"prompt": "1"}, {"prompt": "1 2 3"}], max_prompt_tokens=5), save_tokenizer(tmp_path)
+    with pytest.raises(InputError, match="Every prompt"):
+        [data.fits(row, tokenizer, 3) for row in islice(data.draws(0, tokenizer=tokenizer), 9)]
+
+
+def test_a_huge_prompt_is_not_tokenized_whole(load, tmp_path, monkeypatch):
+    data, tokenizer = load([{"prompt": "say " * 500_000}, {"prompt": "say " * 30_000}]), save_tokenizer(tmp_path)
+    sizes, tokenize = [], type(tokenizer).__call__
+    monkeypatch.setattr(
+        type(tokenizer), "__call__", lambda self, text, **more: sizes.append(len(text)) or tokenize(self, text, **more)
+    )
+    assert [data.fits(row, tokenizer, 30_003) for row in data.rows] == [False, True]
+    assert not data.fits(data.rows[1], tokenizer, 30_002)
+    assert sum(sizes) < 1_000_000
+
+
+TURNS = (
+    "{% for m in messages %}{{ m.role }} BODY END {% endfor %}{% if add_generation_prompt %}assistant OPEN{% endif %}"
+)
+FIELDS = "{{ m.reasoning_content }} {{ m.content or '' }} {{ m.tool_calls[0].name if m.tool_calls else '' }}"
+WITHOUT_THOUGHTS = "{{ m.content.split('</think>')[-1] }}"
+THOUGHT = "<think> 1 </think> 3"
+
+
+@pytest.mark.parametrize(
+    ("body", "end", "opening", "reply", "wanted"),
+    [
+        (FIELDS, "<end>", "", {"content": "3"}, "3 <end>"),
+        (FIELDS, "</s> <end>", "", {"content": "3"}, "3 </s>"),
+        (FIELDS, "", "", {"content": "3"}, "3 </s>"),
+        (FIELDS, "</s>", "", {"content": "3 </s>"}, "3 </s>"),
+        (FIELDS, "<end>", "", {"content": "3", "reasoning_content": "1"}, "1 3 <end>"),
+        (FIELDS, "<end>", "", {"content": None, "tool_calls": [{"name": "7"}]}, "7 <end>"),
+        (FIELDS, "</s>", "<think>", {"content": THOUGHT}, "1 </think> 3 </s>"),
+        (WITHOUT_THOUGHTS, "</s>", "<think>", {"content": THOUGHT}, "1 </think> 3 </s>"),
+        (WITHOUT_THOUGHTS, "</s>", "<think>", {"content": "3", "reasoning_content": "1"}, "1 </think> 3 </s>"),
+        (WITHOUT_THOUGHTS, "</s>", "", {"content": THOUGHT}, THOUGHT + " </s>"),
+        ("<think> </think> {{ m.content }}", "</s>", "<think>", {"content": THOUGHT}, "1 </think> 3 </s>"),
+        (FIELDS, "</s>", "<think> </think>", {"content": "3"}, "3 </s>"),
+        (FIELDS, "</s>", "<think> </think>", {"content": THOUGHT}, "prompt has turned off"),
+        (WITHOUT_THOUGHTS, "</s>", "", {"content": "3", "tool_calls": [{"name": "7"}]}, "leaves out the response's"),
+    ],
+)
+def test_a_response_is_encoded_as_the_template_writes_it(load, tmp_path, body, end, opening, reply, wanted):
+    tokenizer = save_tokenizer(tmp_path)
+    tokenizer.add_tokens(["<think>", "</think>", "<end>"])
+    tokenizer.chat_template = TURNS.replace("BODY", body).replace("END", end).replace("OPEN", opening)
+    data = load([{"messages": [*ASK, {"role": "assistant", **reply}]}, {"messages": ASK + REPLY}], with_responses=True)
+    if data.fits(data.rows[0], tokenizer, with_response=True):
+        assert tokenizer.convert_ids_to_tokens(data.encode_response(data.rows[0], tokenizer)) == wanted.split()
+    else:
+        assert wanted in str(data)
+
+
+@pytest.mark.parametrize("response", ["3", "3 </s>"])
+def test_without_a_template_one_end_token_follows_a_response(load, tmp_path, response):
+    data = load([{"prompt": "say", "response": response}], with_responses=True, chat_template=False)
+    tokenizer = save_tokenizer(tmp_path)
+    assert tokenizer.convert_ids_to_tokens(data.encode_response(data.rows[0], tokenizer)) == ["3", "</s>"]
+
+
+def test_a_fingerprint_is_the_one_that_earlier_checkpoints_hold(load):
+    found = [load(NUMBERED), load(json.dumps(NUMBERED).encode("utf-16")), load(TABLE.encode("utf-8-sig"), "rows.csv")]
+    assert [data.fingerprint for data in found] == ["118406c33a60067a", "e13a480926710acc", "e94f3db4c20a2b18"]

@@ -13,7 +13,7 @@ import pytest
 from megatron_rl import InputError
 from megatron_rl.trainer import Attempt
 from megatron_rl.trainer.grader import Grader
-from megatron_rl.trainer.rewards import RewardConfig
+from megatron_rl.trainer.rewards import RewardConfig, last_number
 
 pytestmark = pytest.mark.timeout(90)
 USERS_REWARDS = """\
@@ -21,6 +21,10 @@ import os, pathlib, subprocess, sys
 
 def run(attempt):
     return eval(attempt.text)
+
+def run_a_program():
+    script = "test -e started || { touch started; exec sleep 80; }"
+    return subprocess.run(["sh", "-c", script]).returncode
 
 def hang():
     child = subprocess.Popen(["sleep", "80"])
@@ -33,6 +37,7 @@ def hang():
 @pytest.fixture(autouse=True)
 def _users_folder(tmp_path, monkeypatch):
     (tmp_path / "users_rewards.py").write_text(USERS_REWARDS)
+    (tmp_path / "leaves.py").write_text("raise SystemExit")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path.copy())
 
@@ -146,20 +151,84 @@ def test_with_no_timeout_the_reward_runs_in_the_driver():
         assert grader.grade(attempts("os.getpid()", "1 / 0")).rewards == [os.getpid(), None]
 
 
-def test_by_default_a_users_reward_runs_in_the_driver_and_any_failure_stops_the_run():
+def test_by_default_a_users_reward_has_a_deadline_and_any_failure_stops_the_run():
     with Grader(RewardConfig(name="users_rewards:run"), has_labels=False) as grader:
-        assert grader.grade(attempts("os.getpid()")).rewards == [os.getpid()]
-        with pytest.raises(ZeroDivisionError):
+        assert grader.grade(attempts("os.getpid()")).rewards != [os.getpid()]
+        with pytest.raises(InputError, match=r"raised: ZeroDivisionError.*users_rewards\.py, line 4"):
             grader.grade(attempts(*"1" * 99, "1 / 0"))
         with pytest.raises(InputError, match="gave None, not a number"):
             grader.grade(attempts(*"1" * 99, "None"))
-    assert [RewardConfig(name=name).deadline for name in ("auto", "last_number", "math")] == [None, None, 30]
+    assert [RewardConfig(name=name).deadline for name in ("auto", "last_number", "math", "a:b")] == [30, 30, 30, 600]
 
 
-def test_auto_is_last_number_where_there_are_labels():
+@pytest.mark.parametrize("timeout", [None, 30])
+def test_a_reward_that_exits_has_failed_and_no_message_is_long(timeout):
+    texts = ["{}['x' * 10**6]", "sys.exit()", "sys.exit(0)", "10 ** 5000", "run(attempt)", "1"]
+    with users_grader(timeout=timeout, max_failed_fraction=0.9) as grader:
+        grades = grader.grade(attempts(*texts))
+    assert grades.rewards == [None] * 5 + [1]
+    assert len(grades.warning) < 1000
+
+
+def test_auto_is_math_where_there_are_labels():
+    cases = [(r"\boxed{\frac{1}{2}}", 2, 0), ("It is .5", 5, 0), (r"\boxed{1{,}000}", 1000, 1), ("1" * 5000, 1, 0)]
+    cases += [("0.00001", 1e-5, 1), ("0.0000002", 1e-7, 0), ("18", "$18.", 1), ("1 + 1 = 2", "so #### 2", 1)]
     with Grader(RewardConfig(), has_labels=True) as grader, Grader(RewardConfig(), has_labels=False) as unlabelled:
-        assert (grader.name, unlabelled.name) == ("last_number", "none")
-        assert grader.grade(attempts("1 + 1 = 2", "3", label=2)).rewards == [1, 0]
+        assert (grader.name, unlabelled.name) == ("math", "none")
+        grades = grader.grade([attempts(text, label=label)[0] for text, label, _ in cases])
+    assert grades.rewards == [reward for _, _, reward in cases]
+
+
+def test_the_last_turn_that_has_an_answer_is_graded(math):
+    episodes = {("3+4", "7"): 7, ("3+", "4"): 4, (r"\boxed{3}", "7"): 7, ("It is 7", "Done."): 7, ("#### 3", "5"): 5}
+    for turns, answer in episodes.items():
+        right, wrong = (
+            Attempt(text="\n\n".join(turns), turns=turns, stopped=True, label=label, row={}) for label in (answer, 3)
+        )
+        assert math.grade([right, wrong]).rewards == [last_number(right), last_number(wrong)] == [1, 0]
+
+
+def test_known_outcomes_are_counted_and_limited_with_the_rest():
+    hung = ("timeout", "took over 5 s.")
+    with users_grader(max_failed_fraction=0.5) as grader:
+        grades = grader.grade([0.5, hung, *attempts("2", "None")], "abcd")
+        assert grades.rewards == [0.5, None, 2, None]
+        assert grades.metrics == {"reward/errors": 0, "reward/timeouts": 1, "reward/not_numbers": 1}
+        with pytest.raises(InputError, match="failed on 2 of 3"):
+            grader.grade([hung, *attempts("2", "None")])
+    with users_grader("none") as grader:
+        assert grader.grade([1.0, 0.0]).rewards == [1, 0]
+        with pytest.raises(InputError, match=r"The rollout function failed on 1 of 2 .* b: it took over 5 s"):
+            grader.grade([1.0, hung], "ab")
+
+
+def test_a_reward_gets_no_key_to_the_servers_or_the_cluster(monkeypatch):
+    names = ["SGLANG_API_KEY", "SGLANG_ADMIN_API_KEY", "SGLANG_TEACHER_API_KEY", "RAY_AUTH_TOKEN", "JUDGE_API_KEY"]
+    for name in names:
+        monkeypatch.setenv(name, "made-up")
+    with users_grader() as grader:
+        assert grader.grade(attempts(*(f"{name!r} in os.environ" for name in names))).rewards == [0, 0, 0, 0, 1]
+
+
+def test_sigterm_to_every_process_changes_no_grade():
+    def signal_all(processes):
+        for process in processes:
+            process.terminate()
+
+    with users_grader() as grader, ThreadPoolExecutor(1) as thread:
+        watcher = psutil.Process(int(grader.grade(attempts("os.getppid()")).rewards[0]))
+        signal_all([watcher, *watcher.children()])
+        grades = thread.submit(grader.grade, attempts("1", "run_a_program()"))
+        assert eventually(lambda: Path("started").exists())
+        signal_all([watcher, *watcher.children(recursive=True)])
+        assert grades.result(timeout=30).rewards == [1, 0]
+
+
+def test_a_reward_in_the_main_script_is_copied_to_its_process(monkeypatch):
+    weight = 4
+    monkeypatch.setattr(sys.modules["__main__"], "reward", lambda attempt: weight * len(attempt.text), raising=False)
+    with users_grader("__main__:reward") as grader:
+        assert grader.grade(attempts("ab")).rewards == [8]
 
 
 @pytest.mark.parametrize(
@@ -170,8 +239,11 @@ def test_auto_is_last_number_where_there_are_labels():
         ("nowhere:run", "cannot be imported: No module named 'nowhere'"),
         ("users_rewards:walk", "has no attribute 'walk'"),
         ("users_rewards:os", "is not a function"),
+        ("users-rewards:run", "must be Python names"),
+        ("leaves:run", r"raised: SystemExit.*leaves\.py, line 1"),
     ],
 )
-def test_a_reward_that_cannot_run_is_refused_at_the_start(name, message):
+@pytest.mark.parametrize("timeout", [None, 30])
+def test_a_reward_that_cannot_run_is_refused_at_the_start(name, message, timeout):
     with pytest.raises(InputError, match=message):
-        users_grader(name)
+        users_grader(name, timeout=timeout)

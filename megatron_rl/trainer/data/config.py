@@ -9,11 +9,12 @@ from megatron_rl.config import Section
 
 class DataConfig(Section):
     path: Path
-    """A JSONL, JSON, CSV or parquet file, a data set's folder, or its hub name."""
+    """A JSONL, JSON, CSV or parquet file, which may be compressed, a data set's folder, or its hub name."""
     subset: str | None = None
     """Which of a data set's configurations to read, such as `main`."""
     split: str | None = None
-    """Which of a data set's splits to read. If not given, its only one, or else `train`."""
+    """Which of a data set's splits to read. If not given, its only one, or else `train`; for held-out
+    data, `test` or else `validation`."""
     prompt_key: str | None = None
     """The column of the prompt, as text or chat messages; dots reach into objects. Found by name if not given."""
     label_key: str | None = None

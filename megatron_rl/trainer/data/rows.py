@@ -1,21 +1,28 @@
 """Choose the columns of the prompt, the label and the response, and check them in a record."""
 
+import math
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from megatron_rl.errors import InputError
 from megatron_rl.trainer.attempts import label_number
 from megatron_rl.trainer.data.config import DataConfig
+from megatron_rl.trainer.data.messages import Message, from_text, has_gap, is_answered, is_blank, is_chat
 from megatron_rl.trainer.data.source import BadRow, Record
 
 PROMPT_KEYS = ("prompt", "messages", "question", "problem")
 RARER_PROMPT_KEYS = ("input", "instruction")  # often beside one of the above, and then not the prompt
-LABEL_KEYS = ("answer", "label", "ground_truth", "reward_model.ground_truth")
+# The first entry that a file has is its label. Two columns of one entry are ambiguous.
+LABEL_KEYS = (("answer", "label", "ground_truth"), ("reward_model.ground_truth",))
 RESPONSE_KEYS = ("response", "completion")
-Prompt = str | list[dict[str, Any]]
+Prompt = str | list[Message]
 _NUMBER_WITH_COMMA = re.compile(r"\s*-?[\d.]+,\d+\s*")
+_NO_ANSWER = re.compile(r"(?:[\s${}]|\\boxed|\\fbox)*+")
+_MAX_DIGITS = 1000
+_TOO_MANY_DIGITS = re.compile(rf"(?<!\d)\d{{{_MAX_DIGITS + 1}}}")
 
 
 @dataclass(frozen=True)
@@ -26,6 +33,8 @@ class Row:
     label: Any
     response: str | None
     columns: dict[str, Any]
+    response_message: Message | None = None
+    """The assistant's message that has `response` as its content, with any other fields, such as `tool_calls`."""
 
 
 class Columns:
@@ -34,23 +43,21 @@ class Columns:
     ) -> None:
         """Look for the columns in many `records`, so that a gap in the first is reported as one."""
         self._config, self._records, self._decimal_comma = config, records, decimal_comma
-        self._numbers_only = reward in ("auto", "last_number")
+        self._reward = reward
         self.prompt = self._choose("prompt_key", PROMPT_KEYS, RARER_PROMPT_KEYS) or self._lack("prompt", PROMPT_KEYS)
-        # Beside a completion, true or false is a thumbs-up, and no answer.
-        votes = any(isinstance(column(row, "label"), bool) and column(row, "completion") for row in records)
-        labels = [key for key in LABEL_KEYS if not (votes and key == "label")]
-        # A column with a dot in its own name, as a flattened table has, gives way to any other.
-        usual = [key for key in labels if "." not in key or not any(key in row for row in records)]
-        if reward in ("math", "last_number"):
-            self.label: str | None = self._choose("label_key", usual, labels, ["solution"])
-            self.label = self.label or self._lack("label", labels)
-        else:  # a reward of the user's own may well want the vote
-            self.label = self._choose("label_key", usual, LABEL_KEYS if ":" in reward else labels)
         self.response = None
         if with_responses:
-            answered = [self.prompt] if any(_is_answered(column(row, self.prompt)) for row in records) else []
+            answered = [self.prompt] if any(_ends_in_answer(column(row, self.prompt)) for row in records) else []
             self.response = self._choose("response_key", RESPONSE_KEYS, answered)
             self.response = self.response or self._lack("response", RESPONSE_KEYS)
+        # Beside a response, true or false is a vote, and no answer. Only a reward of the user's own may want it.
+        votes = any(_vote(row) is not None and (with_responses or column(row, "completion")) for row in records)
+        ranks = [[key for key in rank if not (votes and key == "label")] for rank in LABEL_KEYS]
+        required = reward in ("math", "last_number")
+        self.label = self._choose("label_key", *ranks, ["solution"] if required else ["label"] if ":" in reward else [])
+        if required and not self.label:
+            self._lack("label", [key for rank in ranks for key in rank])
+        self._heeds_votes = with_responses and (":" in reward or (config.label_key or "").lower() != "label")
         self.teacher_prompt = self._choose("teacher_prompt_key")
 
     def _choose(self, option: str, *ranks: Sequence[str]) -> str | None:
@@ -74,32 +81,38 @@ class Columns:
         raise InputError(f"None of {list(candidates)} has values in {self._describe()}. Set data.{what}_key.")
 
     def _describe(self) -> str:
-        return f"{self._config.path}, which has the columns {list(self._records[0])}"
+        return f"{self._config.path}, which has the columns {list(self._records[0])!s:.1000}"
 
-    def read(self, record: Record) -> tuple[Prompt, Prompt | None, Any, str | None]:
+    def is_rejected(self, record: Record) -> bool:
+        """Whether the row's response was voted down, and so is not one to imitate."""
+        return self._heeds_votes and _vote(record) is False
+
+    def read(self, record: Record) -> tuple[Prompt, Prompt | None, Any, Message | None]:
         """Return the prompt, the teacher's prompt, the label and the response, or raise `BadRow`."""
         return (
             self._prompt(record, self.prompt),
             self._prompt(record, self.teacher_prompt) if self.teacher_prompt else None,
             self._label(record, self.label) if self.label else None,
-            _response(record, self.response) if self.response else None,
+            self._response(record, self.response) if self.response else None,
         )
 
     def _prompt(self, record: Record, key: str) -> Prompt:
-        prompt = column(record, key)
-        if isinstance(prompt, str) and prompt.strip():
+        prompt = from_text(column(record, key))
+        if isinstance(prompt, str) and not is_blank(prompt):
             return prompt
         if prompt is None:
             raise BadRow(f"{key!r} is missing")
         if isinstance(prompt, str) or prompt == []:
             raise BadRow(f"{key!r} is empty")
-        if not _is_chat(prompt):
+        if not is_chat(prompt):
             raise BadRow(f"{key!r} must be text or a list of messages", f", not {prompt!r:.60}.")
         if prompt[-1]["role"] == "assistant":
             # A whole conversation loses its answer. In `prompt`, that turn may be one that is meant to be continued.
-            if key.lower() == "prompt" or not _is_answered(prompt):
+            if key.lower() == "prompt" or not is_answered(prompt):
                 raise BadRow(f"{key!r} ends in an assistant turn", ", which would give the answer away.")
             prompt = prompt[:-1]
+        if has_gap(prompt):
+            raise BadRow(f"{key!r} has an empty message")
         if not self._config.chat_template:
             raise BadRow("a list of messages needs data.chat_template=true")
         return prompt
@@ -113,31 +126,63 @@ class Columns:
                 f"{key!r} has a comma that may be a decimal mark",
                 f": {label!r}. In a file with semicolons, write numbers as 1234.5.",
             )
-        if self._numbers_only and label_number(label) is None:
+        if self._reward != "none" and not isinstance(label, list) and (is_blank(label) or label != label):
+            raise BadRow(f"{key!r} is blank")
+        if self._reward == "last_number" and label_number(label) is None:
             raise BadRow(
                 "the reward last_number needs a number as the label",
                 f", not {label!r:.60}. Set data.label_key, or set reward.name to math, none or your own function.",
             )
+        if self._reward in ("auto", "math") and not self._suits_math(label):
+            raise BadRow(
+                f"the reward math needs a formula or a number of up to {_MAX_DIGITS:,} digits as the label",
+                f", not {label!r:.60}. Set data.label_key, or set reward.name to none or your own function.",
+            )
         return label
 
+    def _suits_math(self, label: Any) -> bool:
+        """As far as can be told without parsing the label, which would take hours for millions of rows."""
+        for answer in (label or [None]) if isinstance(label, list) else [label]:
+            if (
+                answer is None
+                or isinstance(answer, dict | bytes)
+                or (self._reward == "auto" and isinstance(answer, bool))
+            ):
+                return False
+            text = str(answer).rpartition("####")[2]
+            if _NO_ANSWER.fullmatch(text) or _TOO_MANY_DIGITS.search(text):
+                return False
+            if isinstance(answer, float) and not math.isfinite(answer):
+                return False
+        return True
 
-def _is_chat(value: Any) -> bool:
-    return isinstance(value, list) and all(
-        isinstance(turn, dict) and "role" in turn and "content" in turn for turn in value
-    )
+    def _response(self, record: Record, key: str) -> Message:
+        response = from_text(column(record, key))
+        message = {"role": "assistant", "content": response}
+        if is_answered(response) or (is_chat(response) and len(response) == 1 and key.lower() != "messages"):
+            message = response[-1] | {"role": "assistant"}
+        content = message.get("content")
+        if message.get("tool_calls") and isinstance(content, str | None):
+            if not self._config.chat_template:
+                raise BadRow("a response with tool_calls needs data.chat_template=true")
+            return message
+        if not isinstance(content, str | int) or is_blank(content):
+            raise BadRow(f"{key!r} must be text or an assistant's message", f", not {content!r:.60}.")
+        return message | {"content": str(content)}
 
 
-def _is_answered(value: Any) -> bool:
-    return _is_chat(value) and len(value) > 1 and value[-1]["role"] == "assistant" != value[-2]["role"]
+def _vote(record: Record) -> bool | None:
+    """A table has its booleans as text."""
+    label = column(record, "label")
+    if isinstance(label, str):
+        return {"true": True, "false": False}.get(label.strip().lower())
+    return label if isinstance(label, bool) else None
 
 
-def _response(record: Record, key: str) -> str:
-    response = column(record, key)
-    if _is_answered(response) or (_is_chat(response) and len(response) == 1 and key.lower() != "messages"):
-        response = response[-1]["content"]
-    if not isinstance(response, str | int) or not str(response).strip():
-        raise BadRow(f"{key!r} must be text or an assistant's message", f", not {response!r:.60}.")
-    return str(response)
+def _ends_in_answer(value: Any) -> bool:
+    with suppress(BadRow):  # it is reported with its place when every row is checked
+        return is_answered(from_text(value))
+    return False
 
 
 def column(record: Any, key: str) -> Any:

@@ -5,6 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 Record = dict[str, Any]
+MAX_ROW_BYTES = 64 * 2**20
+TOO_LARGE = f"is over the limit of {MAX_ROW_BYTES >> 20} MiB for a row"
+HALF_A_PAIR = "has half a surrogate pair, such as a cut emoji"
+FORMATS = "Give JSONL, a JSON list of objects, parquet, or a table named .csv or .tsv."
 
 
 class BadRow(Exception):
