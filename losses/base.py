@@ -14,6 +14,7 @@ from torch import Tensor
 
 from megatron_rl.errors import InputError, suggest
 from megatron_rl.losses.batch import LossBatch
+from megatron_rl.losses.parameters import check_holds_no_parameters
 from megatron_rl.sample import Sample
 
 Reduction = Literal["token_mean", "sequence_mean", "sequence_sum"]
@@ -146,6 +147,7 @@ def check_declarations(loss: LossBase) -> None:
             raise InputError(f"{cls.__name__} sets {ignored}, which would be ignored. Decorate it with @dataclass.")
     if isinstance(loss.requires, str):
         raise InputError(f"{name}.requires must be a tuple. Write ({loss.requires!r},) with the comma.")
+    check_holds_no_parameters(loss)
 
 
 def check_choice(name: str, value: Any, choices: Any) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from megatron_rl import lockstep
 from megatron_rl.errors import InputError, RolloutError, WorkerError
 
 T = TypeVar("T")
@@ -51,6 +53,7 @@ def control_group(timeout: timedelta) -> Iterator[None]:
     """
     _Control.group = group = dist.new_group(backend="gloo", timeout=timeout)
     try:
+        lockstep.start(broadcast(uuid.uuid4().hex))
         yield
     finally:
         _Control.group = None
@@ -67,6 +70,7 @@ def gather(value: T) -> list[T]:
     """Return every rank's `value`, in rank order."""
     if dist.get_world_size() == 1:
         return [value]
+    lockstep.check()
     values: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(values, value, control())
     return values
@@ -76,6 +80,7 @@ def broadcast(value: T) -> T:
     """Return rank 0's `value`."""
     if dist.get_world_size() == 1:
         return value
+    lockstep.check()
     values = [value]
     dist.broadcast_object_list(values, 0, control())
     return values[0]
@@ -95,7 +100,13 @@ def together() -> Iterator[None]:
         if report is not None:
             kind, message, description = report
             where = "" if all(other == report for other in reports) else f"rank {rank}: "
-            raise (kind(where + message) if kind else WorkerError(f"rank {rank}: {description}")) from failure
+            raise (kind(where + message) if kind else _on_all_ranks(f"rank {rank}: {description}")) from failure
+
+
+def _on_all_ranks(message: str) -> WorkerError:
+    error = WorkerError(message)
+    vars(error)["on_all_ranks"] = True
+    return error
 
 
 def on_first_rank(function: Callable[[], T]) -> T:

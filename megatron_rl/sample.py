@@ -1,6 +1,7 @@
 """One prompt and one response, with what is known about each response token.
 
-A sample owns CPU copies of what it was given, so later changes to the caller's arrays do not reach it.
+A sample owns CPU copies of what it was given, so later changes to the caller's arrays do not reach it. Samples
+that come from `replace` share tensors, so nothing may write to one in place.
 """
 
 from collections.abc import Hashable, Mapping, Sequence
@@ -134,11 +135,20 @@ class Sample:
     @property
     def trained(self) -> Tensor:
         """Which response tokens are trained, as booleans."""
-        return torch.ones(len(self.response), dtype=torch.bool) if self.loss_mask is None else self.loss_mask != 0
+        return torch.ones_like(self.response, dtype=torch.bool) if self.loss_mask is None else self.loss_mask != 0
 
     def replace(self, **changes: Any) -> "Sample":
-        """Return a copy with some fields changed."""
-        return Sample(**{**self._fields(), **changes})
+        """Return a sample with some fields changed. It shares the other tensors with this one, also within `extra`."""
+        extra = changes.pop("extra", self.extra) or {}
+        new = {
+            name: value for name, value in changes.items() if name not in vars(self) or value is not vars(self)[name]
+        }
+        sample = Sample(**{"prompt": (), "response": (), **new})
+        vars(sample).update({name: value for name, value in self._fields().items() if name not in new})
+        vars(sample)["extra"] = {
+            name: value if value is self.extra.get(name) else _extra(value) for name, value in extra.items()
+        }
+        return sample
 
     def _fields(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}

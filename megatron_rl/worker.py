@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, Literal, Self, cast, overload
 import torch
 from torch import Tensor
 
+from megatron_rl import lockstep
+from megatron_rl.ambient import torch_defaults
 from megatron_rl.config import WorkerConfig
 from megatron_rl.dispatch import World, dispatch_collect
 from megatron_rl.errors import InputError, LossError, RolloutError, WorkerError
@@ -39,7 +41,8 @@ class MegatronWorker:
         from megatron_rl.engine.state import RankState
 
         self.config = WorkerConfig.model_validate(config)
-        with torch.inference_mode(False):
+        lockstep.check()
+        with torch_defaults(), torch.enable_grad():
             self._live: RankState | None = RankState(self.config)
         self.parallel_info: ParallelInfo = self._state.info
         self._world = World(self.config, gather(self.parallel_info), self._state.costs)
@@ -56,7 +59,8 @@ class MegatronWorker:
 
         With `optimizer.overlap` every rank must ask, since this waits for the last step's weights.
         """
-        return list(self._state.policy.chunks)
+        with lockstep.watched():
+            return list(self._state.policy.chunks)
 
     @overload
     def compute_logps(self, samples: Sequence[Sample], *, return_routes: Literal[False] = False) -> list[Tensor]: ...
@@ -147,6 +151,14 @@ class MegatronWorker:
         return self._state.optimizer_step(lr)
 
     @dispatch_collect("broadcast", "first")
+    def get_metric_reductions(self) -> dict[str, tuple[str, float]]:
+        """Return how each metric of the last optimizer step was reduced, so that several steps can be merged.
+
+        Each has `mean`, `sum`, `max` or `min`, and a count: for a mean what it is over, and otherwise 0.
+        """
+        return dict(self._unfinished_state.reductions)
+
+    @dispatch_collect("broadcast", "first")
     def reset_reference(self) -> None:
         """Make the current weights the reference."""
         self._state.reset_reference()
@@ -165,7 +177,10 @@ class MegatronWorker:
         rank iterates; any of them may stop early. A LoRA adapter is merged, or with `adapter_only` is all that is
         yielded, under peft's names.
         """
-        return self._outputs.stream(bucket_bytes, adapter_only)
+        with lockstep.watched(), torch_defaults():
+            buckets = _bucket_by_bucket(self._outputs.stream(bucket_bytes, adapter_only))
+        next(buckets)  # closing a generator that has not started would run none of its code
+        return buckets
 
     def update_weights(self, engine: "RolloutEngine", adapter_only: bool = False) -> dict[str, float]:
         """Give a rollout engine the current weights, and return the `sync/*` metrics.
@@ -176,7 +191,8 @@ class MegatronWorker:
 
     @dispatch_collect("broadcast", "first")
     def _sync_servers(self, request: Request) -> Report:
-        return self._outputs.sync(request, self._world, self.weight_version)
+        with lockstep.watched(sends=True):
+            return self._outputs.sync(request, self._world, self.weight_version)
 
     @dispatch_collect("broadcast", "first")
     def offload_to_cpu(self, *, keep_weights: bool = False) -> None:
@@ -194,22 +210,22 @@ class MegatronWorker:
     @dispatch_collect("_path", "first")
     def save_hf(self, path: str | os.PathLike[str]) -> None:
         """Have rank 0 write a folder that transformers loads, in the worker's dtype and with the tokenizer files."""
-        self._outputs.save_hf(Path(path))
+        self._outputs.save_hf(Path(path).expanduser())
 
     @dispatch_collect("_path", "first")
     def save_adapter(self, path: str | os.PathLike[str]) -> None:
         """Have rank 0 write the LoRA adapter as a folder that peft loads, and that the `lora` option accepts."""
-        self._outputs.save_adapter(Path(path))
+        self._outputs.save_adapter(Path(path).expanduser())
 
     @dispatch_collect("_path", "first")
     def save_checkpoint(self, path: str | os.PathLike[str], *, user_state: Any = None) -> None:
         """Write all that training needs to go on, in any layout, with `user_state`. The folder is whole or absent."""
-        self._state.save_checkpoint(Path(path), user_state)
+        self._state.save_checkpoint(Path(path).expanduser(), user_state)
 
     @dispatch_collect("_path", "first")
     def load_checkpoint(self, path: str | os.PathLike[str]) -> Any:
         """Go on from a checkpoint of the same model, saved in any layout, and return its `user_state`."""
-        return self._state.load_checkpoint(Path(path))
+        return self._state.load_checkpoint(Path(path).expanduser())
 
     @dispatch_collect("broadcast", "all")
     def get_parallel_info(self) -> ParallelInfo:
@@ -233,11 +249,8 @@ class MegatronWorker:
 
     def __exit__(self, error_type: type | None, error: BaseException | None, traceback: object) -> None:
         # If this rank failed alone, its peers are in a collective, and destroying NCCL groups would wait for them.
-        if (
-            error is None
-            or isinstance(error, InputError | LossError | RolloutError)
-            or self.parallel_info.world_size == 1
-        ):
+        is_shared = error is None or isinstance(error, InputError | LossError | RolloutError)
+        if (is_shared and lockstep.position() != lockstep.LOST) or self.parallel_info.world_size == 1:
             self.shutdown()
 
     @property
@@ -269,6 +282,21 @@ class MegatronWorker:
             raise WorkerError("The worker has been shut down.")
         if self._live.failure is not None:
             raise WorkerError(self._live.failure)
+
+
+def _bucket_by_bucket(stream: Generator[dict[str, Tensor], None, None]) -> Generator[dict[str, Tensor], None, None]:
+    """Make each bucket as a call of its own, since the caller's code runs in between. The first is empty."""
+    bucket: dict[str, Tensor] | None = {}
+    while bucket is not None:
+        try:
+            yield bucket
+        except GeneratorExit:
+            with lockstep.watched(), torch_defaults():
+                stream.close()
+            raise
+        del bucket
+        with lockstep.watched(), torch_defaults():
+            bucket = next(stream, None)
 
 
 def _whole(samples: Sequence[Sample]) -> Shard:

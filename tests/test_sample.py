@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from megatron_rl import InputError, Sample
+from megatron_rl import InputError, Sample, TopK
 
 
 @pytest.mark.parametrize("form", [list, tuple, np.array, torch.tensor])
@@ -21,6 +21,31 @@ def test_a_sample_owns_its_data_and_replace_leaves_it_alone():
     assert sample.replace(advantages=5).advantages.tolist() == 5
     assert sample.advantages.tolist() == [1, 1]
     assert not sample.advantages.requires_grad
+
+
+def test_replace_shares_what_it_does_not_change_and_copies_what_is_new(monkeypatch):
+    sample = Sample(
+        prompt=[1],
+        response=[2],
+        routed_experts=[[[0, 1]]],
+        teacher_hidden=torch.ones(1, 4),
+        teacher_topk=TopK(ids=[[1]], logprobs=[[-1.0]]),
+        extra={"weight": [0.5]},
+    )
+    monkeypatch.setattr(torch.Tensor, "aminmax", None)  # the routes are not scanned again
+    mine = torch.ones(1)
+    plain = sample.replace(advantages=mine)
+    wider = sample.replace(routed_experts=sample.routed_experts, extra={**sample.extra, "mine": mine})
+    mine.zero_()
+    for changed in (plain, wider):
+        for name in ("prompt", "response", "routed_experts", "teacher_hidden", "teacher_topk"):
+            assert getattr(changed, name) is getattr(sample, name)
+        assert changed.extra["weight"] is sample.extra["weight"]
+        assert changed.extra is not sample.extra
+    assert (plain.advantages.tolist(), wider.extra["mine"].tolist()) == ([1], [1])
+    assert sample.replace(extra=None, teacher_hidden=None).extra == {}
+    with pytest.raises(TypeError, match="advantage"):
+        sample.replace(advantage=None)
 
 
 def test_pickling_keeps_every_field():

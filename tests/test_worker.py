@@ -1,21 +1,23 @@
 """The worker without Ray: its life cycle, and what it refuses."""
 
 import gc
+import os
 
 import psutil
 import pytest
 import torch
 import torch.distributed as dist
 
-from megatron_rl import InputError, LossError, MegatronWorker, WorkerError
-from megatron_rl.losses import GRPOLoss, LossOutput
+from megatron_rl import InputError, LossError, MegatronWorker, Sample, WorkerError, dispatch_collect
+from megatron_rl.losses import GKDLoss, GRPOLoss, LossOutput, Metric
 from tests.support import reference
+from tests.support.ambient import callers_settings
 from tests.support.bad_input import BAD_BATCHES, BUDGET, GOOD
 from tests.support.losses import loss_from
 from tests.support.models import make_samples
 from tests.support.ranks import on_ranks
 from tests.support.runs import torchrun
-from tests.support.workers import config, step_gradient
+from tests.support.workers import config, step_gradient, weights
 
 SAMPLES = make_samples()
 
@@ -71,6 +73,77 @@ def test_a_faulty_loss_is_reported_on_every_rank_and_the_next_step_is_clean(tiny
             return step_gradient(worker, lambda: worker.train_step(SAMPLES, GRPOLoss()))[1]
 
     reference.assert_close(on_ranks(4, run)[0], reference.gradient(tiny("qwen3"), SAMPLES)[1])
+
+
+def test_empty_responses_and_odd_strides_train_under_torchrun_as_in_one_process(tiny):
+    path = tiny("qwen3")
+    fields = dict.fromkeys(("loss_mask", "advantages", "old_logprobs", "rollout_logprobs"), ())
+    empty = Sample(prompt=[5], response=[], teacher_hidden=torch.ones(0, 4).bfloat16(), extra={"weight": []}, **fields)
+    column = Sample(prompt=[5], response=torch.tensor([[7, 8]])[:, 0], advantages=1.0)
+
+    def run():
+        with MegatronWorker(config(path, parallel={"dp": 2})) as worker:
+            assert [len(one) for one in worker.compute_logps([empty, column])] == [0, 1]
+            assert worker.train_step([empty], GRPOLoss())["grad_norm"] == 0
+            return worker.train_step([empty, column], GRPOLoss())["loss"]
+
+    assert on_ranks(2, run) == [-1, -1]
+
+
+@pytest.mark.parametrize("lora", [None, {"r": 2, "target_modules": "all-linear"}], ids=["full", "lora"])
+def test_a_callers_torch_settings_change_no_bit_of_any_verb(tiny, tmp_path, lora):
+    options, teacher = config(tiny("moe"), optimizer={"lr": 0.01}, lora=lora), tiny("qwen3")
+    product = loss_from(lambda policy, batch: policy.logprobs @ torch.eye(len(policy.logprobs)))
+    loss = GRPOLoss(kl_coef=0.1) + GKDLoss() + product
+
+    def run(name):
+        with callers_settings(name), MegatronWorker(options) as worker:
+            worker.init_teacher_model(teacher)
+            metrics = [worker.train_step(SAMPLES, loss) for _ in range(2)]
+            worker.save_checkpoint(tmp_path / name)
+            worker.load_checkpoint(tmp_path / name)
+            top = [one.logprobs for one in worker.compute_teacher_topk(SAMPLES, 2)]
+            return metrics, top, worker.compute_logps(SAMPLES, return_routes=True), weights(worker)
+
+    wanted = run("none")
+    for name in ("training", "inference"):
+        torch.testing.assert_close(run(name), wanted, rtol=0, atol=0, msg=f"{name}: {{}}".format)
+
+
+def test_metric_reductions_merge_steps_and_do_not_wait_for_the_weights(tiny):
+    def forward(policy, batch):
+        kinds = ("mean", "sequence_mean", "sum", "max", "min")
+        return LossOutput(policy.logprobs, {kind: Metric(policy.logprobs, kind) for kind in kinds})
+
+    with MegatronWorker(config(tiny("moe"), optimizer={"overlap": True})) as worker:
+        assert worker.get_metric_reductions() == {}
+        metrics = worker.train_step(SAMPLES, loss_from(forward))
+        found = worker.get_metric_reductions()
+        assert worker._live._optimizer.overlap._stale
+    tokens = sum(int(sample.trained.sum()) for sample in SAMPLES)
+    wanted = dict.fromkeys(("loss", "mean"), ("mean", tokens)) | dict.fromkeys(("grad_norm", "lr"), ("mean", 1))
+    wanted |= dict.fromkeys(("sum", "skipped_step", "tokens/trained"), ("sum", 0))
+    wanted |= {"max": ("max", 0), "routing/max_load": ("max", 0), "min": ("min", 0)}
+    wanted["sequence_mean"] = ("mean", sum(bool(sample.trained.any()) for sample in SAMPLES))
+    assert found.keys() == metrics.keys()
+    assert {name: found[name] for name in wanted} == wanted
+
+
+def test_a_home_path_works_inside_a_users_method_too(tiny, tmp_path, monkeypatch):
+    class Saver(MegatronWorker):
+        @dispatch_collect("broadcast", "first")
+        def save_all(self):
+            self.save_hf("~/model")
+            self.save_checkpoint("~/checkpoint")
+            self.load_checkpoint("~/checkpoint")
+            self.init_teacher_model("~/model")
+
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    with Saver(config(tiny("llama"))) as worker:
+        worker.save_all()
+        worker.init_teacher_model("./home/model")
+    assert (os.listdir(), sorted(os.listdir("home"))) == (["home"], ["checkpoint", "model"])
 
 
 def test_a_stale_sample_needs_old_logprobs(tiny):

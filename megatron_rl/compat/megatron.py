@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import io
 import logging
 import warnings
 from collections.abc import Iterator
@@ -13,19 +12,42 @@ import torch
 
 from megatron_rl.garbage import without_collections
 
+# How each notice begins that a sound start gives, and that a user can do nothing about.
+_HARMLESS_WARNINGS = (
+    # The norms and the optimizer are ours or torch's, whatever is installed.
+    r"Apex is not installed\. Falling back to Torch Norm",
+    r"Transformer Engine and Apex are not installed\. Falling back to (Torch optimizers|local implementations)",
+    # Megatron and mbridge use their own deprecated or experimental parts.
+    r"`torch\.jit\.script_method` is deprecated",
+    r"The following imports from `dynamic_context\.py` will be removed",
+    r"The 'megatron\.core\.transformer\.custom_layers\.transformer_engine'\s+module is deprecated",
+    r"MimoModelConfig is experimental",
+    r"full scope is deprecated\. Use empty cuda_graph_",
+    # These defaults are what we want.
+    r"Warning: tp_group is None, using default tp group",
+    r"MLP requires ffn_hidden_size, but it was not provided",
+)
+_HARMLESS_LOGS = {
+    "megatron.core.transformer.transformer_layer": "Unknown MLP type",  # ours
+    "megatron.core.models.gpt.gpt_model": "GPTModel IS DEPRECATED",
+    "megatron.core.distributed.distributed_data_parallel": "DistributedDataParallel: full_param_layout not provided",
+}
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    return not str(record.msg).startswith(_HARMLESS_LOGS[record.name])
+
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """Drop the notices that Transformer Engine and Apex are absent and that classes we rely on will change."""
-    logger = logging.getLogger("megatron")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logger.setLevel(level)
+    """Drop the harmless notices above while Megatron is imported or builds something. All others are shown."""
+    with warnings.catch_warnings(), contextlib.ExitStack() as undo:
+        for notice in _HARMLESS_WARNINGS:
+            warnings.filterwarnings("ignore", notice)
+        for logger in map(logging.getLogger, _HARMLESS_LOGS):
+            logger.addFilter(_is_news)
+            undo.callback(logger.removeFilter, _is_news)
+        yield
 
 
 @contextlib.contextmanager
@@ -33,7 +55,8 @@ def without_known_warnings() -> Iterator[None]:
     """Drop warnings about Megatron's own code, which a user can do nothing about."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+_tensor` is deprecated", FutureWarning)
-        warnings.filterwarnings("ignore", r"The \.grad attribute of a Tensor that is not a leaf", module="megatron")
+        for module in ("megatron", r"torch\.utils\._device"):  # under a default device, the second stands in between
+            warnings.filterwarnings("ignore", r"The \.grad attribute of a Tensor that is not a leaf", module=module)
         if not torch.cuda.is_available():
             warnings.filterwarnings("ignore", r".*CUDA_DEVICE_MAX_CONNECTIONS", module="megatron")
         yield

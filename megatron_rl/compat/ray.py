@@ -1,6 +1,7 @@
 """Start Ray with no dashboard and no usage stats, so that it talks only to its own nodes (Ray 2.61)."""
 
 import contextlib
+import signal
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -24,13 +25,50 @@ def _starting(host: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def keeping_sigterm_handler() -> Iterator[None]:
+    """`ray.init` sets a handler that exits, also over one that the user has set in order to save first."""
+    theirs = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if theirs not in (signal.SIG_DFL, None, signal.getsignal(signal.SIGTERM)):
+            signal.signal(signal.SIGTERM, theirs)
+
+
+@contextlib.contextmanager
+def _sigterm_blocked() -> Iterator[None]:
+    """Ray's processes set handlers of their own, but keep the mask that they inherit, and pass it on."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+@contextlib.contextmanager
 def loopback_ray() -> Iterator[None]:
-    with _starting(LOOPBACK):
+    """Its processes outlast a SIGTERM to the whole job. They end with the block, or with this process."""
+    with _starting(LOOPBACK), _sigterm_blocked(), keeping_sigterm_handler():
         ray.init(address="local", include_dashboard=False, _node_ip_address=LOOPBACK, logging_level="warning")
     try:
         yield
     finally:
-        ray.shutdown()
+        with mock.patch.object(node.Node, "kill_all_processes", _kill_at_once):
+            ray.shutdown()
+
+
+def _kill_at_once(started: Any, kill: Any = node.Node.kill_all_processes, **unused: Any) -> None:
+    """Ray would wait a second for each process to end on SIGTERM, and count on the raylet to end its children."""
+    import psutil  # Ray brings its own
+
+    children = []
+    for raylet in started.all_processes.get(ray_constants.PROCESS_TYPE_RAYLET, ()):
+        if raylet.process.poll() is None:
+            children += psutil.Process(raylet.process.pid).children()
+    kill(started, check_alive=False, wait=True)
+    for child in children:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            child.kill()
 
 
 @contextlib.contextmanager

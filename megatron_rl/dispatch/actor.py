@@ -1,11 +1,12 @@
 """What runs in each Ray actor: one worker, and the calls that the driver makes on it. It returns errors as values."""
 
 import os
+import signal
 import socket
 import sys
 import time
 import traceback
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -16,9 +17,11 @@ import torch
 import torch.distributed as dist
 from huggingface_hub.utils import disable_progress_bars
 
+from megatron_rl import lockstep
 from megatron_rl.bridges import register_family
 from megatron_rl.config import WorkerConfig
 from megatron_rl.device import select_device
+from megatron_rl.dispatch.decorator import own_route
 from megatron_rl.dispatch.modes import Call
 from megatron_rl.errors import InputError, LossError, RolloutError
 from megatron_rl.ranks import LOOPBACK, loopback_interface
@@ -34,6 +37,7 @@ class Failure:
     time: float
     summary: str
     traceback: str
+    position: lockstep.Position
     agreed: type[Exception] | None = None
 
 
@@ -45,12 +49,24 @@ def _own_gpu() -> int:
     return visible.split(",").index(assigned[0]) if visible else int(assigned[0])
 
 
+def _ignore_sigterm() -> None:
+    """A scheduler signals every process of a job, and the driver still needs its ranks to save. Ray ends them after it.
+
+    A handler, unlike a mask or SIG_IGN, does not pass to the programs that a rank starts.
+    """
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    signal.siginterrupt(signal.SIGTERM, False)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+
+
 class RankActor:
     def __init__(self, driver_path: list[str]) -> None:
+        _ignore_sigterm()
         # So that the driver's own modules, with its losses and worker classes, can be unpickled here.
         sys.path += [entry for entry in driver_path if entry not in sys.path]
         self._listener: socket.socket | None = None
-        self._streams: dict[int, Generator[Any, None, None]] = {}
+        self._streams: dict[int, Iterator[Any]] = {}
         self._worker: Any = None
         self._failed: tuple[int, Failure] | None = None
 
@@ -69,11 +85,13 @@ class RankActor:
         with suppress(OSError):  # another machine may lack it
             os.chdir(cwd)
         try:
-            return getattr(self, f"_{action}")(*args)
+            with lockstep.watched():
+                return getattr(self, f"_{action}")(*args)
         except Exception as error:
             agreed = next((kind for kind in (InputError, LossError, RolloutError) if isinstance(error, kind)), None)
             summary = str(error) if agreed else f"{type(error).__name__}: {error}"
-            failure = Failure(socket.gethostname(), time.time(), summary, traceback.format_exc(), agreed)
+            details = traceback.format_exc()
+            failure = Failure(socket.gethostname(), time.time(), summary, details, lockstep.position(), agreed)
             self._failed = failures_seen, failure
             return failure
 
@@ -99,7 +117,7 @@ class RankActor:
 
     def _call(self, name: str, call: Call, send: bool) -> Any:
         method = getattr(self._worker, name)
-        route = getattr(method, "route", None)
+        route = own_route(method)
         result = route.run(self._worker, call) if route else method(*call.args, **call.kwargs)
         return result if send else None
 
@@ -107,13 +125,16 @@ class RankActor:
         return getattr(self._worker, name)
 
     def _open_stream(self, key: int, name: str, call: Call) -> None:
-        self._streams[key] = getattr(self._worker, name)(*call.args, **call.kwargs)
+        self._streams[key] = iter(getattr(self._worker, name)(*call.args, **call.kwargs))
 
     def _next_bucket(self, key: int) -> dict[str, torch.Tensor] | None:
-        bucket = next(self._streams[key], None)
-        if bucket is None or dist.get_rank():
+        stream = self._streams.pop(key)  # one that ends or fails is not kept
+        if (bucket := next(stream, None)) is None:
             return None
-        return {name: tensor.cpu() for name, tensor in bucket.items()}  # the driver may have no GPU
+        self._streams[key] = stream
+        # The driver may have no GPU.
+        return None if dist.get_rank() else {name: tensor.cpu() for name, tensor in bucket.items()}
 
     def _close_stream(self, key: int) -> None:
-        self._streams.pop(key).close()
+        if isinstance(stream := self._streams.pop(key), Generator):
+            stream.close()

@@ -15,16 +15,16 @@ import ray
 import torch
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
-from megatron_rl.compat.ray import loopback_ray
+from megatron_rl import lockstep
+from megatron_rl.compat.ray import keeping_sigterm_handler, loopback_ray
 from megatron_rl.device import resolve
 from megatron_rl.dispatch.actor import Failure, RankActor
 from megatron_rl.errors import InputError, WorkerError
 from megatron_rl.ranks import LOOPBACK
 
 # After the first failure, how long the other ranks get to report theirs. The first to arrive may only be a symptom.
-_GRACE_SECONDS = 2.0
-# The library's own errors are raised on every rank, so it pays to wait for the slowest.
-_AGREED_GRACE_SECONDS = 20.0
+_LEAST_GRACE_SECONDS = 2.0
+_DIED = "its process died."
 # A share of a CPU per rank, so that any layout fits on a laptop.
 _BUNDLES: dict[str, dict[str, float]] = {"cpu": {"CPU": 0.01}, "cuda": {"CPU": 1, "GPU": 1}}
 
@@ -49,7 +49,8 @@ def connected() -> Iterator[None]:
         if not _has_cluster():
             _Connection.cleanup.enter_context(loopback_ray())
         else:
-            ray.init()
+            with keeping_sigterm_handler():
+                ray.init()
             _Connection.cleanup.callback(ray.shutdown)  # only disconnects
     _Connection.users += 1
     try:
@@ -100,10 +101,12 @@ class Ranks:
     places: Each rank's address, Ray node and GPUs.
     threads: The CPU threads that each rank may use.
     failure: Why the actors were stopped, once a failure has stopped them.
+    has_died: Whether that failure was the end of a rank's process.
     """
 
     def __init__(self, size: int, device: str, placement_group: Any, placement_timeout: float) -> None:
         self.failure: str | None = None
+        self.has_died = False
         self._actors: list[Any] = []
         self._failures_seen = 0
         with ExitStack() as cleanup:
@@ -173,7 +176,7 @@ class Ranks:
         return not running or any(isinstance(_outcome(reference), Failure) for reference in done)
 
     def wait(self, references: list[Any], timeout: float | None) -> list[Any]:
-        """Return every rank's result. Unless all ranks failed alike, a failure stops them all."""
+        """Return every rank's result. Unless all ranks failed at the same collective, a failure stops them all."""
         outcomes: dict[int, Any] = {}
         running = {reference: rank for rank, reference in enumerate(references)}
         deadline = float("inf") if timeout is None else time.monotonic() + timeout
@@ -181,7 +184,7 @@ class Ranks:
             for reference in ray.wait(list(running), timeout=min(left, 60))[0]:
                 outcome = outcomes[running.pop(reference)] = _outcome(reference)
                 if isinstance(outcome, Failure):
-                    grace = _AGREED_GRACE_SECONDS if outcome.agreed else _GRACE_SECONDS
+                    grace = max(outcome.position.grace_seconds, _LEAST_GRACE_SECONDS)
                     deadline = min(deadline, time.monotonic() + grace)
 
         failures = {rank: outcome for rank, outcome in outcomes.items() if isinstance(outcome, Failure)}
@@ -191,16 +194,22 @@ class Ranks:
         if failures:
             rank, first = min(failures.items(), key=lambda item: item[1].time)
             message = f"rank {rank}{f' on {first.host}' if first.host else ''}: {first.summary}\n\n{first.traceback}"
-            if len(failures) == len(references) and all(other.summary == first.summary for other in failures.values()):
-                if first.agreed is None:
+            self.has_died = first.summary == _DIED
+            if len(failures) == len(references) and lockstep.are_in_step([one.position for one in failures.values()]):
+                if first.agreed is None or any(other.agreed is not first.agreed for other in failures.values()):
                     raise WorkerError(message)
-                raise first.agreed(first.summary if first.summary.startswith("rank ") else f"rank 0: {first.summary}")
+                summary = failures[0].summary
+                raise first.agreed(summary if summary.startswith("rank ") else f"rank 0: {summary}")
         else:
             late = ", ".join(f"rank {rank}" for rank in sorted(running.values()))
             message = f"{late} did not finish within the timeout of {timeout:g} s."
         self.failure = message
         self._kill()
         raise WorkerError(message)
+
+    @property
+    def are_running(self) -> bool:
+        return bool(self._actors) and ray.is_initialized()
 
     def close(self) -> None:
         self._cleanup.close()
@@ -215,6 +224,8 @@ def _outcome(reference: Any) -> Any:
     try:
         return ray.get(reference)
     except ray.exceptions.RayActorError as error:
-        return Failure("", 0.0, "its process died.", str(error))
+        return Failure("", 0.0, _DIED, str(error), lockstep.LOST)
     except ray.exceptions.RayError as error:
-        return Failure("", 0.0, "Ray could not deliver the call or its result.", str(error))
+        return Failure(
+            "", 0.0, "Ray could not deliver the call or its result.", str(error), lockstep.Position(True, {})
+        )

@@ -3,7 +3,6 @@
 On Ray the driver dispatches and collects. Without Ray every rank does both for itself, from the same arguments.
 """
 
-import contextlib
 import functools
 import inspect
 import zlib
@@ -14,6 +13,8 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
+from megatron_rl import lockstep
+from megatron_rl.ambient import torch_defaults
 from megatron_rl.dispatch.modes import COLLECT_MODES, DISPATCH_MODES, Call, Collect, Dispatch, DispatchSamples, World
 from megatron_rl.errors import InputError, suggest
 from megatron_rl.packing.plan import Shard
@@ -36,21 +37,22 @@ class Route:
         return Call(bound.args[1:], bound.kwargs)
 
     def split(self, world: World, call: Call) -> Sequence[Call]:
-        calls = self.dispatch(world, call)
+        with torch_defaults():
+            calls = self.dispatch(world, call)
         if len(calls) != len(world.ranks):
             raise InputError(f"The dispatch mode made {len(calls)} calls for {len(world.ranks)} ranks.")
         return calls
 
     def merge(self, world: World, calls: Sequence[Call], results: Sequence[Any]) -> Any:
         sent = {info.rank: results[info.rank] for info in world.ranks if self.collect.sends(info)}
-        return self.collect.merge(world, calls, sent)
+        with torch_defaults():
+            return self.collect.merge(world, calls, sent)
 
     def run(self, worker: Any, call: Call) -> Any:
         """Run this rank's share of a call."""
         outer, worker._dispatched = worker._dispatched, True
         try:
-            # A buffer that Megatron first allocates in inference mode could never be used for training.
-            with torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext():
+            with lockstep.watched(), torch_defaults():
                 return self.method(worker, *call.args, **call.kwargs)
         finally:
             worker._dispatched = outer
@@ -82,6 +84,12 @@ def dispatch_collect(dispatch: str = "broadcast", collect: str = "all") -> Calla
     return decorate
 
 
+def own_route(method: Any) -> Route | None:
+    """Return None if other code stands around the decorated method: `functools.wraps` copies `route` to a wrapper."""
+    route = getattr(method, "route", None)
+    return route if route is not None and getattr(method, "__wrapped__", None) is route.method else None
+
+
 def _call_without_driver(worker: Any, route: Route, call: Call) -> Any:
     worker._check_open()
     takes_samples = isinstance(route.dispatch, DispatchSamples)
@@ -89,14 +97,16 @@ def _call_without_driver(worker: Any, route: Route, call: Call) -> Any:
     if already_cut:
         return route.run(worker, call)
     world, info = worker._world, worker.parallel_info
-    with together():
-        calls = route.split(world, call)
-    if takes_samples and info.world_size > 1 and len(set(gather(_fingerprint(call.args[0])))) > 1:
-        raise InputError(
-            "The ranks passed different samples. Pass the whole batch on every rank: the worker shares it out."
-        )
-    result = route.run(worker, calls[info.rank])
-    return route.merge(world, calls, gather(result if route.collect.sends(info) else None))
+    with lockstep.watched(), torch_defaults():
+        with together():
+            calls = route.split(world, call)
+        if takes_samples and info.world_size > 1 and len(set(gather(_fingerprint(call.args[0])))) > 1:
+            raise InputError(
+                "The ranks passed different samples. Pass the whole batch on every rank: the worker shares it out."
+            )
+        result = route.run(worker, calls[info.rank])
+        results = gather(result if route.collect.sends(info) else None)
+    return route.merge(world, calls, results)
 
 
 def _fingerprint(samples: Sequence[Sample]) -> int:
@@ -109,6 +119,7 @@ def _fingerprint(samples: Sequence[Sample]) -> int:
         values += vars(sample.teacher_topk).values() if sample.teacher_topk else []
         for value in values:
             if isinstance(value, Tensor):
-                checksum = zlib.crc32(value.flatten().view(torch.uint8).numpy().tobytes(), checksum)
+                plain = value.view(torch.int16) if value.dtype == torch.bfloat16 else value  # NumPy lacks that type
+                checksum = zlib.crc32(plain.numpy().tobytes(), checksum)
             checksum = zlib.crc32(repr(value).encode() if isinstance(value, int | float) else b"|", checksum)
     return checksum

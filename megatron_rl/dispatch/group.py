@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import sys
 import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
@@ -13,14 +14,23 @@ from torch import Tensor
 from megatron_rl.bridges.layout import check_layout
 from megatron_rl.bridges.registry import FAMILIES, read_family
 from megatron_rl.config import WorkerConfig
-from megatron_rl.dispatch.decorator import Route
+from megatron_rl.dispatch.decorator import Route, own_route
 from megatron_rl.dispatch.modes import COLLECT_MODES, DISPATCH_MODES, Call, World
-from megatron_rl.errors import WorkerError
+from megatron_rl.errors import InputError, WorkerError
 from megatron_rl.weights.update import update_engine
 from megatron_rl.worker import MegatronWorker
 
 if TYPE_CHECKING:
     from megatron_rl.rollout import RolloutEngine
+
+# How long the workers' `shutdown` may take while an error, or an interrupt, waits to be raised.
+_ERROR_SHUTDOWN_SECONDS, _INTERRUPT_SHUTDOWN_SECONDS = 60.0, 5.0
+# These run on the driver, where there is no worker. Each has a way out.
+_DRIVER_METHODS = {
+    "update_weights": "Override it in a subclass of WorkerGroup, since the engine is on the driver.",
+    "__enter__": "Move its work to __init__, or override it in a subclass of WorkerGroup.",
+    "__exit__": "Move its work to shutdown, or override it in a subclass of WorkerGroup.",
+}
 
 
 class Pending:
@@ -58,6 +68,20 @@ def _absolute(path: str) -> str:
     return str(folder.absolute()) if folder.is_dir() else path
 
 
+def _check_overrides(worker_cls: Any, group_cls: type) -> None:
+    if not (isinstance(worker_cls, type) and issubclass(worker_cls, MegatronWorker)):
+        raise InputError(f"worker_cls must be a subclass of MegatronWorker, not {worker_cls!r}.")
+    for name, way_out in _DRIVER_METHODS.items():
+        is_overridden = getattr(worker_cls, name) is not getattr(MegatronWorker, name)
+        if is_overridden and getattr(group_cls, name) is getattr(WorkerGroup, name):
+            raise InputError(f"A WorkerGroup would never call {worker_cls.__name__}.{name}. {way_out}")
+
+
+def _is_interrupt(error: BaseException | None) -> bool:
+    """Whether this error is a `KeyboardInterrupt`, or came up while one was handled."""
+    return error is not None and (isinstance(error, KeyboardInterrupt) or _is_interrupt(error.__context__))
+
+
 class WorkerGroup:
     """Has every decorated method of the worker class. `group.method.submit(...)` starts one without waiting.
 
@@ -82,6 +106,7 @@ class WorkerGroup:
     ) -> None:
         from megatron_rl.dispatch.cluster import Ranks
 
+        _check_overrides(worker_cls, type(self))
         config = WorkerConfig.model_validate(config)
         check_layout(config.parallel, read_family(config.model.path, config.model.head))
         self.config, self._worker_cls, self._timeout = config, worker_cls, timeout
@@ -99,8 +124,10 @@ class WorkerGroup:
             shared = ranks.share([worker_cls, theirs, list(FAMILIES.values())])
             starts = [(*shared, rank, ranks.host, ranks.port, ranks.threads[rank]) for rank in range(self._size)]
             self._world: World = ranks.wait(ranks.submit("start", starts), None)[0]
+            if self._world.config != theirs:  # the subclass has changed it
+                self.config = self._world.config
         except BaseException:
-            self.shutdown()
+            ranks.close()
             raise
 
     def __getattr__(self, name: str) -> Any:
@@ -110,7 +137,7 @@ class WorkerGroup:
             raise AttributeError(f"{classes[0].__name__} has no method {name!r} that @dispatch_collect decorates.")
         # An override without the decorator runs as it does under torchrun: whole, on every rank.
         whole = Route(versions[0], DISPATCH_MODES["broadcast"], COLLECT_MODES["first"])
-        route: Route = getattr(versions[0], "route", whole)
+        route = own_route(versions[0]) or whole
 
         def submit(*args: Any, **kwargs: Any) -> Pending:
             self._check_open()
@@ -131,36 +158,64 @@ class WorkerGroup:
         """See `MegatronWorker.weight_version`."""
         return self._on_all("get", "weight_version")
 
-    def export_weights(self, **options: Any) -> Generator[dict[str, Tensor], None, None]:
+    def export_weights(self, *args: Any, **options: Any) -> Generator[dict[str, Tensor], None, None]:
         """See `MegatronWorker.export_weights`. The driver gets CPU tensors, and pulls one bucket at a time."""
         key = next(self._stream_keys)
-        self._on_all("open_stream", key, "export_weights", Call((), options))
+        self._on_all("open_stream", key, "export_weights", Call(args, options))
         try:
             while (bucket := self._on_all("next_bucket", key)) is not None:
                 yield bucket
-        finally:
+        except GeneratorExit:
             if not self._closed and self._ranks.failure is None:
                 self._on_all("close_stream", key)
+            raise
 
     def update_weights(self, engine: "RolloutEngine", adapter_only: bool = False) -> dict[str, float]:
         """See `MegatronWorker.update_weights`. The weights for an SGLang server do not pass through the driver."""
         return update_engine(self, engine, adapter_only)
 
     def shutdown(self) -> None:
-        """Stop the workers, and whatever else this group started. Safe to call twice."""
-        if not self._closed:
+        """Wait for the submitted calls, shut the workers down, and stop what this group started. Safe to call twice.
+
+        It raises the error of a submitted call that failed. It waits for no call once a rank is lost, or during a
+        `KeyboardInterrupt`.
+        """
+        if self._closed:
+            return
+        try:
+            self._wind_down(sys.exception())
+        finally:
             self._closed = True
             self._ranks.close()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, error_type: type | None, *details: object) -> None:
+    def __exit__(self, error_type: type | None, error: BaseException | None, traceback: object) -> None:
         try:
-            while error_type is None and self._pending:  # a submitted save must not be cut short
-                self._pending[0].result()
-        finally:
             self.shutdown()
+        except Exception as later:
+            if error is None:
+                raise
+            error.add_note(f"While the workers were shut down: {later}")
+
+    def _wind_down(self, error: BaseException | None) -> None:
+        ranks, is_interrupt = self._ranks, _is_interrupt(error)
+        if not ranks.are_running or (is_interrupt and not all(call.done() for call in self._pending)):
+            return
+        calls = list(self._pending)
+        while self._pending:  # a submitted save must not be cut short
+            self._pending[0]._settle()
+        hurried = _INTERRUPT_SHUTDOWN_SECONDS if is_interrupt else _ERROR_SHUTDOWN_SECONDS
+        try:
+            if ranks.are_running:
+                shutdowns = ranks.submit("call", [("shutdown", Call((), {}), False)] * self._size)
+                ranks.wait(shutdowns, self._timeout if error is None else hurried)
+        except WorkerError:
+            if not (ranks.has_died or is_interrupt):  # a rank that has gone has nothing left to free
+                raise
+        for call in () if is_interrupt else calls:
+            call.result()
 
     def _check_open(self) -> None:
         if self._ranks.failure is not None:

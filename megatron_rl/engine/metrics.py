@@ -82,6 +82,11 @@ class Totals:
             for name, total in self._totals.items()
         }
 
+    def reductions(self) -> dict[str, tuple[str, float]]:
+        """Return how each metric of `result` was reduced, with the count that a mean is over."""
+        busiest = {"routing/max_load": ("max", 0.0)} if self._expert_load.any() else {}
+        return busiest | {name: (total.reduce, float(total.weight)) for name, total in self._totals.items()}
+
     def _add(self, name: str, new: _Total) -> None:
         if (old := self._totals.get(name)) is None:
             self._totals[name] = new

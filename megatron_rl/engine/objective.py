@@ -21,6 +21,7 @@ from megatron_rl.errors import InputError, LossError
 from megatron_rl.losses.base import LossBase, Metric, PolicyOutput, Reduction
 from megatron_rl.losses.batch import LossBatch
 from megatron_rl.losses.evaluate import evaluate
+from megatron_rl.losses.parameters import StrayLeaves
 from megatron_rl.packing.plan import Shard, Summary
 from megatron_rl.ranks import ParallelInfo, gather
 from megatron_rl.sample import Sample
@@ -44,6 +45,7 @@ def accumulate_gradients(
     """Run the forward and backward passes, and return the whole call's metrics on every rank."""
     totals = Totals()
     failures: list[str] = []
+    strays = StrayLeaves(model.chunks[-1].parameters())
 
     def finish(members: list[int], rows: TrainedRows) -> Tensor:
         # Filler, or a micro-batch whose loss failed, still goes backward through every collective that peers wait in.
@@ -68,6 +70,7 @@ def accumulate_gradients(
             detail = str(error) if isinstance(error, InputError) else "\n" + traceback.format_exc()
             failures.append(f"rank {info.rank}: {type(loss).__name__} failed on samples{indices}. {detail}")
             return nothing
+        strays.search(total, rows.hidden)
         totals.add("tokens/computed", Metric(torch.tensor(rows.pack.computed_tokens), "sum"), batch)
         if not model.is_critic and (gap := _sampler_gap(model, samples, rows, policy)) is not None:
             totals.add("logprob_gap/mean", Metric(gap), batch)
@@ -78,6 +81,10 @@ def accumulate_gradients(
     balance = BalanceLoss(model, loss.reduction) if model.config.moe.aux_loss_coef else None
     with balance.installed() if balance else nullcontext():
         run_schedule(model, shard, finish, wrapped=wrapped, routing=routing)
+    try:
+        strays.check()
+    except InputError as error:
+        failures.append(f"rank {info.rank}: {type(loss).__name__} cannot be trained. {error}")
     combined = Totals.of_call(shard.summary, denominator(loss.reduction, shard.summary))
     for theirs, errors in gather((totals.on_host() if info.holds_output else Totals(), failures)):
         if errors:

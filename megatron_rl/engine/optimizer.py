@@ -68,7 +68,7 @@ class Optimizer:
         )
         if config.offload:
             leave_masters_to_inner_optimizer(options)
-        with quiet(), megatron_scope(self._device):
+        with quiet(), megatron_scope(self._device), torch.enable_grad():  # DDP hooks into the autograd graph
             self.wrapped = [DistributedDataParallel(model.megatron_config, ddp, chunk) for chunk in model.chunks]
             self._optimizer = megatron_optimizer.get_megatron_optimizer(options, self.wrapped)
             replace_inner_optimizers(self._optimizer, *_torch_optimizer(config), offload=config.offload)

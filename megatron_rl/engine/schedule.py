@@ -9,6 +9,7 @@ import torch
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
+from megatron_rl import lockstep
 from megatron_rl.engine.model import Model
 from megatron_rl.engine.routing import Routing
 from megatron_rl.engine.rows import TrainedRows
@@ -49,6 +50,7 @@ def run_schedule(
             return chunk(*model.inputs(pack)), loss_step
 
     with (
+        lockstep.watched(sends=True) if parallel.pp > 1 or model.kernels.ring else nullcontext(),
         megatron_scope(model.device),
         torch.set_grad_enabled(wrapped is not None),
         routing.installed() if routing else nullcontext(),

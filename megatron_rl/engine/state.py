@@ -6,7 +6,8 @@ here gives the same answer on all ranks.
 
 import dataclasses
 import math
-from contextlib import ExitStack, nullcontext
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -48,6 +49,8 @@ class RankState:
         self.failure: str | None = None
         self.offloaded: Literal["all", "all but the weights"] | None = None
         self.step_follows = False  # whether the optimizer steps right after the next forward_backward
+        self.reductions: dict[str, tuple[str, float]] = {}  # of the last step's metrics
+        self._spoiled = False  # whether the gradient buffers hold part of a failed call
         self._calls = 0  # of forward_backward; it seeds the random numbers that a loss draws
         self._edits = 0  # to the weights; unlike the version, a checkpoint does not set it back
         self._step: Totals | None = None
@@ -98,7 +101,14 @@ class RankState:
     def finish_step(self) -> None:
         """Wait for the last step's weights. All that reads or replaces them does so first, but `forward_backward`."""
         if "_optimizer" in vars(self):
+            self._drop_spoiled_gradients()
             self._optimizer.finish_step()
+
+    def _drop_spoiled_gradients(self) -> None:
+        """With overlap this waits for collectives, so it is left until the ranks are known to be in step."""
+        if self._spoiled and "_optimizer" in vars(self):
+            self._optimizer.zero_grad()
+        self._spoiled = False
 
     def offload(self, keep_weights: bool) -> None:
         keep_weights &= self.offloaded != "all"
@@ -170,35 +180,47 @@ class RankState:
 
     def forward_backward(self, shard: Shard, loss: LossBase) -> dict[str, float]:
         self._check_step(shard, loss)
-        if "ref_logprobs" in shard.summary.missing or "teacher" in loss.requires:
-            self.finish_step()
-        if "ref_logprobs" in shard.summary.missing:
-            found = self.reference_logprobs(shard)
-            samples = [
-                sample.replace(ref_logprobs=logprobs) if sample.ref_logprobs is None else sample
-                for sample, logprobs in zip(shard, found, strict=True)
-            ]
-            shard = dataclasses.replace(shard, samples=samples)
-        lessons = self._lessons(shard) if "teacher" in loss.requires else None
-        optimizer, overlap = self._optimizer, self._optimizer.overlap
+        self._drop_spoiled_gradients()
+        # A rank that fails here must end up as one does that fails in the passes below.
+        with self._dropping_the_step(unless=(InputError,)):
+            if "ref_logprobs" in shard.summary.missing or "teacher" in loss.requires:
+                self.finish_step()
+            if "ref_logprobs" in shard.summary.missing:
+                shard = self._with_reference(shard)
+            lessons = self._lessons(shard) if "teacher" in loss.requires else None
+            optimizer, overlap = self._optimizer, self._optimizer.overlap
         if overlap and overlap.closed:
             raise InputError("With optimizer.overlap, train_step can call forward_backward only once.")
-        step, self._step = self._step, None
-        call, self._calls = self._calls, self._calls + 1
-        try:
-            with overlap.passes(len(shard.micro_batches), last=self.step_follows) if overlap else nullcontext():
-                totals = accumulate_gradients(self.policy, optimizer.wrapped, shard, loss, lessons, self.info, call)
-            step = step or Totals()
+        passes = overlap.passes(len(shard.micro_batches), last=self.step_follows) if overlap else nullcontext()
+        step = self._step or Totals()
+        with self._dropping_the_step():  # part of a failed call is mixed into the buffers and cannot be taken out
+            with passes:
+                totals = accumulate_gradients(
+                    self.policy, optimizer.wrapped, shard, loss, lessons, self.info, self._calls
+                )
             step.merge(totals)
-        except BaseException as error:  # part of this call is mixed into the buffers and cannot be taken out
-            if overlap and not isinstance(error, LossError):  # the other ranks may never join what this one began
-                self.failure = f"A pass failed while gradients or weights were on their way: {error!r}"
-                raise
-            optimizer.zero_grad()
+        self._step, self._step_loss, self._calls = step, loss, self._calls + 1
+        return totals.result()
+
+    @contextmanager
+    def _dropping_the_step(self, unless: tuple[type[Exception], ...] = ()) -> Iterator[None]:
+        try:
+            yield
+        except unless:
+            raise
+        except BaseException as error:
+            self._step, self._spoiled = None, True
+            if isinstance(error, LossError):
+                self._drop_spoiled_gradients()
             error.add_note("All gradients since the last optimizer step were dropped.")
             raise
-        self._step, self._step_loss = step, loss
-        return totals.result()
+
+    def _with_reference(self, shard: Shard) -> Shard:
+        samples = [
+            sample.replace(ref_logprobs=logprobs) if sample.ref_logprobs is None else sample
+            for sample, logprobs in zip(shard, self.reference_logprobs(shard), strict=True)
+        ]
+        return dataclasses.replace(shard, samples=samples)
 
     def _lessons(self, shard: Shard) -> Lessons:
         if shard.summary.teacher_data == "teacher_topk":
@@ -244,6 +266,8 @@ class RankState:
             raise
         self.version += not outcome["skipped_step"]
         self._edits += not outcome["skipped_step"]
+        self.reductions = step.reductions() | {"grad_norm": ("mean", 1.0), "lr": ("mean", 1.0)}
+        self.reductions["skipped_step"] = ("sum", 0.0)
         return {**step.result(), **outcome}
 
     def reset_optimizer(self) -> None:

@@ -33,7 +33,6 @@ def megatron_scope(device: Device) -> Iterator[None]:
     """Every call into Megatron runs inside this."""
     with (
         without_known_warnings(),
-        torch.autocast(device.place.type, enabled=False),  # model.dtype alone sets the precision, whoever calls
         mended_moe(device.layer_passes),
         without_apex(),
         megatron_on_cpu() if device.place.type == "cpu" else nullcontext(),

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from megatron_rl.ambient import torch_defaults
 from megatron_rl.config import WorkerConfig
 from megatron_rl.errors import InputError
 from megatron_rl.losses import LossBase
@@ -85,7 +86,7 @@ def check_loss(loss: LossBase, *, samples: Sequence[Sample] | None = None) -> Lo
     """
     if not isinstance(loss, LossBase):
         raise InputError(f"check_loss needs an instance of a LossBase subclass, not {loss!r}.")
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, torch_defaults(), torch.enable_grad():
         report = LossReport(type(loss).__name__, *_check(loss, samples, Path(folder)))
     print(report)
     return report

@@ -1,7 +1,13 @@
 """Take the same step on real workers in several layouts, in two processes on loopback, and return the gradients."""
 
+import os
 import pickle
+import subprocess
+import sys
+import threading
+import time
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,12 +19,13 @@ from torch import Tensor
 from megatron_rl.config import WorkerConfig
 from megatron_rl.errors import InputError, WorkerError
 from megatron_rl.losses import LossBase
+from megatron_rl.ranks import loopback_interface
 from megatron_rl.sample import Sample
-from megatron_rl.testing.forks import run_two
 from megatron_rl.worker import MegatronWorker
 
 # At this rate an SGD step dwarfs the weights, so subtracting them costs the gradient no precision.
 PROBE_LR = 2.0**20
+_DEADLINE_SECONDS = 300
 
 
 class Job(NamedTuple):
@@ -34,10 +41,37 @@ def run_jobs(jobs: Sequence[Job], folder: Path) -> list[dict[str, Tensor] | str]
         (folder / "jobs").write_bytes(cloudpickle.dumps(jobs))
     except (TypeError, pickle.PicklingError) as error:
         raise InputError(f"The loss cannot be pickled, so it cannot reach a worker: {error}") from error
-    crashed = run_two(_run_rank, folder)
+    crashed = _run_two(folder)
     lost = f"A rank crashed:\n{(folder / 'log').read_text()[-2000:]}" if crashed else "The ranks hung."
     files = [folder / f"result-{number}" for number in range(len(jobs))]
     return [torch.load(file) if file.exists() else lost for file in files]
+
+
+def _run_two(folder: Path) -> bool:
+    """Run both ranks, with their output in `folder/log`. Return whether one of them crashed."""
+    environment = {name: value for name, value in os.environ.items() if name not in ("RANK", "WORLD_SIZE")}
+    environment |= {"GLOO_SOCKET_IFNAME": loopback_interface(), "OMP_NUM_THREADS": "1"}
+    environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
+    with (folder / "log").open("w") as log, ExitStack() as cleanup:
+        ranks = []
+        for rank in "01":
+            command = [sys.executable, "-c", f"from {__name__} import _main; _main()", str(folder), rank]
+            process = subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=log, stderr=log)
+            ranks.append(cleanup.enter_context(process))
+            cleanup.callback(process.kill)
+        deadline = time.monotonic() + _DEADLINE_SECONDS
+        while None in (codes := [rank.poll() for rank in ranks]) and not any(codes) and time.monotonic() < deadline:
+            time.sleep(0.05)
+    return any(codes)
+
+
+def _main() -> None:
+    def end_with_caller() -> None:
+        os.read(0, 1)
+        os._exit(1)
+
+    threading.Thread(target=end_with_caller, daemon=True).start()
+    _run_rank(Path(sys.argv[1]), int(sys.argv[2]))
 
 
 def _run_rank(folder: Path, rank: int) -> None:

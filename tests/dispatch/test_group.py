@@ -1,8 +1,12 @@
 """WorkerGroup on a real, private Ray instance. Starting actors is slow, so each test covers several behaviours."""
 
+import functools
 import ipaddress
 import os
+import subprocess
+import sys
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 
 import psutil
@@ -64,6 +68,71 @@ class FaultyWorker(MegatronWorker):
         dist.all_reduce(torch.ones(1))
 
 
+def counted(method):
+    @functools.wraps(method)
+    def wrapper(self, *args):
+        return {**method(self, *args), "wrapped": 1.0}
+
+    return wrapper
+
+
+class TidyWorker(FaultyWorker):
+    """Leaves its files in the working directory."""
+
+    train_step = counted(MegatronWorker.train_step)
+    weight_version = property(lambda self: 7)
+
+    def __init__(self, config):
+        super().__init__(config.model_copy(update={"temperature": 0.5}))
+
+    def export_weights(self, name):
+        return [{name: torch.ones(1)}]
+
+    def shutdown(self):
+        open(f"shut-down-{self.parallel_info.rank}", "w").close()
+        super().shutdown()
+
+    @dispatch_collect("broadcast", "all")
+    def run_out_of_memory(self):
+        """In the next backward pass, with another message on each rank."""
+
+        def allocate(gradient):
+            hook.remove()
+            torch.empty(2**50 + self.parallel_info.rank)
+
+        hook = next(self.model_chunks[0].parameters()).register_hook(allocate)
+
+    @dispatch_collect("broadcast", "all")
+    def pause(self, seconds):
+        time.sleep(seconds)
+
+
+# It notes SIGTERM and saves, as a trainer does, and is then killed in the middle of a call.
+DRIVER = """\
+import signal, sys, time
+from megatron_rl import MegatronWorker, WorkerGroup, dispatch_collect
+from megatron_rl.losses import GRPOLoss
+from tests.support import models, workers
+
+class Sleeper(MegatronWorker):
+    @dispatch_collect()
+    def sleep(self):
+        time.sleep(600)
+
+signals = []
+signal.signal(signal.SIGTERM, lambda *_: signals.append(1))
+with WorkerGroup(workers.config(sys.argv[1]), Sleeper) as actor:
+    print("ready", flush=True)
+    while not signals:
+        time.sleep(0.05)
+    time.sleep(2)  # Ray's processes would be gone by now
+    actor.train_step(models.make_samples(), GRPOLoss())
+    actor.save_checkpoint("saved")
+    actor.sleep.submit()
+    print("saved", flush=True)
+"""
+
+
 def assert_ended(pids):
     _, alive = psutil.wait_procs([psutil.Process(pid) for pid in pids if psutil.pid_exists(pid)], timeout=30)
     assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
@@ -112,6 +181,34 @@ def test_a_private_cluster_stays_on_loopback_and_ends_with_its_last_group(tiny, 
     assert_ended([process.pid for process in started])
 
 
+@pytest.mark.timeout(300)
+def test_ranks_and_a_private_cluster_outlast_sigterm_but_not_the_driver(tiny, tmp_path):
+    command = [sys.executable, "-c", DRIVER, tiny("llama")]
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as driver:
+        try:
+            assert "ready\n" in driver.stdout
+            started = psutil.Process(driver.pid).children(recursive=True)
+            agents = [process for process in started if "Agent" in process.name()]
+            for process in [*started, driver]:
+                process.terminate()
+            assert "saved\n" in driver.stdout
+        finally:
+            driver.kill()
+    assert (tmp_path / "saved" / "manifest.json").exists()
+    for agent in agents:  # Ray's own try for a minute to report the death
+        with suppress(psutil.NoSuchProcess):
+            agent.kill()
+    assert_ended([process.pid for process in started])
+
+
+@pytest.mark.parametrize("name", ["update_weights", "__enter__", "__exit__"])
+def test_an_override_that_cannot_run_on_the_ranks_is_refused_before_ray_starts(tiny, name):
+    parent = type("Parent", (MegatronWorker,), {name: lambda *_: None})
+    with pytest.raises(InputError, match=rf"never call Mine\.{name}\. .*subclass of WorkerGroup"):
+        WorkerGroup(config(tiny("llama")), type("Mine", (parent,), {}))
+    assert not ray.is_initialized()
+
+
 class TestOnTheUsersCluster:
     @pytest.fixture(scope="class", autouse=True)
     @classmethod
@@ -134,6 +231,39 @@ class TestOnTheUsersCluster:
             assert waiting.result() == ["here"]
         assert_ended(pids)
         assert ray.util.placement_group_table(bundles)["state"] == "CREATED"
+
+    def test_overrides_run_and_an_error_loses_neither_the_weights_nor_a_submitted_save(
+        self, tiny, tmp_path, monkeypatch
+    ):
+        monkeypatch.chdir(tmp_path)
+        options = config(tiny("llama"), parallel={"dp": 2}, optimizer={"overlap": True})
+
+        def run():
+            with WorkerGroup(options, TidyWorker) as actor:
+                assert actor.train_step(SAMPLES, GRPOLoss())["wrapped"] == 1
+                assert actor.get_metric_reductions()["skipped_step"] == ("sum", 0)
+                assert (actor.weight_version, actor.config.temperature) == (7, 0.5)
+                assert [list(bucket) for bucket in actor.export_weights("mine")] == [["mine"]]
+                actor.run_out_of_memory()
+                with pytest.raises(WorkerError, match="allocate"):
+                    actor.train_step(SAMPLES, GRPOLoss())
+                actor.reload_to_gpu()
+                actor.pause.submit(0.5)
+                actor.save_checkpoint.submit("saved")
+                actor.optimizer_step.submit()
+                raise LookupError
+
+        with pytest.raises(LookupError, match="There is no gradient"):  # in a note
+            run()
+        assert sorted(os.listdir()) == ["saved", "shut-down-0", "shut-down-1"]
+
+    def test_an_interrupt_does_not_wait_for_a_hung_rank(self, tiny):
+        actor = WorkerGroup(config(tiny("llama")), FaultyWorker)
+        pids = actor.pid()
+        actor.wait_for.submit("nothing")
+        with pytest.raises(KeyboardInterrupt), actor:
+            raise KeyboardInterrupt
+        assert_ended(pids)
 
     def test_a_placement_that_cannot_be_met_says_what_is_free(self, tiny):
         bundles = ray.util.placement_group([{"CPU": 4096}])

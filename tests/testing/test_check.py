@@ -9,14 +9,34 @@ from typer.testing import CliRunner
 from megatron_rl import InputError, Sample
 from megatron_rl.cli import app
 from megatron_rl.losses import OPSM, DPOLoss, GKDLoss, ImportanceSampling, SFTLoss
-from megatron_rl.testing import check_loss
+from megatron_rl.testing import check_loss, ranks
 from megatron_rl.trainer.plugins import LOSSES
+from tests.support.ambient import callers_settings
 from tests.support.losses import loss_from
+from tests.support.ranks import on_ranks
 
 SHIPPED = {name: cls() for name, cls in LOSSES.items() if name != "sum"} | {
     "sum": DPOLoss() + 0.1 * SFTLoss() + GKDLoss(top_k=4),
     "grpo": LOSSES["grpo"](kl_coef=0.1, entropy_coef=0.1, corrections=(OPSM(delta=0.05), ImportanceSampling())),
 }
+
+
+@pytest.fixture(autouse=True)
+def _forked_ranks(request, monkeypatch):
+    """A new process takes seconds to import Megatron, so only the command's tests start those."""
+
+    def run_two(folder):
+        on_ranks(2, lambda rank: ranks._run_rank(folder, rank), join=lambda rank, **_: [rank])
+        return False
+
+    if "the_command" not in request.node.name:
+        monkeypatch.setattr(ranks, "_run_two", run_two)
+
+
+def test_a_callers_torch_settings_do_not_fail_a_loss():
+    with callers_settings("training"), callers_settings("inference"):
+        report = check_loss(SFTLoss())
+    assert report, report.cause
 
 
 @pytest.mark.parametrize("name", SHIPPED)
