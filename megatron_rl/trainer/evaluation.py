@@ -42,14 +42,14 @@ class Evaluation:
         self._sampler = Sampler(config, data, function, cleanup, held_out=True)
         if not self._sampler.has_reward:
             raise InputError("The eval section needs a reward. Give its rows labels, or set reward.name.")
-        self._rows = dict(enumerate(filter(self._sampler.can_sample, data.rows)))
+        self._rows = dict(enumerate(data.rows))
         self._seen = {at for at, row in self._rows.items() if config.total_steps and training.has_prompt(row)}
         say(f"Held out: {data}")
         if len(self._seen) == len(self._rows) and config.checkpoint and config.checkpoint.keep_best:
             raise InputError("checkpoint.keep_best has no score to go by: all of eval.data is in the training data.")
         if self._seen:
             say(f"{len(self._seen)} of the held-out prompts are in the training data too. They go under eval/seen/.")
-        rows = data.fingerprint, data_config.model_dump(exclude={"path"}), len(self._rows), sorted(self._seen)
+        rows = data.fingerprint, data_config.model_dump(exclude={"path"}), sorted(self._seen)
         drawing = temperature, rollout.samples_per_prompt, config.max_response_tokens, rollout.function
         self.setting = hashlib.sha256(repr((rows, drawing, config.reward.name)).encode()).hexdigest()[:16]
 
@@ -59,7 +59,10 @@ class Evaluation:
     def run(self, rollouts: Rollouts) -> dict[str, float]:
         started = time.perf_counter()
         with rollouts.aside() as engine:
-            self._rows = {at: row for at, row in self._rows.items() if self._sampler.can_sample(row, engine)}
+            usable = {at: row for at, row in self._rows.items() if self._sampler.can_sample(row, engine)}
+            if len(usable) < len(self._rows):
+                self._rows = usable
+                self._say(f"Held out: {self._data}")
             batch = self._sampler.sample(engine, self._rows)
         if any(response.samples and response.reward is None for response in batch.responses):
             raise InputError("A held-out sample has no reward. Set reward.name, or return episode.sample(reward=...).")

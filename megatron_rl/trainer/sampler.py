@@ -47,7 +47,7 @@ class Sampler:
         # `fits` raises if no row does, and that should come before the model loads.
         if config.sft and not held_out:
             any(map(self._can_imitate, data.rows))
-        if config.steps or held_out:
+        if config.steps and not held_out:
             any(map(self.can_sample, data.rows))
 
     def state(self) -> dict[str, Any]:
@@ -66,7 +66,7 @@ class Sampler:
         rollout, limits = self._config.rollout, [engine.context_tokens - 1] if engine else []
         if not (self._held_out and rollout.max_new_tokens):
             limits.append(self._config.token_budget - (rollout.max_new_tokens or 1))
-        fits = self._data.fits(row, self.tokenizer, min(limits, default=None))
+        fits = self._data.fits(row, self.tokenizer, min(limits))
         return fits and (rollout.on_policy_fraction == 1 or self._can_imitate(row))
 
     def _can_imitate(self, row: Row) -> bool:

@@ -261,7 +261,7 @@ def test_only_the_chosen_experts_count_as_active(tiny):
         (["steps=0"], "nothing to do"),
         (["rollout.samples_per_prompt=1e9"], "less than or equal to 65536"),
         (["rollout.prompts_per_step=1e9"], "over the limit of 1,048,576 a step"),
-        ([f"seed={10**30}"], "seed: Input should be less than"),
+        ([f"seed={10**30}"], "seed.*64 bits"),
         (["rollout.episode_timeout=5"], "no effect without a function"),
         ([HELD_OUT, "steps=0", "checkpoint.every=1"], "Evaluation alone reads no checkpoint"),
         (["checkpoint={every: 1, keep_best: true}"], "needs an eval section"),
