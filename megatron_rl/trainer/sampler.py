@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from contextlib import ExitStack
 from itertools import islice
 from statistics import fmean
@@ -72,13 +72,18 @@ class Sampler:
     def _can_imitate(self, row: Row) -> bool:
         return self._data.fits(row, self.tokenizer, self._config.token_budget, with_response=True)
 
+    def _usable(self, fits: Callable[[Row], bool]) -> Iterator[Row]:
+        while row := next(filter(fits, islice(self._draws, 2 * len(self._data.rows))), None):  # a whole pass at least
+            yield row
+        raise InputError(f"No row fits both when sampled and with its own response. {self._data}")
+
     def demonstrations(self, count: int) -> list[Sample]:
         """Draw rows for the supervised phase."""
-        return [self._ready_made(row, 0) for row in islice(filter(self._can_imitate, self._draws), count)]
+        return [self._ready_made(row, 0) for row in islice(self._usable(self._can_imitate), count)]
 
     def rollout(self, engine: Engine) -> Batch:
         """Draw a step's groups, and up to `max_resamples` times put new prompts in the place of the uniform ones."""
-        options, rows = self._config.rollout, (row for row in self._draws if self.can_sample(row, engine))
+        options, rows = self._config.rollout, self._usable(lambda row: self.can_sample(row, engine))
         batch = self.sample(engine, dict(zip(range(options.prompts_per_step), rows, strict=False)))
         for _ in range(options.max_resamples):
             if groups := batch.uniform_groups():
