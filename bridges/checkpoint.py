@@ -1,6 +1,7 @@
 """Find a Hugging Face checkpoint, and read slices of its tensors without loading the rest."""
 
 import json
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,6 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from megatron_rl.bridges.inputs import Inputs
 from megatron_rl.errors import InputError
 
 INDEX_FILE = "model.safetensors.index.json"
@@ -27,13 +29,17 @@ COMPANION_FILES = (
 _SCALE = "_scale_inv"  # ends the name of an FP8 matrix's factors, one for each block
 
 
-def locate(path: str, patterns: Sequence[str]) -> Path:
+def locate(path: str | os.PathLike[str], patterns: Sequence[str]) -> Path:
     """Return the model's folder. For a hub name, first download the files that match `patterns`."""
     from huggingface_hub import hf_hub_download, snapshot_download
 
-    folder = Path(path).expanduser()
-    if folder.is_dir():
-        return folder.absolute()
+    path = os.fspath(path)
+    folder = Path(os.path.expanduser(path))
+    try:
+        if folder.is_dir():
+            return folder.absolute()
+    except OSError as error:
+        raise InputError(f"The model path {path!r} cannot be read: {error.strerror}.") from error
     if folder.exists() or path.startswith(("/", ".", "~")) or path.count("/") > 1:
         raise InputError(f"The model path {path!r} is not a folder. Give the folder of config.json, or a hub name.")
     try:
@@ -44,9 +50,19 @@ def locate(path: str, patterns: Sequence[str]) -> Path:
         raise InputError(f"The model {path!r} is not a folder, and the hub did not supply it: {error}") from error
 
 
+def read_json(file: Path) -> dict[str, Any]:
+    try:
+        found = json.loads(file.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"The model in {file.parent} has no readable {file.name}: {error}") from error
+    if not isinstance(found, dict):
+        raise InputError(f"{file} must hold a JSON object.")
+    return found
+
+
 def fp8_block(folder: Path) -> list[int] | None:
     """Return the block size of a block-FP8 checkpoint, and None for one that is not quantized."""
-    options = json.loads((folder / "config.json").read_text(encoding="utf-8")).get("quantization_config")
+    options = read_json(folder / "config.json").get("quantization_config")
     if options is None:
         return None
     if options.get("quant_method") != "fp8" or len(options.get("weight_block_size") or ()) != 2:
@@ -58,13 +74,22 @@ def fp8_block(folder: Path) -> list[int] | None:
 
 
 class Checkpoint:
+    """Attributes:
+    name: Its hub name, or else its folder, for a reader who has another home or working folder.
+    inputs: Its folder, and those of the adapter and the teachers that a worker loads beside it.
+    """
+
     def __init__(self, path: str) -> None:
         self.folder = locate(path, ["config.json", *WEIGHT_FILES, *COMPANION_FILES])
+        self.name = str(self.folder) if os.path.isdir(os.path.expanduser(path)) else path
+        self.inputs = Inputs()
+        self.inputs.add(self.folder, "the starting weights, which serve as the reference")
         if (self.folder / "model.safetensors").is_file():  # transformers, too, prefers it to an index
             self._files = [self.folder / "model.safetensors"]
         elif (self.folder / INDEX_FILE).is_file():
-            shards = json.loads((self.folder / INDEX_FILE).read_text(encoding="utf-8"))["weight_map"].values()
-            self._files = [self.folder / name for name in sorted(set(shards))]
+            if not isinstance(shards := read_json(self.folder / INDEX_FILE).get("weight_map"), dict):
+                raise InputError(f"{self.folder / INDEX_FILE} has no weight_map.")
+            self._files = [self.folder / name for name in sorted(set(shards.values()))]
         else:
             raise InputError(f"{path} has no model.safetensors or {INDEX_FILE}. Save the model as safetensors.")
         self._stamp, self.fp8_block = self._current_stamp(), fp8_block(self.folder)
@@ -88,7 +113,10 @@ class CheckpointReader:
         self.tensors: dict[str, Any] = {}
         for file in files:
             try:
+                file.open("rb").close()  # safetensors reports every file that it cannot open as missing
                 handle = safe_open(file, framework="pt")
+            except OSError as error:
+                raise InputError(f"{file} cannot be read: {error}") from error
             except SafetensorError as error:
                 raise InputError(f"{file} is damaged or cut short: {error}") from error
             self.tensors.update(dict.fromkeys(handle.keys(), handle))

@@ -6,6 +6,7 @@ gate and up projections as one matrix.
 
 import copy
 import json
+import os
 import re
 import warnings
 import zlib
@@ -55,13 +56,18 @@ class PeftTargets:
     """Attributes:
     targets: By the checkpoint's name of the matrix, or by `expert_target`.
     config: The `LoraConfig` to save, with which peft finds the same targets.
+    folder: Where the saved adapter is, if there is one.
     """
 
     def __init__(self, lora: dict[str, Any] | str, family: Family) -> None:
         from peft import LoraConfig
 
-        self._file = Path(lora).expanduser() / WEIGHTS_FILE if isinstance(lora, str) else None
-        arguments = _read_arguments(Path(lora).expanduser()) if isinstance(lora, str) else lora
+        self.folder: Path | None = None
+        if isinstance(lora, str):
+            self.folder = Path(os.path.expanduser(lora)).absolute()
+            arguments = _read_arguments(self.folder)
+        else:
+            arguments = lora
         self._model = _adapted(family, LoraConfig(**arguments))
         self.config = self._model.peft_config["default"]
         if arguments.get("target_modules") == "all-linear":
@@ -70,7 +76,7 @@ class PeftTargets:
             if family.experts:  # peft finds them by itself in all families but Granite
                 self.config.target_parameters = self.config.target_parameters or set(_EXPERTS)
             self._model = _adapted(family, self.config)
-        elif self._file is None:
+        elif self.folder is None:
             self._refuse_unmatched(arguments)
         self.targets = dict(_targets(self._model))
         if routers := list(filter(_ROUTER.search, self.targets)):
@@ -90,12 +96,14 @@ class PeftTargets:
         """Return the saved factors, if the adapter came from a folder."""
         from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers
 
-        if self._file is None:
+        if self.folder is None:
             return None
+        file = self.folder / WEIGHTS_FILE
         try:
-            saved = load_file(self._file)
+            file.open("rb").close()  # safetensors reports every file that it cannot open as missing
+            saved = load_file(file)
         except (OSError, SafetensorError) as error:
-            raise InputError(f"{self._file} cannot be read: {error}") from error
+            raise InputError(f"{file} cannot be read: {error}") from error
         expected = {key: shape for target in self.targets.values() for key, shape in target.shapes().items()}
         if saved.keys() != expected.keys():  # before transformers 5, each expert had factors of its own
             saved = convert_peft_adapter_state_dict_for_transformers(self._model, self.config, saved)
@@ -103,7 +111,7 @@ class PeftTargets:
         for key in sorted(found.keys() | expected.keys()):
             if found.get(key) != expected.get(key):
                 raise InputError(
-                    f"In {self._file}, {key} has shape {found.get(key)}, but the configs imply {expected.get(key)}."
+                    f"In {file}, {key} has shape {found.get(key)}, but the configs imply {expected.get(key)}."
                 )
         return saved
 

@@ -1,9 +1,8 @@
 """Find a model's family from its config.json, refusing by name whatever is not implemented."""
 
-import json
 from typing import TypeVar
 
-from megatron_rl.bridges.checkpoint import fp8_block, locate
+from megatron_rl.bridges.checkpoint import fp8_block, locate, read_json
 from megatron_rl.bridges.deepseek_v3 import DeepSeekV3
 from megatron_rl.bridges.family import Family
 from megatron_rl.bridges.glm4_moe import GLM4MoE
@@ -15,10 +14,9 @@ from megatron_rl.bridges.qwen_moe import Qwen2MoE, Qwen3MoE
 from megatron_rl.bridges.rope import ROPE_TYPES
 from megatron_rl.errors import InputError
 
-FAMILIES: dict[str, type[Family]] = {
-    family.model_type: family
-    for family in (Llama, Qwen2, Qwen3, Qwen2MoE, Qwen3MoE, Mixtral, GraniteMoE, GLM4MoE, DeepSeekV3)
-}
+# The tests compare these with transformers. A worker does that for any other when it loads one.
+SHIPPED = (Llama, Qwen2, Qwen3, Qwen2MoE, Qwen3MoE, Mixtral, GraniteMoE, GLM4MoE, DeepSeekV3)
+FAMILIES: dict[str, type[Family]] = {family.model_type: family for family in SHIPPED}
 FamilyType = TypeVar("FamilyType", bound=type[Family])
 
 
@@ -37,10 +35,7 @@ def read_family(path: str, head: str = "lm") -> Family:
     from transformers import AutoConfig
 
     folder = locate(path, ["config.json"])
-    try:
-        model_type = json.loads((folder / "config.json").read_text(encoding="utf-8")).get("model_type")
-    except (OSError, ValueError) as error:
-        raise InputError(f"The model {path!r} has no readable config.json: {error}") from error
+    model_type = read_json(folder / "config.json").get("model_type")
     if model_type not in FAMILIES:
         raise InputError(
             f"{path} has model_type={model_type!r}, which is not supported. Supported: {list(FAMILIES)}. "

@@ -2,16 +2,25 @@
 
 import os
 
-from megatron_rl.bridges.checkpoint import COMPANION_FILES, locate
+from megatron_rl.bridges.checkpoint import COMPANION_FILES, locate, read_json
 from megatron_rl.errors import InputError
 
 
 def check_tokenizers(student: str | os.PathLike[str], teacher: str | os.PathLike[str]) -> int | None:
     """Refuse two models whose token-to-id maps differ, and return how many ids those maps span.
 
-    Return None if either model has no tokenizer files, so that there is nothing to compare.
+    Return None if either model has no tokenizer files. If only one has them, the vocabularies must be equally large.
     """
     ours, theirs = _vocabulary(os.fspath(student)), _vocabulary(os.fspath(teacher))
+    if (ours is None) != (theirs is None):
+        sizes = [
+            read_json(locate(path, ["config.json"]) / "config.json").get("vocab_size") for path in (student, teacher)
+        ]
+        if sizes[0] != sizes[1]:
+            raise InputError(
+                f"{student} has vocab_size={sizes[0]} and {teacher} has {sizes[1]}, so their token ids may differ. "
+                f"{student if ours is None else teacher} has no tokenizer files to compare. Save its tokenizer there."
+            )
     if ours is None or theirs is None:
         return None
     if differing := sorted(set(ours.items()) ^ set(theirs.items()), key=lambda item: item[::-1]):
@@ -29,4 +38,7 @@ def _vocabulary(path: str) -> dict[str, int] | None:
     folder = locate(path, ["config.json", *COMPANION_FILES])
     if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
         return None
-    return AutoTokenizer.from_pretrained(folder).get_vocab()
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False).get_vocab()
+    except Exception as error:  # the tokenizers library raises this very class
+        raise InputError(f"The tokenizer of {path} cannot be loaded: {error}") from error

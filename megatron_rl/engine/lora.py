@@ -87,6 +87,8 @@ class LoraAdapter:
             raise InputError(f"LoRA is supported on attention, MLPs and experts, but {left[0]} is a target.")
         with together():
             saved = peft.load()
+            if peft.folder is not None:
+                model.checkpoint.inputs.add(peft.folder, "the adapter that this worker started from")
         self.is_loaded = saved is not None or not peft.config.init_lora_weights
 
         for chunk in model.chunks:

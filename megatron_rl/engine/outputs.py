@@ -19,10 +19,10 @@ from megatron_rl.engine.rows import TrainedRows
 from megatron_rl.engine.scoring import score
 from megatron_rl.errors import InputError
 from megatron_rl.packing.plan import plan
-from megatron_rl.ranks import gather, together
+from megatron_rl.ranks import gather, on_first_rank, together
 from megatron_rl.sample import Sample
 from megatron_rl.weights.export import BUCKET_BYTES, Exporter
-from megatron_rl.weights.hf_folder import write_adapter_folder, write_hf_folder
+from megatron_rl.weights.hf_folder import ADAPTER_FOLDER, SavedAdapter, write_adapter_folder, write_hf_folder
 from megatron_rl.weights.sync import ServerSync, Source
 from megatron_rl.weights.update import Report, Request
 
@@ -53,20 +53,31 @@ class Outputs:
         return (self._factors if adapter_only else self._whole).stream(bucket_bytes, self._version)
 
     def save_hf(self, folder: Path) -> None:
-        model, source = self._model, self._model.checkpoint.folder
-        with together():
-            if folder.resolve() == source.resolve():
-                raise InputError(f"{folder} holds the starting weights, which serve as the reference. Save elsewhere.")
+        model = self._model
+        self._refuse_inputs(folder, *[folder / ADAPTER_FOLDER] * (self._adapter is not None))
+        adapter = None if self._adapter is None else self._gather_adapter()
         with together(), closing(self.stream(BUCKET_BYTES)) as buckets:
             if dist.get_rank() == 0:
-                everything = chain(buckets, model.untrained_tensors())
-                write_hf_folder(folder, everything, source=source, changes=model.hf_config_changes())
+                everything, changes = chain(buckets, model.untrained_tensors()), model.hf_config_changes()
+                write_hf_folder(folder, everything, source=model.checkpoint.folder, changes=changes, adapter=adapter)
 
     def save_adapter(self, folder: Path) -> None:
+        self._refuse_inputs(folder)
+        adapter = self._gather_adapter()
+        on_first_rank(lambda: write_adapter_folder(folder, adapter))
+
+    def _refuse_inputs(self, *targets: Path) -> None:
+        with together():
+            for target in targets:
+                self._model.checkpoint.inputs.refuse(target)
+
+    def _gather_adapter(self) -> SavedAdapter:
+        """Only rank 0 gets the factors."""
         with together(), closing(self.stream(BUCKET_BYTES, adapter_only=True)) as buckets:
-            if dist.get_rank() == 0:
-                config = cast(LoraAdapter, self._adapter).format.peft.config
-                write_adapter_folder(folder, buckets, config, base=self._model.config.model.path)
+            mine = buckets if dist.get_rank() == 0 else ()
+            factors = {name: factor.cpu() for bucket in mine for name, factor in bucket.items()}
+        config = cast(LoraAdapter, self._adapter).format.peft.config
+        return SavedAdapter(factors, config, self._model.checkpoint.name)
 
     def sync(self, request: Request, world: World, version: int) -> Report:
         model = self._model

@@ -14,6 +14,7 @@ from megatron_rl.bridges.layout import check_layout
 from megatron_rl.bridges.registry import read_family
 from megatron_rl.bridges.tokenizer import check_tokenizers
 from megatron_rl.config import MoEConfig
+from megatron_rl.engine.family_check import check_family
 from megatron_rl.engine.lora import LoraAdapter
 from megatron_rl.engine.model import Model
 from megatron_rl.engine.policy import Lessons
@@ -113,6 +114,7 @@ class LoadedTeacher(Teacher):
                 dense = {} if family.experts else {"ep": 1, "etp": 1}
                 check_layout(config.parallel.model_copy(update=dense), family)
             checkpoint = Checkpoint(path)
+            student.checkpoint.inputs.add(checkpoint.folder, "this worker's teacher")
         self.width, self._own_vocab_size = family.hf.hidden_size, family.hf.vocab_size
         if self._own_vocab_size != self.vocab_size:  # one or both are padded, and padding is not compared
             self.vocab_size = min(self._own_vocab_size, self.vocab_size, tokens or self.vocab_size)
@@ -127,6 +129,8 @@ class LoadedTeacher(Teacher):
                 self._weight = read_rows(reader, name, ours.first_id, len(ours.weight)).to(ours.weight)
 
         config = config if family.experts else config.model_copy(update={"moe": MoEConfig()})
+        if not head_only:
+            check_family(family, config, student.device)
         self._loaded = None if head_only else Model(family, checkpoint, config, student.device)
         self._on_host: list[Tensor] | None = None
         if self._loaded is not None:

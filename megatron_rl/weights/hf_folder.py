@@ -1,20 +1,39 @@
-"""Write a stream of buckets as a folder that transformers loads. A write that fails leaves the folder as it was."""
+"""Write a stream of buckets as a folder that transformers loads, and an adapter as one that peft loads."""
 
 import copy
 import json
+import re
 import shutil
-import tempfile
 from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from safetensors.torch import save_file
 from torch import Tensor
 
-from megatron_rl.bridges.checkpoint import COMPANION_FILES, INDEX_FILE, WEIGHT_FILES
-from megatron_rl.bridges.peft_targets import WEIGHTS_FILE
+from megatron_rl.bridges.checkpoint import COMPANION_FILES, INDEX_FILE
+from megatron_rl.bridges.peft_targets import CONFIG_FILE, WEIGHTS_FILE
+from megatron_rl.errors import InputError
+from megatron_rl.weights.export_folder import exported, exporting, is_weights, record
 
 SHARD_BYTES = 4 << 30
+ADAPTER_FOLDER = "adapter"
+# The files that transformers or peft would find, by their whole names. A `model_best.safetensors` is none of them.
+_MODEL = re.compile(r"(model|pytorch_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
+_ADAPTER = re.compile(r"adapter_config\.json|adapter_model\.(safetensors|bin)")
+_WITH_MODEL = re.compile(
+    r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|chat_template)\.json"
+    r"|chat_template\.jinja|merges\.txt|tokenizer\.model"
+)
+
+
+class SavedAdapter(NamedTuple):
+    """An adapter's factors under peft's names, its `LoraConfig`, and the path or hub name of the model under it."""
+
+    factors: dict[str, Tensor]
+    config: Any
+    base: str
 
 
 def write_hf_folder(
@@ -23,12 +42,14 @@ def write_hf_folder(
     *,
     source: Path,
     changes: dict[str, Any],
+    adapter: SavedAdapter | None = None,
     shard_bytes: int = SHARD_BYTES,
 ) -> None:
-    """Write the weights, with the tokenizer and generation config of `source`, and its config with `changes`."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as name:
-        staging = Path(name)
+    """Write the weights, with the tokenizer and generation config of `source`, and its config with `changes`.
+
+    The `adapter` that was merged into them goes in a subfolder. Beside them, transformers would apply it again.
+    """
+    with exporting(folder, "model", partial(_other_model, folder)) as staging:
         _write_shards(staging, buckets, shard_bytes)
         config = json.loads((source / "config.json").read_text(encoding="utf-8"))
         config.pop("torch_dtype", None)  # the older name of "dtype"
@@ -39,25 +60,48 @@ def write_hf_folder(
         for pattern in COMPANION_FILES:
             for file in filter(Path.is_file, source.glob(pattern)):
                 shutil.copyfile(file, staging / file.name)
-
-        stale = {file for pattern in WEIGHT_FILES for file in folder.glob(pattern)}
-        for file in staging.iterdir():
-            stale.discard(file.replace(folder / file.name))
-        for file in stale:  # an earlier save's model.safetensors would be loaded in place of these shards
-            file.unlink()
+        if adapter is not None:
+            _write_adapter(staging / ADAPTER_FOLDER, adapter)
+            record(staging / ADAPTER_FOLDER, "adapter")
 
 
-def write_adapter_folder(folder: Path, buckets: Iterable[Mapping[str, Tensor]], config: Any, *, base: str) -> None:
-    """Write an adapter's factors and its `LoraConfig`, as peft does."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as name:
-        factors = {key: tensor.cpu() for bucket in buckets for key, tensor in bucket.items()}
-        save_file(factors, Path(name) / WEIGHTS_FILE, metadata={"format": "pt"})
-        config = copy.copy(config)
-        config.base_model_name_or_path = base
-        config.save_pretrained(name)
-        for file in Path(name).iterdir():
-            file.replace(folder / file.name)
+def write_adapter_folder(folder: Path, adapter: SavedAdapter) -> None:
+    with exporting(folder, "adapter", lambda earlier: _named(folder, _ADAPTER)) as staging:
+        if folder / ADAPTER_FOLDER / CONFIG_FILE in exported(folder, "model"):
+            raise InputError(
+                f"{folder} holds a merged model, to which transformers would apply the adapter a second time. "
+                f"That model's adapter is in {folder / ADAPTER_FOLDER}. Save elsewhere."
+            )
+        _write_adapter(staging, adapter)
+
+
+def _write_adapter(folder: Path, adapter: SavedAdapter) -> None:
+    config = copy.copy(adapter.config)
+    config.base_model_name_or_path = adapter.base
+    config.save_pretrained(str(folder))
+    save_file(adapter.factors, folder / WEIGHTS_FILE, metadata={"format": "pt"})
+
+
+def _other_model(folder: Path, earlier: set[Path]) -> set[Path]:
+    """Return what transformers would load in place of the new weights, or with them."""
+    weights = _named(folder, _MODEL)
+    if folder / INDEX_FILE in weights - earlier:
+        weights |= _indexed(folder)
+    companions = _named(folder, _WITH_MODEL) if any(map(is_weights, weights - earlier)) else set()
+    return weights | companions | _named(folder, _ADAPTER)
+
+
+def _indexed(folder: Path) -> set[Path]:
+    """Another writer's shards may have any names."""
+    try:
+        names = set(json.loads((folder / INDEX_FILE).read_bytes())["weight_map"].values())
+    except (ValueError, LookupError, TypeError, AttributeError):  # then it leads to none
+        return set()
+    return {file for file in folder.iterdir() if file.name in names}
+
+
+def _named(folder: Path, pattern: re.Pattern[str]) -> set[Path]:
+    return {file for file in folder.iterdir() if pattern.fullmatch(file.name)}
 
 
 def _write_shards(folder: Path, buckets: Iterable[Mapping[str, Tensor]], shard_bytes: int) -> None:

@@ -131,6 +131,7 @@ def test_a_family_can_be_added_in_one_short_file(tiny):
 
 
 @pytest.mark.slow
+@pytest.mark.large
 @pytest.mark.timeout(1800)
 def test_the_real_granite_matches_transformers_at_ep_2():
     path = "ibm-granite/granite-3.1-1b-a400m-instruct"

@@ -7,7 +7,7 @@ import torch.distributed as dist
 import transformers
 from safetensors.torch import load_file
 
-from megatron_rl import InputError, MegatronWorker, WorkerError
+from megatron_rl import InputError, MegatronWorker
 from megatron_rl.losses import GRPOLoss
 from megatron_rl.weights.export import plan_buckets
 from megatron_rl.weights.hf_folder import write_hf_folder
@@ -68,7 +68,7 @@ def test_save_hf_keeps_the_dtype_and_the_tokenizer_files(tiny, tmp_path):
         with pytest.raises(InputError, match="holds the starting weights"):
             worker.save_hf(source)
         exported = weights(worker)
-    assert {file.name for file in (tmp_path / "out").iterdir()} == {file.name for file in source.iterdir()}
+    assert {file.name for file in (tmp_path / "out").glob("[!.]*")} == {file.name for file in source.iterdir()}
     loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     torch.testing.assert_close(reference.as_checkpoint(loaded), exported, rtol=0, atol=0)
 
@@ -90,7 +90,7 @@ def test_a_save_that_fails_leaves_the_earlier_one(tiny, tmp_path):
 
     folder = shutil.copytree(tiny("llama"), tmp_path / "out")
     before = {file: file.read_bytes() for file in folder.iterdir()}
-    with pytest.raises(OSError, match="No space"):
+    with pytest.raises(InputError, match="No space"):
         write_hf_folder(folder, buckets(), source=folder, changes={"dtype": "float32"}, shard_bytes=1)
     assert {file: file.read_bytes() for file in folder.iterdir()} == before
 
@@ -101,7 +101,7 @@ def test_a_save_that_fails_on_rank_0_strands_nobody(tiny, tmp_path):
 
     def run():
         with MegatronWorker(options) as worker:
-            with pytest.raises(WorkerError, match="rank 0: NotADirectoryError"):
+            with pytest.raises(InputError, match=r"rank 0: .*could not be written.*Not a directory"):
                 worker.save_hf(tmp_path / "file" / "out")
             worker.save_hf(tmp_path / "out")
             return (tmp_path / "out" / "model.safetensors").exists()

@@ -14,16 +14,15 @@ import torch.distributed as dist
 
 from megatron_rl.bridges.pieces import Piece, Slot
 from megatron_rl.engine.checkpoint.boxes import Box, boxes
-from megatron_rl.engine.checkpoint.folder import verify_folder, write_folder
+from megatron_rl.engine.checkpoint.folder import FACTS, reading, verify_folder, write_folder
 from megatron_rl.engine.checkpoint.identity import Identity
+from megatron_rl.engine.checkpoint.settings import check_settings, model_settings
 from megatron_rl.engine.checkpoint.torch_dist import TensorReader, read_user_state, small_files, write_tensors
 from megatron_rl.engine.lora import LoraAdapter
 from megatron_rl.engine.model import Model
 from megatron_rl.engine.optimizer import Optimizer, moment_names
 from megatron_rl.engine.reference import AdapterReference, CopiedReference
 from megatron_rl.ranks import together
-
-_FACTS = "worker.json"
 
 
 class Progress(NamedTuple):
@@ -44,7 +43,7 @@ class Contents:
         self, model: Model, adapter: LoraAdapter | None, reference: AdapterReference | CopiedReference
     ) -> None:
         self._slots, self._reference = (adapter or model).slots, reference
-        self._identity = Identity(model, adapter)
+        self._identity, self._settings = Identity(model, adapter), model_settings(model.family)
         self._vocab_size, self._moments = model.family.hf.vocab_size, moment_names(model.config.optimizer)
 
     def save(self, path: Path, optimizer: Optimizer, progress: Progress, user_state: Any) -> None:
@@ -53,18 +52,20 @@ class Contents:
             "optimizer_steps": optimizer.steps_done,
             "has_reference": self._reference.own_slots() is not None,
             "identity": self._identity.describe(),
+            "settings": self._settings,
         }
         with together():
             files = small_files(user_state) if dist.get_rank() == 0 else {}
             everything = self._boxes(optimizer, self._reference.own_slots())
-        files[_FACTS] = json.dumps(facts, indent=1).encode()
+        files[FACTS] = json.dumps(facts, indent=1).encode()
         write_folder(path.resolve(), files, lambda folder: write_tensors(folder, everything))
 
     def check(self, path: Path, optimizer: Optimizer) -> Checked:
         verify_folder(path)
-        with together():
-            saved = Checked(json.loads((path / _FACTS).read_bytes()), TensorReader(path), read_user_state(path))
+        with together(), reading(path):
+            saved = Checked(json.loads((path / FACTS).read_bytes()), TensorReader(path), read_user_state(path))
         self._identity.check(saved.facts["identity"], path)
+        check_settings(saved.facts.get("settings", {}), self._settings, path)  # the first checkpoints have none
         with together():  # a reference has the shapes of the weights
             saved.reader.check(self._boxes(optimizer, self._slots if saved.facts["has_reference"] else None))
         return saved

@@ -1,10 +1,11 @@
 """A checkpoint's folder appears whole or not at all, and its manifest shows whether a file has changed since.
 
-Both functions are collectives, which fail on all ranks or none. The ranks share the work on the checksums.
+Writing and verifying are collectives, which fail on all ranks or none. The ranks share the work on the checksums.
 """
 
-import glob
 import json
+import os
+import re
 import shutil
 import uuid
 import zlib
@@ -15,17 +16,17 @@ from pathlib import Path
 import torch.distributed as dist
 
 from megatron_rl.disk import sync_to_disk
-from megatron_rl.errors import InputError
-from megatron_rl.ranks import gather, together
+from megatron_rl.errors import DamagedError, InputError
+from megatron_rl.ranks import broadcast, gather, together
 
 FORMAT = 1
-_MANIFEST = "manifest.json"
+FACTS, _MANIFEST = "worker.json", "manifest.json"
 
 
 def write_folder(path: Path, small_files: Mapping[str, bytes], write_tensors: Callable[[Path], None]) -> None:
     """Make `path` from rank 0's `small_files`, and from the `__{rank}_*` files and `.metadata` of `write_tensors`."""
     rank, prefix = dist.get_rank(), f".{path.name}.partial-"
-    staging = path.with_name(prefix + gather(uuid.uuid4().hex[:8])[0])
+    staging = path.with_name(prefix + broadcast(uuid.uuid4().hex[:8]))
     try:
         with together(), _saving(path):
             if rank == 0:
@@ -33,8 +34,9 @@ def write_folder(path: Path, small_files: Mapping[str, bytes], write_tensors: Ca
                     raise InputError(
                         f"{path} already exists, and a checkpoint never replaces anything. Save elsewhere."
                     )
-                for leftover in path.parent.glob(glob.escape(prefix) + "*"):
-                    shutil.rmtree(leftover, ignore_errors=True)
+                for leftover in path.parent.glob(".*"):
+                    if re.fullmatch(re.escape(prefix) + "[0-9a-f]{1,8}", leftover.name):
+                        shutil.rmtree(leftover, ignore_errors=True)
                 staging.mkdir(parents=True)
                 for name, content in small_files.items():
                     _write(staging / name, content)
@@ -59,24 +61,46 @@ def write_folder(path: Path, small_files: Mapping[str, bytes], write_tensors: Ca
 
 
 def verify_folder(path: Path) -> None:
-    with together():
-        if not (path / _MANIFEST).is_file():
+    """Raise `DamagedError` only if every rank could read what is there, and that is not what was written."""
+    with together(), reading(path):
+        if not path.is_dir():
+            raise InputError(f"{path} is not a checkpoint: there is no such folder.")
+        present = {name for name in os.listdir(path) if not name.startswith(".nfs")}
+        manifest = (path / _MANIFEST).read_bytes() if _MANIFEST in present else None
+    if any(gather(broadcast((present, manifest)) != (present, manifest))):
+        raise InputError(f"The ranks see different files in {path}. Load from a shared file system.")
+    if manifest is None:
+        if FACTS not in present:
             raise InputError(f"{path} is not a checkpoint: it has no {_MANIFEST}.")
-        try:
-            manifest = json.loads((path / _MANIFEST).read_bytes())
-            version = manifest["format"]
-            files = sorted(manifest["files"].items()) if version == FORMAT else []
-        except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
-            raise InputError(f"{path / _MANIFEST} is damaged: {error!r}. Load an earlier checkpoint.") from error
-        if version != FORMAT:
-            raise InputError(f"{path} has format {version!r}, and this release reads {FORMAT}. Upgrade megatron-rl.")
-        for name, wanted in files[dist.get_rank() :: dist.get_world_size()]:
-            try:
-                found: object = _stamp(path / name)
-            except OSError as error:
-                found = error.strerror
-            if found != wanted:
-                raise InputError(f"{path / name} is damaged: {found}, not {wanted}. Load an earlier checkpoint.")
+        raise _damaged(path / _MANIFEST, "No such file")
+    try:
+        parsed = json.loads(manifest)
+        version = parsed["format"]
+        files = sorted(parsed["files"].items()) if version == FORMAT else []
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise _damaged(path / _MANIFEST, repr(error)) from error
+    if version != FORMAT:
+        raise InputError(f"{path} has format {version!r}, and this release reads {FORMAT}. Upgrade megatron-rl.")
+    if missing := [name for name, _ in files if name not in present]:
+        raise _damaged(path / missing[0], "No such file")
+    with together(), reading(path):
+        mine = {name: _stamp(path / name) for name, _ in files[dist.get_rank() :: dist.get_world_size()]}
+    found = {name: stamp for theirs in gather(mine) for name, stamp in theirs.items()}
+    for name, wanted in files:
+        if found[name] != wanted:
+            raise _damaged(path / name, f"{found[name]}, not {wanted}")
+
+
+def _damaged(file: Path, problem: str) -> DamagedError:
+    return DamagedError(f"{file} is damaged: {problem}. Load an earlier checkpoint.")
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"The checkpoint {path} cannot be read: {error}. Load it again once it can.") from error
 
 
 @contextmanager

@@ -50,8 +50,9 @@ def small_files(user_state: Any) -> dict[str, bytes]:
 
 
 def read_user_state(folder: Path) -> Any:
+    content = io.BytesIO((folder / "common.pt").read_bytes())  # torch would disguise a read error
     try:
-        return torch.load(folder / "common.pt", map_location="cpu", weights_only=True)["user_state"]
+        return torch.load(content, map_location="cpu", weights_only=True)["user_state"]
     except pickle.UnpicklingError as error:
         raise InputError(f"{folder / 'common.pt'} holds objects that cannot be loaded without running code.") from error
 

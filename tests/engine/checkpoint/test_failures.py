@@ -1,5 +1,6 @@
 """A save that fails costs no earlier checkpoint, and a checkpoint that does not fit changes no weight."""
 
+import errno
 import json
 import os
 import pickle
@@ -9,6 +10,7 @@ import signal
 import threading
 import zlib
 from fractions import Fraction
+from pathlib import Path
 from unittest import mock
 
 import psutil
@@ -18,9 +20,10 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 from megatron_rl import InputError, MegatronWorker, WorkerError
+from megatron_rl.errors import DamagedError
 from megatron_rl.losses import GRPOLoss
 from megatron_rl.trainer.checkpoints import Checkpoints
-from tests.support.models import make_samples
+from tests.support.models import make_samples, save_model
 from tests.support.ranks import on_ranks
 from tests.support.workers import config, weights
 
@@ -53,7 +56,7 @@ def test_one_ranks_full_disk_or_bad_file_is_an_error_on_all_and_loses_nothing(ti
             worker.save_checkpoint(tmp_path / "second")
             if dist.get_rank() == 0:
                 os.truncate(tmp_path / "second" / "__1_0.distcp", 100)
-            with pytest.raises(InputError, match=r"__1_0.distcp is damaged: {'bytes': 100,"):
+            with pytest.raises(DamagedError, match=r"__1_0.distcp is damaged: {'bytes': 100,"):
                 worker.load_checkpoint(tmp_path / "second")
             worker.load_checkpoint(tmp_path / "first")
             torch.testing.assert_close(weights(worker), first, rtol=0, atol=0)
@@ -88,6 +91,7 @@ def test_a_kill_in_mid_save_leaves_the_earlier_checkpoint_as_the_latest(tiny, tm
 def test_a_save_that_would_lose_something_is_refused(tiny, tmp_path):
     with build(tiny) as worker:
         (tmp_path / ".saved.partial-0").mkdir()
+        (tmp_path / ".saved.partial-notes").mkdir()
         worker.save_checkpoint(tmp_path / "saved", user_state=1)
         with pytest.raises(InputError, match="already exists"):
             worker.save_checkpoint(tmp_path / "saved", user_state=2)
@@ -101,7 +105,7 @@ def test_a_save_that_would_lose_something_is_refused(tiny, tmp_path):
         for call, name in ((worker.save_checkpoint, "other"), (worker.load_checkpoint, "saved")):
             with pytest.raises(InputError, match="Call optimizer_step first"):
                 call(tmp_path / name)
-    assert os.listdir(tmp_path) == ["saved"]
+    assert sorted(os.listdir(tmp_path)) == [".saved.partial-notes", "saved"]
 
 
 def flip_a_bit(file):
@@ -125,7 +129,7 @@ def store_an_object(file):
 DAMAGE = [
     *((name, flip_a_bit, f"{name} is damaged") for name in ("__0_0.distcp", ".metadata", "worker.json", "common.pt")),
     ("__0_0.distcp", os.remove, "is damaged: No such file"),
-    ("manifest.json", os.remove, "is not a checkpoint"),
+    ("manifest.json", os.remove, "manifest.json is damaged: No such file"),
     ("manifest.json", lambda file: os.truncate(file, 30), "manifest.json is damaged"),
     ("manifest.json", lambda file: file.write_text('{"format": 2}'), "has format 2.*Upgrade"),
     ("common.pt", store_an_object, "without running code"),
@@ -140,8 +144,13 @@ def test_a_damaged_checkpoint_changes_nothing_and_a_read_that_fails_ends_the_wor
         before = weights(worker)
         for number, (name, damage, message) in enumerate(DAMAGE):
             damage(shutil.copytree(tmp_path / "good", tmp_path / str(number)) / name)
-            with pytest.raises(InputError, match=message):
+            with pytest.raises(InputError, match=message) as raised:
                 worker.load_checkpoint(tmp_path / str(number))
+            assert isinstance(raised.value, DamagedError) == ("is damaged" in message)
+        for other in (tmp_path, tmp_path / "nowhere"):
+            with pytest.raises(InputError, match="is not a checkpoint") as raised:
+                worker.load_checkpoint(other)
+            assert raised.type is InputError
         torch.testing.assert_close((weights(worker), worker.weight_version), (before, 1), rtol=0, atol=0)
 
         with mock.patch.object(dcp.FileSystemReader, "read_data", side_effect=OSError("stale handle")):  # noqa: SIM117
@@ -149,6 +158,86 @@ def test_a_damaged_checkpoint_changes_nothing_and_a_read_that_fails_ends_the_wor
                 worker.load_checkpoint(tmp_path / "good")
         with pytest.raises(WorkerError, match="weights cannot be trusted"):
             worker.compute_logps(SAMPLES)
+
+
+def failing_to_open(name, code, after):
+    """Let the file be opened `after` times, and no more."""
+    real, opened = Path.open, []
+
+    def open_or_fail(file, *args, **kwargs):
+        opened.append(file.name)
+        if file.name == name and opened.count(name) > after:
+            raise OSError(code, os.strerror(code), str(file))
+        return real(file, *args, **kwargs)
+
+    return mock.patch.object(Path, "open", open_or_fail)
+
+
+def test_what_one_rank_cannot_read_or_see_is_not_damage(tiny, tmp_path):
+    options = config(tiny("llama", num_hidden_layers=1), optimizer={"lr": 0.01}, parallel={"cp": 2})
+    faults = [(0, "manifest.json", errno.EACCES, 0), (1, "manifest.json", errno.EIO, 0)]
+    faults += [(1, "__0_0.distcp", errno.ESTALE, 0), (0, "__1_0.distcp", errno.EIO, 0)]
+    faults += [(1, ".metadata", errno.EIO, 0), (1, "worker.json", errno.EIO, 1), (0, "common.pt", errno.EIO, 0)]
+
+    def run():
+        with MegatronWorker(options) as worker:
+            worker.save_checkpoint(tmp_path / "saved", user_state=7)
+            for rank, name, code, after in faults:
+                with (
+                    failing_to_open(name if rank == dist.get_rank() else None, code, after),
+                    pytest.raises(InputError, match=f"rank {rank}: .*cannot be read.*{os.strerror(code)}") as raised,
+                ):
+                    worker.load_checkpoint(tmp_path / "saved")
+                assert raised.type is InputError
+            own = shutil.copytree(tmp_path / "saved", tmp_path / str(dist.get_rank()))
+            (own / f"__{1 - dist.get_rank()}_0.distcp").unlink()
+            with pytest.raises(InputError, match="see different files") as raised:
+                worker.load_checkpoint(own)
+            assert raised.type is InputError
+            return worker.load_checkpoint(tmp_path / "saved")
+
+    assert on_ranks(2, run) == [7, 7]
+
+
+YARN = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 4.0, "original_max_position_embeddings": 64}
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("llama", {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4}}),
+        ("llama", {"rope_parameters": YARN}),
+        ("llama", {"rms_norm_eps": 1e-3}),
+        ("llama", {"head_dim": 4, "num_attention_heads": 8, "num_key_value_heads": 4}),
+        ("moe", {"num_experts_per_tok": 3}),
+        ("moe", {"norm_topk_prob": False}),
+        ("granite", {"attention_multiplier": 0.3}),
+        ("deepseek", {"routed_scaling_factor": 1.0}),
+        ("deepseek", {"rope_interleave": False}),
+    ],
+    ids=str,
+)
+def test_a_config_under_which_the_weights_mean_something_else_is_refused(tiny, tmp_path, name, changes):
+    folder = shutil.copytree(tiny(name, num_hidden_layers=2), tmp_path / "model")
+    options = json.loads((folder / "config.json").read_text())
+    with MegatronWorker(config(folder)) as worker:
+        worker.save_checkpoint(tmp_path / "saved")
+    (folder / "config.json").write_text(json.dumps(options | changes))
+    with MegatronWorker(config(folder)) as worker, pytest.raises(InputError, match=f"with {next(iter(changes))}="):
+        worker.load_checkpoint(tmp_path / "saved")
+
+
+def test_a_config_that_differs_only_in_spelling_and_idle_options_is_accepted(tiny, tmp_path):
+    folder = Path(save_model(tmp_path / "model", "llama", num_hidden_layers=1, rope_parameters=YARN))
+    options = json.loads((folder / "config.json").read_text())
+    with MegatronWorker(config(folder)) as worker:
+        worker.save_checkpoint(tmp_path / "saved", user_state=7)
+    del options["rope_parameters"]
+    options["rope_scaling"] = {"type": "yarn", "factor": 4, "original_max_position_embeddings": 64}
+    idle = {"rope_theta": 1000000, "eos_token_id": [1, 2], "use_cache": False, "max_position_embeddings": 512}
+    (folder / "config.json").write_text(json.dumps(options | idle))
+    with MegatronWorker(config(folder)) as worker:
+        assert worker.load_checkpoint(tmp_path / "saved") == 7
 
 
 def test_a_worker_with_other_settings_refuses_the_checkpoint(tiny, tmp_path):

@@ -65,6 +65,16 @@ def test_the_files_names_and_fingerprint_are_those_of_format_1(tiny, tmp_path):
             "optimizer.moments": ["exp_avg", "exp_avg_sq"],
             "lora": False,
         },
+        "settings": {
+            "rope_parameters": {"rope_type": "default", "rope_theta": 1e6, "partial_rotary_factor": 1},
+            "head_dim": 8,
+            "rms_norm_eps": 1e-6,
+            "hidden_act": "silu",
+            "num_attention_heads": 4,
+            "num_key_value_heads": 2,
+            "tie_word_embeddings": False,
+            **{f"family.{name}": 1 for name in ("embedding", "residual", "logits")},
+        },
     }
 
 

@@ -1,0 +1,21 @@
+"""The folders that a worker reads its models from, over which it must never write."""
+
+import os
+from pathlib import Path
+
+from megatron_rl.errors import InputError
+
+
+class Inputs:
+    def __init__(self) -> None:
+        self._folders: dict[Path, str] = {}
+
+    def add(self, folder: Path, what: str) -> None:
+        """Where the folder's weights are links, the folders that they lead to count as well."""
+        for one in (folder.resolve(), *(file.resolve().parent for file in folder.glob("*.safetensors"))):
+            self._folders.setdefault(one, what)
+
+    def refuse(self, target: Path) -> None:
+        for folder, what in self._folders.items():
+            if os.path.isdir(target) and os.path.isdir(folder) and target.samefile(folder):
+                raise InputError(f"{target} holds {what}. Save elsewhere.")

@@ -1,0 +1,41 @@
+"""The settings of config.json under which the same weights compute something else. A resumed run must keep them."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from megatron_rl.bridges.family import Family
+from megatron_rl.errors import InputError
+
+_OPTIONS = (
+    *("rms_norm_eps", "hidden_act", "num_attention_heads", "num_key_value_heads", "tie_word_embeddings"),
+    *("rope_interleave", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"),
+    *("num_experts_per_tok", "norm_topk_prob", "n_group", "topk_group", "routed_scaling_factor"),
+    *("embedding_multiplier", "residual_multiplier", "attention_multiplier", "logits_scaling"),
+)
+
+
+def model_settings(family: Family) -> dict[str, Any]:
+    """What the family derives is there too, since a user's family may read options that are not listed here."""
+    rope = {name: value for name, value in family.hf.rope_parameters.items() if value is not None and name != "type"}
+    rope.setdefault("partial_rotary_factor", 1.0)
+    if rope["rope_type"] == "yarn":
+        rope.setdefault("factor", family.hf.max_position_embeddings / rope["original_max_position_embeddings"])
+    derived = {**family.multipliers._asdict(), **family.megatron_options()}
+    settings = {
+        "rope_parameters": rope,
+        "head_dim": family.head_dim,
+        **{name: family.options[name] for name in _OPTIONS if name in family.options},
+        **{f"family.{name}": value for name, value in derived.items()},
+    }
+    return json.loads(json.dumps(settings, default=lambda value: None))  # a function has no lasting name
+
+
+def check_settings(saved: dict[str, Any], ours: dict[str, Any], path: Path) -> None:
+    """A setting that only one side knows comes from another release, of this library or of transformers."""
+    for name, value in saved.items():
+        if ours.get(name, value) != value:
+            raise InputError(
+                f"{path} was trained with {name}={value!r}, but this worker's config.json gives {ours[name]!r}. "
+                "Restore that config.json. To train on under other settings, start a new run from save_hf's model."
+            )
