@@ -26,7 +26,8 @@ def rollout() -> list[Sample]:
     inputs = tokenizer.apply_chat_template(question, add_generation_prompt=True, return_tensors="pt")
     prompt, stop = inputs["input_ids"][0], tokenizer.eos_token_id
     # Sample from the whole distribution, as the trainer scores it.
-    options = {"do_sample": True, "top_k": 0, "top_p": 1.0, "temperature": 1.0, "eos_token_id": stop}
+    options = {"do_sample": True, "top_k": 0, "top_p": 1.0, "temperature": 1.0, "repetition_penalty": 1.0}
+    options |= {"min_p": None, "eos_token_id": stop}
     rows = sampler.generate(**inputs, **options, num_return_sequences=16, max_new_tokens=16)[:, len(prompt) :].tolist()
     responses = [row[: row.index(stop) + 1] if stop in row else row for row in rows]
     advantages = group_advantages([-len(response) for response in responses], [0] * len(responses))

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -46,6 +47,26 @@ def watch(event, arguments):
 
 sys.addaudithook(watch)
 """
+# Stands for the trainer. After SIGTERM it needs an actor on each node, which it started before.
+SAVES_ON_RAY = """\
+import pathlib, signal, sys, threading, time
+import ray
+
+@ray.remote(num_cpus=1)
+class Rank:
+    def node(self):
+        return ray.get_runtime_context().get_node_id()
+
+ray.init()
+ranks, stopping = [Rank.remote() for _ in range(2)], threading.Event()
+ray.get([rank.node.remote() for rank in ranks])
+signal.signal(signal.SIGTERM, lambda *_: stopping.set())
+pathlib.Path("training").touch()
+stopping.wait(100)
+time.sleep(3)
+pathlib.Path("saved").write_text(" ".join(ray.get([rank.node.remote() for rank in ranks], timeout=30)))
+sys.exit(75)
+"""
 # Stands for node.py.
 NODE = """\
 echo "${@:2}" >> calls
@@ -69,7 +90,7 @@ def launch(tmp_path):
         environment = {name: value for name, value in os.environ.items() if not name.startswith("SLURM_")}
         environment |= {"PATH": f"{tmp_path / 'bin'}:{BIN}:{os.environ['PATH']}", **dict(variables)}
         with (tmp_path / "log").open("w") as log:
-            command = [LAUNCHERS / "launch.sh", "run.yaml", *arguments.split()]
+            command = [LAUNCHERS / "launch.sh", "run.yaml", *shlex.split(arguments)]
             started.append(psutil.Popen(command, cwd=tmp_path, env=environment, stdout=log, stderr=log))
         return started[-1]
 
@@ -171,6 +192,77 @@ def test_the_nodes_end_with_the_launcher_and_after_a_trainer_that_saves(tmp_path
     assert "RAY_AUTH_MODE" in (tmp_path / "input-join").read_text()
     if sent == signal.SIGTERM:  # a node writes its input only when it ends
         assert (tmp_path / "saved").read_text() == ""
+
+
+@pytest.mark.parametrize("sent", [signal.SIGTERM, signal.SIGINT])
+def test_each_signal_reaches_the_trainer_once_and_its_status_is_the_launchers(tmp_path, launch, sent):
+    trainer = "trap 'echo TERM >> signals' TERM; touch signals; until [[ -e saved ]]; do sleep 0.05; done; exit 75"
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell cannot trap what it starts ignoring
+    launcher = launch("--hosts localhost,localhost", python=NODE, megatron_rl=f"[[ $1 == plan ]] || {{ {trainer}; }}")
+    signal.signal(signal.SIGINT, handler)
+    wait_until((tmp_path / "signals").exists)
+    for count in (1, 2):
+        time.sleep(0.7)  # in which no copy may follow
+        launcher.send_signal(sent)
+        wait_until(lambda count=count: (tmp_path / "signals").read_text() == "TERM\n" * count)
+    (tmp_path / "saved").touch()
+    assert launcher.wait(60) == 75
+    assert (tmp_path / "signals").read_text() == "TERM\n" * 2
+
+
+def test_after_sigterm_to_every_process_the_ray_nodes_last_until_the_trainer_has_saved(tmp_path, launch):
+    (tmp_path / "trainer.py").write_text(SAVES_ON_RAY)
+    variables = {"RAY_OVERRIDE_RESOURCES": '{"CPU": 1}'}
+    trainer = "[[ $1 == plan ]] || exec python trainer.py"
+    launcher = launch("--hosts 127.0.0.1,127.0.0.2", variables, ssh=SSH, megatron_rl=trainer)
+    wait_until(lambda: (tmp_path / "training").exists() or launcher.poll() is not None, 200)
+    assert launcher.poll() is None, (tmp_path / "log").read_text()
+    processes = [launcher, *launcher.children(recursive=True)]
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.terminate()
+    assert launcher.wait(120) == 75, (tmp_path / "log").read_text()
+    assert len(set((tmp_path / "saved").read_text().split())) == 2
+    wait_until(lambda: not alive(processes))
+
+
+@pytest.mark.parametrize("job", sorted(LAUNCHERS.glob("*.yaml")), ids=lambda job: job.stem)
+@pytest.mark.parametrize(("override", "status"), [("eval.data.path=held_out", 2), ("data.path=mine.jsonl", 0)])
+def test_a_job_trains_only_on_data_that_the_user_names(tmp_path, launch, job, override, status):
+    (tmp_path / "run.yaml").write_text(job.read_text())
+    launcher = launch(f"--hosts localhost,localhost {override}", python=NODE, megatron_rl="touch $1")
+    assert launcher.wait(60) == status
+    assert (tmp_path / "train").exists() == (tmp_path / "calls").exists() == (status == 0)
+    assert ("Add data.path=" in (tmp_path / "log").read_text()) == (status == 2)
+
+
+def test_bash_reads_a_printed_command_as_the_words_that_were_given(tmp_path, launch):
+    words = ["a=Say $(date); it's `b` \\ *", "b=two\nlines\x1b[2J\n", "c=", "d=[1, 2]", "e=é http://a/b mail c@d"]
+    assert launch(f"--dry-run {shlex.join(words)}", megatron_rl="true").wait(60) == 0
+    printed = (tmp_path / "log").read_text()
+    assert "\x1b" not in printed
+    script = f"megatron-rl() {{ printf '%s\\0' \"$@\"; }}\n{printed.splitlines()[-1]}"
+    read = subprocess.check_output(["bash", "-c", script], text=True, timeout=60)
+    assert read.split("\0") == ["train", "run.yaml", *words, ""]
+
+
+@pytest.mark.parametrize(
+    ("word", "kept"),
+    [
+        ("rollout.sglang.urls=['http://me:hidden@one:1', 'http://two:2','http://you:a@hidden@three:3']", "two:2"),
+        ("rollout.sglang.urls=[http://one:1,https://hidden@two:2]", "one:1"),
+        ("rollout.sglang.urls=[http://me:a/hidden@one:1]", "one:1"),
+        ("teacher.sglang.urls=[me:hidden@one:1]", "one:1"),
+        ("rollout.sglang.flags.api_key=hidden", "api_key"),
+        ("rollout.sglang.flags={admin-api-key: 'a, hidden', tp: 2}", "tp: 2"),
+        ("data.path=https://one/rows?token=hidden", "one/rows"),
+        ("--url=http://me:hidden@one", "is not an option"),
+    ],
+)
+def test_no_secret_is_printed(tmp_path, launch, word, kept):
+    launch(f"--dry-run {shlex.quote(word)}", megatron_rl="true").wait(60)
+    assert "hidden" not in (tmp_path / "log").read_text()
+    assert kept in (tmp_path / "log").read_text()
 
 
 def test_a_dry_run_plans_and_starts_nothing(tmp_path, launch):

@@ -6,10 +6,30 @@ usage="usage: launch.sh CONFIG.yaml [--hosts FIRST,SECOND,...] [--gpus-per-node 
 here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 start_seconds=300
 forwarded='^(PATH|PYTHONPATH|LD_LIBRARY_PATH|CUDA_HOME|(RAY|NCCL|GLOO|NVSHMEM|NVTE|FI|UCX|OMP|HF|TORCH|PYTORCH|SGLANG)_.*)$'
+placeholder=/set/data.path/to/your/prompts.jsonl
 
 die() {
     echo "launch.sh: $*" >&2
     exit 2
+}
+
+# Prints its arguments as one line that bash reads as those same words.
+quoted() {
+    local word words=()
+    for word; do
+        if [[ $word =~ ^[A-Za-z0-9_./:=,@%+-]+$ ]]; then words+=("$word"); else words+=("${word@Q}"); fi
+    done
+    printf '%s\n' "${words[*]}"
+}
+
+# The same for a reader, with the users and passwords of URLs, and any keys, left out.
+shown() {
+    local words
+    mapfile -d '' words < <(printf '%s\0' "$@" | sed -zE \
+        -e 's#://[^/@[:space:]]*(:([^/[:space:]]|/[^/[:space:]])*)?@#://***@#g' \
+        -e "/urls/ s#([][,='\" ])[^][,='\" /]+:[^][,'\" /]*@#\1***@#g" \
+        -e "s#((api[_-]?key|[_-]password|[?&](token|key|password))['\"]? *(=|:) *)(\"[^\"]*\"|'[^']*'|[^],}'\"]*)#\1***#gI")
+    quoted "${words[@]}"
 }
 
 (($#)) && [[ $1 != -* ]] || die "$usage"
@@ -25,7 +45,7 @@ while (($#)); do
             ;;
         --dry-run) dry_run=true ;;
         [!-]*=*) overrides+=("$1") ;;
-        *) die "$1 is not an option. $usage" ;;
+        *) die "$(shown "$1") is not an option. $usage" ;;
     esac
     shift
 done
@@ -41,7 +61,7 @@ if ((${#hosts[@]} == 0)); then
     if $dry_run; then nodes=(); fi # so that any job can be tried on a laptop
 fi
 for host in "${hosts[@]}"; do
-    [[ $host =~ ^[[:alnum:]][[:alnum:]._-]*$ ]] || die "'$host' is not a host name or an IPv4 address."
+    [[ $host =~ ^[[:alnum:]][[:alnum:]._-]*$ ]] || die "$(shown "$host") is not a host name or an IPv4 address."
     [[ $host == localhost || $(printf '%s\n' "${hosts[@]}" | grep -cxF "$host") == 1 ]] || die "$host is listed twice."
 done
 command -v megatron-rl >/dev/null || die "megatron-rl is not on PATH. Activate the environment that has it."
@@ -53,20 +73,28 @@ join_command() {
     if [[ $transport == srun ]]; then
         command=(srun --nodes=1 --ntasks=1 --nodelist="$1" --cpu-bind=none "${command[@]}")
     elif [[ $1 != localhost ]]; then
-        command=(ssh -T -o BatchMode=yes "$1" "cd $(printf %q "$PWD") && exec $(printf '%q ' "${command[@]}")")
+        command=(ssh -T -o BatchMode=yes "$1" "cd $(quoted "$PWD") && exec $(quoted "${command[@]}")")
     fi
 }
+
+lacks_data=false
+if grep -qsE "^[^#]*$placeholder" "$config"; then lacks_data=true; fi
+for override in "${overrides[@]}"; do
+    if [[ $override == data.path=* || $override == data=*path* ]]; then lacks_data=false; fi
+done
+if $lacks_data && ! $dry_run; then die "$(shown "$config") names no prompts. Add data.path=YOUR_PROMPTS."; fi
 
 megatron-rl plan "$config" "${nodes[@]}" "${hardware[@]}" "${overrides[@]}"
 
 if $dry_run; then
     printf '\nA real run would do this:\n'
-    echo "  $python $here/node.py head FOLDER ${hosts[*]}"
+    echo "  $(shown "$python" "$here/node.py" head FOLDER "${hosts[@]}")"
     for host in "${hosts[@]:1}"; do
         join_command "$host" HEAD_ADDRESS
-        echo "  ${command[*]}"
+        echo "  $(shown "${command[@]}")"
     done
-    echo "  RAY_ADDRESS=HEAD_ADDRESS megatron-rl train $config ${overrides[*]}"
+    echo "  RAY_ADDRESS=HEAD_ADDRESS $(shown megatron-rl train "$config" "${overrides[@]}")"
+    if $lacks_data; then echo "It also needs data.path=YOUR_PROMPTS."; fi
     exit
 fi
 
@@ -79,11 +107,27 @@ close_pipes() {
     for pipe in "${pipes[@]}"; do exec {pipe}>&-; done
 }
 
+# At once, so that the trainer takes this and a scheduler's own signal to it for one request.
+pass_on() {
+    [[ -z $trainer ]] || kill -TERM "$trainer" 2>/dev/null || true
+    interrupted=true
+}
+
+wait_for_trainer() {
+    interrupted=true
+    trap pass_on INT TERM
+    while $interrupted; do
+        interrupted=false status=0
+        wait "$trainer" || status=$?
+    done
+    trainer=
+    return "$status"
+}
+
 stop() {
-    if [[ -n $trainer ]] && grep -qx "$trainer" <<<"$(jobs -pr)"; then # it may save first, unless told twice
-        trap 'kill -KILL "$trainer"' INT TERM
-        kill -TERM "$trainer" || true
-        wait "$trainer" || true
+    if [[ -n $trainer ]]; then
+        pass_on
+        wait_for_trainer || true
     fi
     trap '' INT TERM
     close_pipes
@@ -101,7 +145,7 @@ trap 'exit 143' TERM
 start_node() {
     local fifo=$folder/node-${#pids[@]} pipe name
     mkfifo "$fifo"
-    (close_pipes && exec "$@") <"$fifo" &
+    (trap '' TERM && close_pipes && exec "$@") <"$fifo" & # ssh too must last until the trainer has saved
     pids+=($!)
     exec {pipe}>"$fifo"
     pipes+=("$pipe")
@@ -149,4 +193,4 @@ if [[ $address == 127.0.0.1:* ]]; then
 fi
 (close_pipes && RAY_ADDRESS=$address exec megatron-rl train "$config" "${overrides[@]}") &
 trainer=$!
-wait "$trainer"
+wait_for_trainer

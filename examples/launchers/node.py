@@ -47,7 +47,6 @@ def while_needed(node) -> Iterator[None]:
 
 
 def main(role: str, where: str, *hosts: str) -> None:
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     from megatron_rl.compat.ray import cluster_node
 
     if role == "join":
@@ -65,6 +64,10 @@ def main(role: str, where: str, *hosts: str) -> None:
 
 
 if __name__ == "__main__":
+    # A scheduler signals every process of a job, and the trainer needs this node to finish its step and save. Ray's
+    # processes set handlers of their own, but they inherit this mask.
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     if sys.argv[1] != "--again":  # Python reads PYTHONPATH, and the loader LD_LIBRARY_PATH, only at the start
         read_environment()
         os.execv(sys.executable, [sys.executable, __file__, "--again", *sys.argv[1:]])

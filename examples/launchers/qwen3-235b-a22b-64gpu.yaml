@@ -11,7 +11,7 @@ optimizer:
 packing:
   max_tokens: 16384
 data:
-  path: examples/data/arithmetic.jsonl  # give your own with data.path=...
+  path: /set/data.path/to/your/prompts.jsonl  # launch.sh refuses to train until you do
 rollout:
   prompts_per_step: 64
   samples_per_prompt: 8

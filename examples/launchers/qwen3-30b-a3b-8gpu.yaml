@@ -10,7 +10,7 @@ optimizer:
 packing:
   max_tokens: 16384
 data:
-  path: examples/data/arithmetic.jsonl  # give your own with data.path=...
+  path: /set/data.path/to/your/prompts.jsonl  # launch.sh refuses to train until you do
 rollout:
   prompts_per_step: 32
   samples_per_prompt: 8
