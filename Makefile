@@ -69,7 +69,7 @@ test-megatron-0.19: $(MEGATRON_19)/.installed $(TRITON)/.installed
 	PYTHONPATH=$(MEGATRON_19):$(TRITON) TRITON_INTERPRET=1 $(BIN)/python -m pytest -m rehearsal tests/rehearsal/test_layouts.py
 
 test-slow: install
-	$(BIN)/python -m pytest -m slow --numprocesses 2 --dist loadfile
+	$(BIN)/python -m pytest -m slow --numprocesses 2 --dist loadfile $(ARGS)
 
 # mypy reads the built tree, where losses/ and bridges/ stand inside the package.
 lint: install

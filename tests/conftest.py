@@ -37,6 +37,23 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.rehearsal)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _no_skip_for_a_package((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _no_skip_for_a_package((yield))
+
+
+def _no_skip_for_a_package(report):
+    """`make install` brings every package but Triton, whose tests `make test-megatron-0.19` runs."""
+    if report.skipped and re.search("could not import '(?!triton')", str(report.longrepr).replace("\\", "")):
+        report.outcome, report.longrepr = "failed", f"{report.longrepr[2]}. Run `make install`."
+    return report
+
+
 def pytest_collection_finish():
     gc.freeze()  # every worker's shutdown collects garbage, and need not walk the imported modules
 

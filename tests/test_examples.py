@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.runs import make_run_folder, torchrun
+from tests.support.runs import make_run_folder, read_metrics, torchrun
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -20,6 +20,16 @@ def test_the_tiny_moe_learns(tmp_path):
     rewards = printed("reward", output)
     assert rewards[-1] > rewards[0] + 0.3
     assert max(printed("sampler gap", output)) < 1e-4
+
+
+def test_the_demo_trains_the_pretrained_model_from_the_hub(tmp_path):
+    command = [Path(sys.executable).with_name("megatron-rl"), "train", "examples/demo.yaml", "steps=2"]
+    subprocess.run([*command, f"output_dir={tmp_path}"], cwd=EXAMPLES.parent, check=True, timeout=550)
+    lines = read_metrics(tmp_path)
+    assert [line["step"] for line in lines] == [1, 2]
+    assert max(line["logprob_gap/max"] for line in lines) < 1e-3
+    assert max(line["reward/mean"] for line in lines) > 0
+    assert (tmp_path / "model" / "model.safetensors").exists()
 
 
 def test_dpo_widens_the_margin(tmp_path):
