@@ -44,7 +44,7 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
         yield from ((f"[{key!r}]", item) for key, item in items if not isinstance(item, _HOLD_NOTHING))
     yield from ((f".{name}", part) for name, part in getattr(value, "__dict__", {}).items())
     for cls in type(value).__mro__:
-        for name, part in vars(cls).items():
+        for name, part in vars(cls).items() if cls.__module__ != "builtins" else ():
             if not name.startswith("__"):
                 yield f".{name}", getattr(value, name, None) if isinstance(part, MemberDescriptorType) else part
 
@@ -64,7 +64,7 @@ class StrayLeaves:
             if (node := nodes.pop()) not in seen:
                 seen.add(node)
                 nodes += [earlier for earlier, _ in node.next_functions]
-                if isinstance(node, torch._C._functions.AccumulateGrad) and node.variable not in self._own:
+                if node.name() == "torch::autograd::AccumulateGrad" and node.variable not in self._own:
                     self._found.append(weakref.ref(node.variable))
 
     def check(self) -> None:

@@ -6,11 +6,12 @@ next one, it reads the others'. If one is missing or differs, it refuses to go o
 
 import json
 import time
+import traceback
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
@@ -53,7 +54,6 @@ def are_in_step(positions: Sequence[Position]) -> bool:
 class _Failure:
     cause: str
     position: Position
-    deadline: float
     keys: list[str]  # each rank's, in the store
 
 
@@ -78,7 +78,7 @@ def watched(*, sends: bool = False) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        if dist.is_initialized() and dist.get_world_size() > 1 and _unsettled() is None:
+        if dist.is_initialized() and dist.get_world_size() > 1 and _unsettled() is None and not _is_ours(error):
             _record(error, sends)
         raise
     finally:
@@ -112,12 +112,22 @@ def _unsettled() -> _Failure | None:
     return _State.unsettled.get(dist.group.WORLD) if dist.group.WORLD is not None else None
 
 
+def _is_agreed(error: BaseException) -> bool:
+    return isinstance(error, InputError | LossError | RolloutError) or getattr(error, "on_all_ranks", False)
+
+
+def _is_ours(error: BaseException) -> bool:
+    """The library raises these on all ranks. A user's code may raise one on a rank alone."""
+    modules = {frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)}
+    return _is_agreed(error) and all(name.partition(".")[0] in ("megatron_rl", "contextlib") for name in modules)
+
+
 def _record(error: BaseException, sends: bool) -> None:
-    agreed = isinstance(error, InputError | LossError | RolloutError) or getattr(error, "on_all_ranks", False)
+    agreed = _is_agreed(error)
     here = LOST if sends and not agreed else Position(agreed, _collectives())
     _State.failures += 1
     keys = [f"megatron_rl/{_State.name}/{_State.failures}/{rank}" for rank in range(dist.get_world_size())]
-    failure = _Failure(f"{error!r:.200}", here, time.monotonic() + here.grace_seconds, keys)
+    failure = _Failure(f"{error!r:.200}", here, keys)
     _State.unsettled[c10d._get_default_group()] = failure
     _publish(failure)
 
@@ -132,7 +142,8 @@ def _count_afresh() -> None:
 
 
 def _sequence_numbers() -> dict[str, int]:
-    counts = {}
+    counts: dict[str, int] = {}
+    group: Any
     for group in c10d._world.pg_map:
         with suppress(RuntimeError):  # gloo and NCCL count, and the worker's own groups are of no other backend
             counts[group.group_name] = group._get_sequence_number_for_group()
@@ -140,17 +151,15 @@ def _sequence_numbers() -> dict[str, int]:
 
 
 def _publish(failure: _Failure) -> None:
-    try:
+    with suppress(dist.DistError):  # the rank that held the store has gone, or its file is on a full disk
         c10d._get_default_store().set(failure.keys[dist.get_rank()], json.dumps(failure.position))
-    except dist.DistError:  # the rank that held the store has gone
-        failure.position = LOST
 
 
 def _others_match(failure: _Failure) -> bool:
-    store = c10d._get_default_store()
+    store, deadline = c10d._get_default_store(), time.monotonic() + failure.position.grace_seconds
     try:
         while not store.check(failure.keys):
-            if time.monotonic() > failure.deadline:
+            if time.monotonic() > deadline:
                 return False
             time.sleep(0.01)
         return are_in_step([Position(*json.loads(value)) for value in store.multi_get(failure.keys)])

@@ -111,6 +111,7 @@ class WorkerGroup:
         check_layout(config.parallel, read_family(config.model.path, config.model.head))
         self.config, self._worker_cls, self._timeout = config, worker_cls, timeout
         self._pending: deque[Pending] = deque()
+        self._exit_error: BaseException | None = None
         self._stream_keys = itertools.count()
         self._size, self._closed = config.parallel.world_size, False
         self._ranks = ranks = Ranks(self._size, config.device, placement_group, placement_timeout)
@@ -183,7 +184,7 @@ class WorkerGroup:
         if self._closed:
             return
         try:
-            self._wind_down(sys.exception())
+            self._wind_down(self._exit_error or sys.exception())
         finally:
             self._closed = True
             self._ranks.close()
@@ -192,12 +193,15 @@ class WorkerGroup:
         return self
 
     def __exit__(self, error_type: type | None, error: BaseException | None, traceback: object) -> None:
+        self._exit_error = error  # an ExitStack passes on its callbacks' errors without raising them
         try:
             self.shutdown()
         except Exception as later:
             if error is None:
                 raise
             error.add_note(f"While the workers were shut down: {later}")
+        finally:
+            self._exit_error = None
 
     def _wind_down(self, error: BaseException | None) -> None:
         ranks, is_interrupt = self._ranks, _is_interrupt(error)

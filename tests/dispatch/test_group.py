@@ -257,6 +257,7 @@ class TestOnTheUsersCluster:
             run()
         assert sorted(os.listdir()) == ["saved", "shut-down-0", "shut-down-1"]
 
+    @pytest.mark.slow
     def test_an_interrupt_does_not_wait_for_a_hung_rank(self, tiny):
         actor = WorkerGroup(config(tiny("llama")), FaultyWorker)
         pids = actor.pid()
