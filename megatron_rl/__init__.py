@@ -5,11 +5,12 @@ from megatron_rl.bridges.tokenizer import check_tokenizers
 from megatron_rl.config import WorkerConfig
 from megatron_rl.dispatch import dispatch_collect
 from megatron_rl.dispatch.group import WorkerGroup
-from megatron_rl.errors import InputError, LossError, RolloutError, WorkerError
+from megatron_rl.errors import DamagedError, InputError, LossError, RolloutError, WorkerError
 from megatron_rl.sample import Sample, TopK
 from megatron_rl.worker import MegatronWorker
 
 __all__ = [
+    "DamagedError",
     "InputError",
     "LossError",
     "MegatronWorker",

@@ -125,7 +125,7 @@ def test_a_tiny_moe_trains_on_two_ray_nodes_that_stay_on_loopback_and_are_gone_a
     save_tokenizer(save_model(make_run_folder(tmp_path) / "moe", "moe"))
     (tmp_path / "plugin.py").write_text(PLUGIN)
     options = "model.path=moe parallel.dp=2 parallel.ep=2 rollout.replay_routes=true loss.name=plugin:Loss"
-    options += " reward.name=tests.support.runs:small_numbers"
+    options += " reward.name=tests.support.rewards:small_numbers"
     (tmp_path / "sitecustomize.py").write_text(WATCH)
     variables = {"RAY_OVERRIDE_RESOURCES": '{"CPU": 1}', "PYTHONPATH": f"{tmp_path}:{os.environ['PYTHONPATH']}"}
     launcher = launch(f"--hosts 127.0.0.1,127.0.0.2 {options}", variables, ssh=SSH)

@@ -23,7 +23,7 @@ from megatron_rl.config import WorkerConfig
 from megatron_rl.device import select_device
 from megatron_rl.dispatch.decorator import own_route
 from megatron_rl.dispatch.modes import Call
-from megatron_rl.errors import InputError, LossError, RolloutError
+from megatron_rl.errors import DamagedError, InputError, LossError, RolloutError
 from megatron_rl.ranks import LOOPBACK, loopback_interface
 
 
@@ -88,7 +88,8 @@ class RankActor:
             with lockstep.watched():
                 return getattr(self, f"_{action}")(*args)
         except Exception as error:
-            agreed = next((kind for kind in (InputError, LossError, RolloutError) if isinstance(error, kind)), None)
+            kinds = (DamagedError, InputError, LossError, RolloutError)
+            agreed = next((kind for kind in kinds if isinstance(error, kind)), None)
             summary = str(error) if agreed else f"{type(error).__name__}: {error}"
             details = traceback.format_exc()
             failure = Failure(socket.gethostname(), time.time(), summary, details, lockstep.position(), agreed)

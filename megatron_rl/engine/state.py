@@ -22,6 +22,7 @@ from megatron_rl.compat.megatron import free_gather_buffer
 from megatron_rl.config import WorkerConfig
 from megatron_rl.device import select_device
 from megatron_rl.engine.checkpoint.contents import Contents, Progress
+from megatron_rl.engine.family_check import check_family
 from megatron_rl.engine.lora import LoraAdapter
 from megatron_rl.engine.metrics import Totals
 from megatron_rl.engine.model import Model
@@ -65,6 +66,7 @@ class RankState:
             self.info = cleanup.enter_context(joined(config.parallel, device))
             with together():
                 checkpoint = Checkpoint(config.model.path)
+            check_family(family, config, device)
             self.policy = Model(family, checkpoint, config, device)
             self.policy.load()
             self.adapter = None if peft is None else LoraAdapter(self.policy, peft)

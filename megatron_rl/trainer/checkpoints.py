@@ -17,9 +17,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from megatron_rl import InputError
+from megatron_rl import DamagedError, InputError
 from megatron_rl.disk import sync_to_disk
-from megatron_rl.errors import DamagedError
 
 _FORMAT, _RECORD, _PARTIAL = 1, "trainer.json", ".partial-"
 

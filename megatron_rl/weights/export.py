@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megatron_rl import lockstep
 from megatron_rl.errors import InputError
 from megatron_rl.ranks import gather
 
@@ -85,7 +86,8 @@ class Exporter:
                 return
             if version() != first_version:
                 raise InputError("The weights changed in the middle of an export, which would mix two versions.")
-            bucket = self._gather(names)
+            with lockstep.watched():
+                bucket = self._gather(names)
             if wanted:
                 try:
                     yield bucket
