@@ -155,7 +155,7 @@ class RolloutFunction:
     def _running(self) -> tuple[bool, _Call | None]:
         """Whether the loop is inside a task, and the episode that started the task."""
         task = asyncio.current_task(self._loop)
-        return task is not None, task and self._owners.get(task)
+        return (False, None) if task is None else (True, self._owners.get(task))
 
     @contextmanager
     def _watching(self, calls: list[_Call]) -> Iterator[None]:

@@ -230,7 +230,7 @@ def _merged(steps: Sequence[tuple[Mapping[str, float], Reductions]]) -> dict[str
         if kinds[0] == "mean":
             merged[name] = float(np.dot(values, counts) / max(sum(counts), 1))
         else:
-            merged[name] = float({"sum": np.sum, "max": np.max, "min": np.min}[kinds[0]](values))
+            merged[name] = float(getattr(np, kinds[0])(values))  # unlike Python's max, NumPy's keeps a NaN
     return merged
 
 

@@ -18,9 +18,9 @@ def model_turns(samples: Sequence[Sample], stop_tokens: Set[int]) -> list[list[i
         tokens, trained = sample.response.numpy(), sample.trained.numpy()
         goes_on = trained & np.append(trained[1:], False) & ~np.isin(tokens, list(stop_tokens))
         starts, ends = np.flatnonzero(trained & ~np.append(False, goes_on[:-1])), np.flatnonzero(trained & ~goes_on) + 1
-        context, read = hashlib.sha256(sample.prompt.numpy()), 0
-        for start, end in zip(starts, ends, strict=True):
-            context.update(tokens[read:start])
+        context, read = hashlib.sha256(sample.prompt.numpy().tobytes()), 0
+        for start, end in zip(starts.tolist(), ends.tolist(), strict=True):
+            context.update(tokens[read:start].tobytes())
             turn, read = tokens[start:end].tolist(), start
             turns[context.digest()] = max(turns.get(context.digest(), []), turn, key=len)
     return list(turns.values())

@@ -14,6 +14,7 @@ from megatron_rl import MegatronWorker, WorkerGroup
 from megatron_rl.trainer.config_file import read_config
 from megatron_rl.trainer.loop import train
 from tests.support.models import VOCAB, save_model
+from tests.support.rewards import small_numbers  # noqa: F401  (the stored run's config names it here)
 
 RUN = """\
 model: {path: model, dtype: float32}
