@@ -16,9 +16,9 @@ from megatron_rl.doctor.report import print_diagnosis
 from megatron_rl.errors import InputError, RolloutError, WorkerError
 from megatron_rl.plan.job import Hardware
 from megatron_rl.plan.report import print_plan
-from megatron_rl.terminal import printable
+from megatron_rl.terminal import printable, without_passwords
 from megatron_rl.trainer import loop
-from megatron_rl.trainer.config_file import apply_overrides, describe, read_config, without_passwords
+from megatron_rl.trainer.config_file import apply_overrides, describe, read_config
 from megatron_rl.trainer.plugins import build_loss
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)

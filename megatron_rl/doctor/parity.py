@@ -16,8 +16,9 @@ from torch import Tensor
 from megatron_rl import InputError, MegatronWorker, WorkerConfig, WorkerGroup
 from megatron_rl.doctor.packages import is_installed
 from megatron_rl.losses import SFTLoss
+from megatron_rl.terminal import without_passwords
 from megatron_rl.testing import fixtures, reference
-from megatron_rl.trainer.config_file import apply_overrides, describe, without_passwords
+from megatron_rl.trainer.config_file import apply_overrides, describe
 
 # Of one tensor's gradient. bf16 has 8 bits, and its rounding adds up over the layers.
 TOLERANCES = {"float32": 1e-4, "bfloat16": 1e-1}

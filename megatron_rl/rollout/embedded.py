@@ -12,7 +12,7 @@ from torch import Tensor
 
 from megatron_rl.bridges.checkpoint import Checkpoint
 from megatron_rl.device import resolve
-from megatron_rl.errors import InputError
+from megatron_rl.errors import InputError, RolloutError
 from megatron_rl.rollout.base import Completion, RolloutEngine, check_count, check_request
 from megatron_rl.rollout.routes import RouteRecorder
 from megatron_rl.rollout.slots import checkpoint_slots
@@ -59,6 +59,7 @@ class EmbeddedEngine(RolloutEngine):
         self._cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
         self.generator = torch.Generator(self._device).manual_seed(seed)
         self._version: int | None = 0
+        self._is_shut_down = False
 
     @property
     def stop_token_ids(self) -> list[int]:
@@ -144,6 +145,8 @@ class EmbeddedEngine(RolloutEngine):
         active, cache = replies, None
         sources = [distinct.index(prompt) for prompt in prompts]  # each active reply's row in the model's batch
         for step in range(max(reply.limit for reply in replies)):
+            if self._is_shut_down:
+                raise RolloutError("The engine has been shut down.")
             positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -inputs.shape[1] :]
             caching = {"use_cache": True, self._cache_name: cache}
             output = self._forward(inputs, attention_mask=mask, position_ids=positions, **caching)
@@ -179,6 +182,10 @@ class EmbeddedEngine(RolloutEngine):
         if slots:
             raise InputError(f"The weight update left out {len(slots)} tensors, among them {next(iter(slots))}.")
         self._version = version
+
+    def shutdown(self) -> None:
+        """End a generation that another thread is running, at its next token, and refuse later ones."""
+        self._is_shut_down = True
 
     def _tensor(self, values: Sequence[object]) -> Tensor:
         return torch.tensor(values, device=self._device)

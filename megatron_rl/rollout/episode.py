@@ -41,6 +41,7 @@ class Episode:
         self._turns: list[Completion] = []  # without their routes
         self._routes: Tensor | None = None  # of all before the model's last token
         self._waiting = 0
+        self._caller_says_stopped = False
 
     @property
     def turns(self) -> tuple[Completion, ...]:
@@ -50,6 +51,11 @@ class Episode:
     @property
     def is_generating(self) -> bool:
         return self._waiting > 0
+
+    @property
+    def has_overflowed(self) -> bool:
+        """Whether an observation has used up the tokens that the model would have answered with."""
+        return self._logprobs[-1:] == [None] and not self.tokens_left and not self._caller_says_stopped
 
     @property
     def tokens_left(self) -> int:
@@ -96,13 +102,13 @@ class Episode:
     def sample(self, **extra: Any) -> Sample:
         """Return all up to the model's last token, under the oldest weight version that took a turn.
 
-        Its `extra` has the keywords, and whether the model `stopped`: its last turn ended on a stop token, and no
-        later observation used up the tokens that it would have answered with.
+        Its `extra` has the keywords, and whether the model `stopped`: its last turn ended on a stop token, and the
+        episode has not overflowed.
         """
         if all(logprob is None for logprob in self._logprobs):
             raise InputError("The model has taken no turn in this episode, so there is nothing to train on.")
         end = 1 + max(at for at, logprob in enumerate(self._logprobs) if logprob is not None)
-        ran_out = end < len(self._tokens) and not self.tokens_left
+        self._caller_says_stopped = bool(extra.get("stopped"))
         return Sample(
             prompt=self._prompt,
             response=self._tokens[:end],
@@ -111,5 +117,5 @@ class Episode:
             routed_experts=self._routes,
             weight_version=min(turn.weight_version for turn in self._turns),
             group=self._group,
-            extra={"stopped": self._turns[-1].stop_reason == "stop" and not ran_out, **extra},
+            extra={"stopped": self._turns[-1].stop_reason == "stop" and not self.has_overflowed, **extra},
         )

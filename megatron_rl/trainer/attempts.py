@@ -15,6 +15,8 @@ _PLAIN_NUMBER = re.compile(_NUMBER.pattern + r"(?=[.,]?\s*(?:$|[A-Za-z]{2})|[.,]
 _FLOAT = re.compile(r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d{1,3})?")  # as a program prints one
 _FINAL_LINE = re.compile(r"(?<!#)####(?!#)\s*(\S.*)")
 _ENDLESS_DIGITS = re.compile(r"(?<!\d)(\d{2000})\d+")  # wrong like any other answer, but too long for Python's int
+_TERM = r"[-(]*+[\d.,]++\)*+"
+_ARITHMETIC = re.compile(rf"{_TERM}(?:(?:[-+*/\u00d7\u00f7\u00b7]|\\times|\\cdot|\\div){_TERM})++")
 _BOX = re.compile(r"\\(?:boxed|fbox)")
 
 
@@ -50,7 +52,10 @@ def last_number(attempt: Attempt) -> float:
 
 
 def math(attempt: Attempt) -> float:
-    """1 if the response stopped by itself and math-verify finds its final answer equal to the label, otherwise 0."""
+    """1 if the response stopped by itself and math-verify finds its final answer equal to the label, otherwise 0.
+
+    Where the label is a number, arithmetic that is left undone is no answer: repeating "12 + 10" would earn the reward.
+    """
     from math_verify import verify  # type: ignore[import-untyped]
 
     logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its own timeouts are off
@@ -61,10 +66,19 @@ def math(attempt: Attempt) -> float:
     # It compares six decimals, to which all small numbers are alike.
     decimals = max([6, *(3 - number.adjusted() for number in map(label_number, labels) if number)])
     # Its timeouts are signals, which work on the main thread alone and give a wrong answer's 0. The grader has its own.
-    return float(
-        attempt.stopped
-        and verify(right, _last_answer(attempt, _parse_response), float_rounding=decimals, timeout_seconds=None)
-    )
+    answer = _last_answer(attempt, _parse_response) if attempt.stopped else []
+    if not answer or _is_left_undone(answer[-1], list(map(label_number, labels))):
+        return 0.0
+    return float(verify(right, answer, float_rounding=decimals, timeout_seconds=None))
+
+
+def _is_left_undone(answer: Any, labels: list[Decimal | None]) -> bool:
+    """`answer` is the text that math-verify found. One slash makes a fraction, unless the label is a whole number."""
+    *before, text = re.sub(r"\s|\\left|\\right|\\[,;! ]|[${}]|=[\s$]*$", "", str(answer)).split("=")
+    if None in labels or any(label_number(side) in labels for side in before) or not _ARITHMETIC.fullmatch(text):
+        return False
+    is_whole = all(label == int(label) for label in labels if label)
+    return is_whole or not re.fullmatch(f"{_TERM}/{_TERM}", text)
 
 
 def _last_answer(attempt: Attempt, find: Callable[[str], list[Any]]) -> list[Any]:

@@ -10,10 +10,12 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     ValidationError,
+    field_serializer,
     model_validator,
 )
 
 from megatron_rl.config import MoEConfig, OptimizerConfig, ParallelConfig, Section, WorkerConfig
+from megatron_rl.terminal import without_passwords
 from megatron_rl.trainer.data import DataConfig
 from megatron_rl.trainer.monitors import LogConfig
 from megatron_rl.trainer.rewards import RewardConfig
@@ -171,6 +173,15 @@ class RunConfig(WorkerConfig):
         if teacher and teacher.offload and teacher.parallel:
             raise ValueError("teacher.offload is for a teacher on the student's ranks. Remove it, or teacher.parallel.")
         return self
+
+    @field_serializer("loss", when_used="json")
+    def _hide_passwords(self, options: Any) -> Any:
+        """The config is saved and sent to dashboards, and a loss of the user's may take a URL."""
+        if isinstance(options, dict):
+            return {key: self._hide_passwords(value) for key, value in options.items()}
+        if isinstance(options, list):
+            return list(map(self._hide_passwords, options))
+        return without_passwords(options) if isinstance(options, str) else options
 
     @property
     def sft_steps(self) -> int:

@@ -12,6 +12,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from megatron_rl.errors import InputError
+from megatron_rl.terminal import without_passwords
 from megatron_rl.trainer import bounded_yaml
 from megatron_rl.trainer.config import RunConfig
 
@@ -96,8 +97,3 @@ def describe(error: ValidationError, *prefix: str) -> str:
         faults.setdefault(".".join(keys) or "top level", []).append(item["msg"].removeprefix("Value error, "))
     lines = [without_passwords(f"{where}: {'; or: '.join(said)}") for where, said in list(faults.items())[:20]]
     return textwrap.indent("\n".join(line[:1000] for line in lines), "  ")
-
-
-def without_passwords(text: str) -> str:
-    """Hide what stands between `://` and `@`, even if it has characters that a URL should have escaped."""
-    return re.sub(r"://(?:(?!://)\S)*@|://[^\s/:@\[]*:(?!\d+\b)(?:(?!://)[^\n@])*@", "://***@", text)

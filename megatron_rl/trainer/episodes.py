@@ -7,17 +7,19 @@ where a tool may use signals. An episode that raises or hangs has failed, and th
 import asyncio
 import inspect
 import signal
+import sys
 import threading
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from megatron_rl import InputError, RolloutError, Sample, WorkerError
 from megatron_rl.rollout import Episode
+from megatron_rl.terminal import without_passwords
 from megatron_rl.trainer.background import BackgroundExecutor
 from megatron_rl.trainer.plugins import find
 
@@ -44,6 +46,7 @@ class Task:
 class _Call:
     """Attributes:
     idle: Seconds since the model's last turn, which was number `turns`.
+    queued: An entry for each of its calls that waits for a thread.
     """
 
     where: str
@@ -52,6 +55,7 @@ class _Call:
     idle: float = 0.0
     turns: int = 0
     overdue: bool = False
+    queued: list[None] = field(default_factory=list)
 
     def end(self, result: list[Sample] | Failure) -> None:
         if not self.result.done():
@@ -65,6 +69,23 @@ class _Overdue(BaseException):
 _CALL: ContextVar[_Call | None] = ContextVar("call", default=None)
 
 
+@contextmanager
+def _queued(call: _Call | None) -> Iterator[None]:
+    queued = call.queued if call else []
+    queued.append(None)
+    yield
+    queued.pop()
+
+
+def _leaves(error: BaseException) -> list[BaseException]:
+    """A `TaskGroup` wraps what its tasks raised."""
+    return (
+        [leaf for one in error.exceptions for leaf in _leaves(one)]
+        if isinstance(error, BaseExceptionGroup)
+        else [error]
+    )
+
+
 class RolloutFunction:
     """Args:
     timeout: Seconds that an episode may spend before, between or after the model's turns.
@@ -74,6 +95,7 @@ class RolloutFunction:
         self._name, self._function, self._timeout = name, find("rollout.function", name, {}), timeout
         if not inspect.iscoroutinefunction(self._function):
             raise InputError(f"rollout.function={name!r} must be an `async def` of an episode and a task.")
+        self._file = getattr(sys.modules.get(name.partition(":")[0]), "__file__", None)
         self._owners: WeakKeyDictionary[asyncio.Task[Any], _Call | None] = WeakKeyDictionary()
         self._loop, self._in_use = asyncio.new_event_loop(), threading.Lock()
         self._loop.set_task_factory(self._new_task)
@@ -82,7 +104,8 @@ class RolloutFunction:
     def run(self, jobs: Sequence[tuple[str, Episode, Task]]) -> list[list[Sample] | Failure]:
         """Each job starts with its row's place. A failure of the engine is no episode's, and is raised."""
         with self._in_use:
-            self._loop.set_default_executor(BackgroundExecutor())  # a hung thread holds no slot in the next step
+            # A new one, so that a thread that hung in an earlier step holds no slot.
+            self._loop.set_default_executor(BackgroundExecutor(self._timeout, lambda: _queued(_CALL.get())))
             calls = [_Call(where, episode, self._loop.create_future()) for where, episode, _ in jobs]
             results = self._loop.create_task(self._run_all(calls, [task for *_, task in jobs]))
             with self._watching(calls):
@@ -123,12 +146,11 @@ class RolloutFunction:
         call.result.add_done_callback(lambda _: own.cancel())
         try:
             returned = await self._function(call.episode, task)
-        except (RolloutError, WorkerError) as error:
-            if not call.result.done():
-                call.result.set_exception(error)
-            return
         except (Exception, SystemExit, asyncio.CancelledError, BaseExceptionGroup, _Overdue) as error:
-            call.end(self._too_slow() if call.overdue else ("error", self._describe(error)))
+            fatal = [one for one in _leaves(error) if isinstance(one, RolloutError | WorkerError)]
+            if fatal and not call.result.done():
+                call.result.set_exception(fatal[0])
+            call.end(self._too_slow() if call.overdue else ("error", self._describe(_leaves(error)[0])))
             return
         samples = [returned] if isinstance(returned, Sample) else returned
         if call.overdue:
@@ -141,8 +163,9 @@ class RolloutFunction:
     def _describe(self, error: BaseException) -> str:
         """Name the deepest line in the function's own file."""
         frames = traceback.extract_tb(error.__traceback__)
-        line = [frame for frame in frames if frame.filename == frames[:2][-1].filename][-1]
-        return f"raised {type(error).__name__} at {line.filename}, line {line.lineno}: {error!s:.1000}"
+        own = [frame for frame in frames if frame.filename == self._file] or frames
+        place = f" at {own[-1].filename}, line {own[-1].lineno}" if own else ""
+        return f"raised {type(error).__name__}{place}: {without_passwords(str(error)):.1000}"
 
     def _too_slow(self) -> Failure:
         return "timeout", f"went over {self._timeout:g} s without a turn of the model. See rollout.episode_timeout."
@@ -161,25 +184,29 @@ class RolloutFunction:
     def _watching(self, calls: list[_Call]) -> Iterator[None]:
         with ExitStack() as cleanup:
             if self._timeout is not None:
+                tick = min(self._timeout / 10, 1)
                 if can_interrupt := threading.current_thread() is threading.main_thread():
                     earlier = signal.signal(_INTERRUPT, self._on_interrupt)
                     cleanup.callback(signal.signal, _INTERRUPT, earlier or signal.SIG_DFL)
+                    # A regular expression holds the interpreter's lock. Running the handler lets the watcher have it.
+                    signal.setitimer(signal.ITIMER_VIRTUAL, tick, tick)
+                    cleanup.callback(signal.setitimer, signal.ITIMER_VIRTUAL, 0)
                 over = threading.Event()
-                watcher = threading.Thread(target=self._watch, args=(calls, over, can_interrupt), daemon=True)
+                watcher = threading.Thread(target=self._watch, args=(calls, over, tick, can_interrupt), daemon=True)
                 watcher.start()
                 cleanup.callback(watcher.join)
                 cleanup.callback(over.set)
             yield
 
-    def _watch(self, calls: list[_Call], over: threading.Event, can_interrupt: bool) -> None:
-        """An episode's clock stands still during its turns, and while another episode holds the loop."""
+    def _watch(self, calls: list[_Call], over: threading.Event, tick: float, can_interrupt: bool) -> None:
+        """An episode's clock stops during its turns, while it waits for a thread, and while another holds the loop."""
         assert self._timeout is not None
-        while not over.wait(tick := min(self._timeout / 10, 1)):
+        while not over.wait(tick):
             is_held, holder = self._running()
             for call in calls:
                 if call.episode.is_generating or call.turns != len(call.episode.turns):
                     call.idle, call.turns = 0.0, len(call.episode.turns)
-                elif (holder is call or not is_held) and not call.result.done():
+                elif (holder is call or not is_held) and not call.queued and not call.result.done():
                     call.idle += tick
                 if call.idle > self._timeout and not call.overdue:
                     call.overdue = True

@@ -17,7 +17,7 @@ from ruamel.yaml import YAML
 
 from megatron_rl.disk import locked
 from megatron_rl.errors import InputError
-from megatron_rl.terminal import printable
+from megatron_rl.terminal import printable, without_passwords
 from megatron_rl.trainer.config import RunConfig
 from megatron_rl.trainer.data import Row
 from megatron_rl.trainer.monitors import LogConfig, Monitor, make_monitors
@@ -65,9 +65,14 @@ class RunLog:
         self._close_monitors()
         earlier = [name for name in (*self._marked(), *_OUTPUTS) if os.path.lexists(self.folder / name)]
         if earlier or self._config_has_changed():
-            aside = self._new_folder_aside()
+            aside = _new_folder_aside(self.folder)
             for path in (*(self.folder / name for name in earlier), self._config_file()):
-                with suppress(FileNotFoundError):
+                if path.name == "checkpoints" and path.is_symlink():  # the new ones belong on that disk too
+                    inside = _new_folder_aside(path)
+                    for checkpoint in list(path.glob("step-*")):
+                        checkpoint.rename(inside / checkpoint.name)
+                    (aside / path.name).symlink_to(inside.resolve())
+                elif os.path.lexists(path):
                     path.rename(aside / path.name)
             self.say(f"Moved an earlier run to {aside}.")
         self._begin(None)
@@ -77,7 +82,7 @@ class RunLog:
         self._close_monitors()
         logs = [path for name in _LINES if (path := self.folder / name).exists()]
         if self._config_has_changed():
-            aside = self._new_folder_aside()
+            aside = _new_folder_aside(self.folder)
             for path in (self._config_file(), *logs):
                 shutil.copy(path, aside)
             self.say(f"Copied the config and the logs from before this change to {aside}.")
@@ -87,11 +92,6 @@ class RunLog:
 
     def _marked(self) -> list[str]:
         return [name for name, mark in _MARKED.items() if any((self.folder / name).glob(mark))]
-
-    def _new_folder_aside(self) -> Path:
-        aside = next(path for n in itertools.count(1) if not os.path.lexists(path := self.folder / f"earlier-{n}"))
-        aside.mkdir()
-        return aside
 
     def _config_text(self) -> str:
         YAML().dump(self._config.model_dump(mode="json"), text := io.StringIO())
@@ -130,7 +130,7 @@ class RunLog:
 
     def say(self, message: str) -> None:
         with suppress(OSError):  # a reader that has gone, as `tee` does on SIGTERM, must not cost the last save
-            print(printable(message), flush=True)
+            print(printable(without_passwords(message)), flush=True)
 
     def say_from_handler(self, message: str) -> None:
         """A signal may have come in the middle of `print`, which cannot be entered twice."""
@@ -172,6 +172,12 @@ class RunLog:
     def _append(self, name: str, line: Mapping[str, Any]) -> None:
         with (self.folder / name).open("a", encoding="utf-8") as file:
             file.write(json.dumps({"version": FORMAT_VERSION, **line}, default=str) + "\n")
+
+
+def _new_folder_aside(folder: Path) -> Path:
+    aside = next(path for n in itertools.count(1) if not os.path.lexists(path := folder / f"earlier-{n}"))
+    aside.mkdir()
+    return aside
 
 
 def _cut_after(path: Path, step: int) -> None:

@@ -66,12 +66,13 @@ def _run(
         rollouts = Rollouts(config, sampler, learner.actor, cleanup, log.say) if config.steps or evaluation else None
         done = recovery.begin(rollouts or sampler)
 
-        if evaluation and rollouts and not done:
+        if evaluation and rollouts and (not done or recovery.owes_evaluation):
             log.write("eval", evaluation.run(rollouts), advance=False)
         for step, (batch, metrics) in enumerate(_steps(config, done, sampler, rollouts, learner, recovery), done + 1):
             metrics |= {"data/rows": len(data.rows), "data/dropped": sum(data.dropped.values())}
             try:
                 if batch and rollouts and (fault := gap_fault(config, batch.samples, metrics, rollouts.engine.dtype)):
+                    recovery.distrust()
                     raise fault
                 recovery.reach(step)
                 learner.check_finite()

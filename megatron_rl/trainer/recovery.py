@@ -1,6 +1,6 @@
 """Save a run hourly, on SIGTERM and before it ends on an error. With a `checkpoint` section, also resume it.
 
-A checkpoint always holds the end of a whole step, so that a resumed run is the run that was never stopped.
+A checkpoint holds the end of a step, so a resumed run trains on no rollout twice.
 """
 
 import signal
@@ -37,13 +37,17 @@ class _Reached:
 
 
 class Recovery:
+    """Attributes:
+    owes_evaluation: Whether the run resumed at its last step, whose evaluation did not finish.
+    """
+
     def __init__(self, config: RunConfig, data: PromptFile, log: RunLog) -> None:
         self._config, self._data, self._log = config, data, log
         self._options = config.checkpoint or CheckpointConfig(max_restarts=0)
         self._checkpoints = Checkpoints(log.folder / "checkpoints", keep_last=self._options.keep_last)
         self._unsaved: _Reached | None = None
         self._signals: list[float] = []
-        self._lost = self._protected = False
+        self._lost = self._protected = self._interrupted = self.owes_evaluation = False
 
     @property
     def stopping(self) -> bool:
@@ -89,6 +93,8 @@ class Recovery:
         if threading.current_thread() is threading.main_thread():
             earlier = signal.signal(signal.SIGTERM, self._on_sigterm)  # only now, since Ray sets its own at its start
             self._handlers.callback(signal.signal, signal.SIGTERM, earlier or signal.SIG_DFL)
+            if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+                self._handlers.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, self._on_ctrl_c))
         saved = self._checkpoints.load_latest(self._learner.trained) if self._config.checkpoint else None
         if saved:
             self._restore(saved)
@@ -100,7 +106,7 @@ class Recovery:
 
     @contextmanager
     def protected(self) -> Iterator[None]:
-        """Around an update or a save, which the second SIGTERM lets finish: cutting it short would save nothing."""
+        """Around an update or a save, which Ctrl-C and the second SIGTERM let finish."""
         self._protected = True
         try:
             yield
@@ -109,9 +115,17 @@ class Recovery:
 
     def reach(self, step: int) -> None:
         """The weights are those of this step's end, and may be saved."""
+        self._unsaved = self._reached(step)
+        self._heed_ctrl_c()
+
+    def distrust(self) -> None:
+        """The weights have had an update that must not be saved."""
+        self._unsaved = None
+
+    def _reached(self, step: int) -> _Reached:
         state = {"learner": self._learner.state(), "source": self._source.state(), "data": self._data.fingerprint}
-        state["config"] = self._config.model_dump(mode="json")
-        self._unsaved = _Reached(step, state, self._learner.versions())
+        state |= {"config": self._config.model_dump(mode="json"), "evaluated": False}
+        return _Reached(step, state, self._learner.versions())
 
     def after(self, step: int, metrics: Mapping[str, float], setting: str | None) -> bool:
         """Save if a checkpoint is due, and return whether the run must end before its last step.
@@ -120,6 +134,8 @@ class Recovery:
             setting: Of the evaluation.
         """
         options, now, last = self._options, time.monotonic(), step == self._config.total_steps
+        assert self._unsaved
+        self._unsaved.state["evaluated"] = "time/eval" in metrics
         score = metrics.get("eval/reward/mean") if options.keep_best else None
         next_chance, self._step_ended_at = 2 * now - self._step_ended_at, now
         stops = self.stopping and not last
@@ -128,11 +144,11 @@ class Recovery:
         else:
             due = stops or next_chance - self._saved_at >= _SECONDS_BETWEEN_SAVES
         if due or score is not None or (options.every and step % options.every == 0):
-            assert self._unsaved
             self._save(self._unsaved, score=score, setting=setting)
             stops = self.stopping and not last
         if last and options.keep_best and (best := self._checkpoints.best()):
             self._log.say(f"The best checkpoint is {best.path}, with a held-out reward of {best.score:.3g}.")
+        self._heed_ctrl_c()
         return stops
 
     def _save(self, reached: _Reached, **options: Any) -> None:
@@ -147,9 +163,9 @@ class Recovery:
         say = self._log.say
         try:
             with self.protected():
-                if self._learner.versions() != reached.versions:
-                    say(f"Step {reached.step} cannot be saved, since the next step has changed the weights.")
-                    return
+                if self._learner.versions() != reached.versions:  # the next step ends with the updates that it took
+                    reached = self._reached(reached.step + 1)
+                    self._log.write("rl" if reached.step > self._config.sft_steps else "sft", {"cut_short": 1})
                 say(f"Saving step {reached.step} before the run ends.")
                 self._learner.actor.reload_to_gpu()
                 self._save(reached, prune=False)
@@ -166,6 +182,7 @@ class Recovery:
                 f"sft.steps={config.sft_steps} and steps={config.steps} do not lead to. Change them, or output_dir."
             )
         say(f"Resuming from {saved.path}.")
+        self.owes_evaluation = saved.step == config.total_steps and not state.get("evaluated", True)
         if changed := list(_changes(config, state["config"])):
             say(f"Changed since that checkpoint: {', '.join(changed)}.")
         source = state["source"]
@@ -178,6 +195,16 @@ class Recovery:
             for path in dict.fromkeys(one.path for one in (saved, self._checkpoints.best()) if one):
                 self._checkpoints.keep(path)
                 say(f"This is another experiment, so {path} is kept until you remove it.")
+
+    def _on_ctrl_c(self, *details: object) -> None:
+        if self._interrupted or not self._protected:
+            raise KeyboardInterrupt
+        self._interrupted = True
+        self._log.say_from_handler("Ctrl-C: this update or save finishes first. Press it again to end sooner.")
+
+    def _heed_ctrl_c(self) -> None:
+        if self._interrupted:
+            raise KeyboardInterrupt
 
     def _on_sigterm(self, *details: object) -> None:
         """The first lets the step finish. The second drops a rollout or an evaluation, and the third drops anything."""

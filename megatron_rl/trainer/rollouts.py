@@ -16,6 +16,8 @@ from megatron_rl.trainer.batch import Batch
 from megatron_rl.trainer.config import RunConfig
 from megatron_rl.trainer.sampler import Sampler
 
+_SECONDS_TO_STOP = 10
+
 
 class Rollouts:
     """Starts the engine, which `cleanup` stops."""
@@ -40,8 +42,7 @@ class Rollouts:
                 model.path, dtype=model.dtype, device=config.device, batch_size=size, seed=config.seed
             )
             self._generator = embedded.generator
-            # The interpreter aborts if it ends while a thread is in torch, so a run that stops in good order waits.
-            cleanup.push(lambda error_type, *_: None if error_type else self._wait())
+            cleanup.callback(self._drop_ahead, embedded)
             return embedded
         options = {name: getattr(served, name) for name in EngineOptions.model_fields}
         if (served.folder or config.output_dir).expanduser().resolve() == config.output_dir.expanduser().resolve():
@@ -112,6 +113,12 @@ class Rollouts:
                 borrowed.callback(generator.set_state, generator.get_state())
                 generator.manual_seed(self._config.seed)
             yield self.engine
+
+    def _drop_ahead(self, engine: EmbeddedEngine) -> None:
+        """The interpreter aborts if it ends while a thread is in torch. A thread that hangs elsewhere is left."""
+        if self._ahead:
+            engine.shutdown()
+            wait([self._ahead], timeout=_SECONDS_TO_STOP)
 
     def _wait(self) -> None:
         while self._ahead and wait([self._ahead], timeout=1).not_done:

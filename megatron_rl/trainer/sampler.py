@@ -101,7 +101,8 @@ class Sampler:
         ]
         drawn = list(self._draw(engine, starts, rows))
         generated = time.perf_counter()
-        responses = [self._response(rows[group], starts[group], result, stops) for group, result, stops in drawn]
+        stops = self._stops(engine)
+        responses = [self._response(rows[at], starts[at], result, episode, stops) for at, result, episode in drawn]
         failures, warnings = self._grade(responses, [result for _, result, _ in drawn])
         totals = {"time/generate": generated - started, "time/reward": time.perf_counter() - generated, **failures}
         totals["tokens/generated"] = sum(response.generated_tokens for response in responses)
@@ -118,18 +119,18 @@ class Sampler:
 
     def _draw(
         self, engine: Engine, starts: dict[int, Sample], rows: Mapping[int, Row]
-    ) -> Iterator[tuple[int, list[Sample] | Failure, Set[int]]]:
-        """Yield each attempt's group, its samples, and the tokens at which its turns stopped."""
+    ) -> Iterator[tuple[int, list[Sample] | Failure, Episode | None]]:
+        """Yield each attempt's group, its samples, and its episode if it is one."""
         rollout, prompts = self._config.rollout, {group: start.prompt.tolist() for group, start in starts.items()}
         limits = {group: self._response_limit(start, engine) for group, start in starts.items()}
-        stops, routes = {*engine.stop_token_ids, self.tokenizer.eos_token_id} - {None}, self.replays(engine)
+        routes = self.replays(engine)
         options: dict[str, Any] = {"temperature": self._config.temperature, "return_routes": routes}
-        options["stop_token_ids"] = sorted(stops)
+        options["stop_token_ids"] = sorted(self._stops(engine))
         if self.function is None:
             count, each = rollout.samples_per_prompt, list(limits.values())
             replies = engine.generate(list(prompts.values()), samples_per_prompt=count, max_new_tokens=each, **options)
             for group, completions in zip(starts, replies, strict=True):
-                yield from ((group, [_as_sample(prompts[group], one)], stops) for one in completions)
+                yield from ((group, [_as_sample(prompts[group], one)], None) for one in completions)
             return
         groups = [group for group in starts for _ in range(rollout.samples_per_prompt)]
         jobs = [
@@ -142,8 +143,10 @@ class Sampler:
         ]
         for group, (_, episode, _), result in zip(groups, jobs, self.function.run(jobs), strict=True):
             problem = self._problem(result, starts[group], routes) if isinstance(result, list) else None
-            ends = {turn.tokens[-1] for turn in episode.turns if turn.stop_reason == "stop" and turn.tokens}
-            yield group, ("error", problem) if problem else result, stops | ends
+            yield group, ("error", problem) if problem else result, episode
+
+    def _stops(self, engine: Engine) -> set[int]:
+        return {*engine.stop_token_ids, self.tokenizer.eos_token_id} - {None}
 
     def _response_limit(self, start: Sample, engine: Engine) -> int:
         wanted = self._config.rollout.max_new_tokens or self._config.token_budget - _prompt_tokens(start, start)
@@ -165,10 +168,14 @@ class Sampler:
                 return "returned a sample with no routes. Use episode.sample(), or set rollout.replay_routes=false."
         return None
 
-    def _response(self, row: Row, start: Sample, result: list[Sample] | Failure, stops: Set[int]) -> Response:
+    def _response(
+        self, row: Row, start: Sample, result: list[Sample] | Failure, episode: Episode | None, stops: Set[int]
+    ) -> Response:
         response = Response(row=row, group=cast(int, start.group), samples=[])
         if isinstance(result, list):
-            turns = model_turns(result, stops)
+            if episode and episode.has_overflowed:  # perhaps after its last sample was made
+                result = [*result[:-1], result[-1].replace(extra={**result[-1].extra, "stopped": False})]
+            turns = model_turns(result, episode.turns, stops) if episode else [result[0].response.tolist()]
             response.turns = [self.tokenizer.decode(turn, skip_special_tokens=True) for turn in turns]
             response.generated_tokens, response.stopped = sum(map(len, turns)), bool(result[-1].extra.get("stopped", 1))
             response.samples = [

@@ -486,3 +486,10 @@ def test_without_a_template_one_end_token_follows_a_response(load, tmp_path, res
 def test_a_fingerprint_is_the_one_that_earlier_checkpoints_hold(load):
     found = [load(NUMBERED), load(json.dumps(NUMBERED).encode("utf-16")), load(TABLE.encode("utf-8-sig"), "rows.csv")]
     assert [data.fingerprint for data in found] == ["118406c33a60067a", "e13a480926710acc", "e94f3db4c20a2b18"]
+
+
+@pytest.mark.parametrize("label", ["n/a", "NaN", "#DIV/0!", r"\text{}", r"\(\mathrm{ }\)"])
+def test_a_label_that_stands_for_none_is_refused_at_the_start(tmp_path, label):
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"prompt": "say 1", "answer": label}))
+    with pytest.raises(InputError, match="line 1: the reward math needs a formula or a number"):
+        PromptFile(DataConfig(path=tmp_path / "rows.jsonl"), reward="auto")

@@ -2,14 +2,16 @@
 
 import asyncio
 import itertools
+import re
 import sys
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 
 from megatron_rl import InputError, MegatronWorker, RolloutError, Sample
-from megatron_rl.rollout import EmbeddedEngine
+from megatron_rl.rollout import Completion, EmbeddedEngine
 from megatron_rl.trainer.turns import model_turns
 from tests.support.runs import in_this_process, make_run_folder, train_here
 
@@ -72,7 +74,23 @@ def test_turns_end_at_a_stop_token_or_an_observation_and_a_repeated_one_counts_o
     whole = Sample(prompt=[3], response=[7, 1, 8, 9, 5, 7, 1], loss_mask=[1, 1, 1, 1, 0, 1, 1])
     snapshot, summarized = Sample(prompt=[3], response=[7, 1, 8]), Sample(prompt=[4], response=[7, 1])
     samples = [snapshot, whole, Sample(prompt=[3], response=[]), summarized]
-    assert model_turns(samples, {1}) == [[7, 1], [8, 9], [7, 1], [7, 1]]
+    assert model_turns(samples, [], {1}) == [[7, 1], [8, 9], [7, 1], [7, 1]]
+
+
+def test_a_turns_own_stop_token_splits_no_other_turn_and_a_turn_that_was_cut_off_goes_on():
+    parts = [([7, 5], "stop"), ([8, 5], "length"), ([9, 1], "stop")]
+    taken = [Completion(tokens=tokens, logprobs=[], stop_reason=why, weight_version=0) for tokens, why in parts]
+    assert model_turns([Sample(prompt=[3], response=[7, 5, 8, 5, 9, 1])], taken, {1}) == [[7, 5], [8, 5, 9, 1]]
+
+
+@pytest.mark.parametrize(("says_so_last", "cut_off"), [(False, 1), (True, 0)])
+def test_an_episode_that_overflows_after_its_last_sample_is_cut_off(play, says_so_last, cut_off):
+    def overflow(episode, number):
+        earlier = episode.sample(reward=number).replace(extra={"reward": number, "stopped": True})
+        episode.observe([5] * 20)
+        return episode.sample(reward=number, stopped=True) if says_so_last else earlier
+
+    assert play(overflow)[0]["response/cut_off_fraction"] == cut_off
 
 
 def test_what_a_rollout_function_puts_on_its_samples_is_used_or_refused(play, updates):
@@ -123,6 +141,7 @@ FAULTS = {
     "ignores cancellation": ("timeouts", lambda _: ignore_cancellation()),
     "waits for a thread": ("timeouts", lambda _: asyncio.to_thread(threading.Event().wait)),
     "blocks": ("timeouts", lambda _: time.sleep(60)),
+    "holds the interpreter": ("timeouts", lambda _: re.match(r"(a+)+$", "a" * 60 + "b")),
     "blocks in a task": ("timeouts", lambda _: block_in_a_task()),
 }
 
@@ -142,7 +161,7 @@ def test_too_many_failed_episodes_stop_the_run_and_an_engines_failure_is_no_epis
         play(lambda episode, number: episode.sample(reward=1 / number))
 
     def fail(*_):
-        raise RolloutError("no server answers")
+        raise ExceptionGroup("as a TaskGroup raises it", [RolloutError("no server answers")])
 
     with pytest.raises(RolloutError, match="no server answers"):
         play(fail, "reward.max_failed_fraction=0.9")
@@ -157,6 +176,15 @@ def test_the_models_turns_do_not_count_against_an_episodes_deadline(play, monkey
     monkeypatch.setattr(EmbeddedEngine, "complete", slow)
     [line] = play(lambda episode, number: episode.sample(reward=number), "reward.timeout=0.5")
     assert line["reward/timeouts"] == 0
+
+
+def test_waiting_for_a_thread_does_not_count_against_an_episodes_deadline(play, monkeypatch):
+    async def use_tool(episode, number):
+        await asyncio.to_thread(time.sleep, 0.4)
+        return episode.sample(reward=number)
+
+    monkeypatch.setattr("megatron_rl.trainer.background.os", SimpleNamespace(cpu_count=lambda: 1))  # five threads
+    assert play(use_tool, "rollout.samples_per_prompt=30", "rollout.episode_timeout=1.5")[0]["reward/timeouts"] == 0
 
 
 @pytest.mark.timeout(50)

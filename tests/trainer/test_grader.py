@@ -247,3 +247,30 @@ def test_a_reward_in_the_main_script_is_copied_to_its_process(monkeypatch):
 def test_a_reward_that_cannot_run_is_refused_at_the_start(name, message, timeout):
     with pytest.raises(InputError, match=message):
         users_grader(name, timeout=timeout)
+
+
+@pytest.mark.parametrize(
+    ("text", "label", "reward"),
+    [
+        ("12 + 10", 22, 0),
+        ("What is 12 + 10?", "22", 0),
+        ("12 + 10 =", 22, 0),
+        (r"\boxed{(3 + 8) \times 2}", 22, 0),
+        ("$30 - 8$", 22, 0),
+        ("#### 11 * 2", 22, 0),
+        ("44 / 2", 22, 0),
+        ("$x = 12 + 10$", 22, 0),
+        ("$22 = 12 + 10$", 22, 1),
+        ("1.5 + 1", 2.5, 0),
+        ("12 + 10 = 22", 22, 1),
+        ("12 + 10 is 22.", 22, 1),
+        ("$12 + 10 = 22$", 22, 1),
+        ("It is -22", -22, 1),
+        ("It is -5/2", -2.5, 1),
+        (r"\boxed{2\frac{1}{2}}", 2.5, 1),
+        (r"\boxed{2 \times 10^3}", 2000, 1),
+        (r"\boxed{10 + 12}", "12 + 10", 1),
+    ],
+)
+def test_math_does_not_reward_repeating_the_sum(math, text, label, reward):
+    assert math.grade([Attempt(text=text, stopped=True, label=label, row={})]).rewards == [reward]

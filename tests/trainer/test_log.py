@@ -144,3 +144,24 @@ def test_text_reaches_the_terminal_as_text(make_log, capsys):
     with make_log() as log:
         log.say("runs/a:b:c [bold] é \x1b[2J\r\x9b\u202e\ud83d\n\tend")
     assert capsys.readouterr().out == "runs/a:b:c [bold] é \\x1b[2J\\r\\x9b\\u202e\\ud83d\n\tend\n"
+
+
+def test_a_password_in_a_url_is_neither_shown_nor_saved(tmp_path, capsys):
+    (tmp_path / "run.yaml").write_text(RUN + "loss: {name: 'own:Judged', urls: ['http://me:made-up@judge']}")
+    config = read_config(tmp_path / "run.yaml", [f"output_dir={tmp_path / 'out'}"])
+    with closing(RunLog(config)) as log:
+        log.start()
+        log.say(f"Warning: {config.loss['urls'][0]} answered 503")
+    assert config.loss["urls"] == ["http://me:made-up@judge"]
+    assert read_config(log.folder / "run.yaml").loss["urls"] == ["http://***@judge"]
+    assert capsys.readouterr().out == "Warning: http://***@judge answered 503\n"
+
+
+def test_a_link_to_another_disk_goes_on_taking_the_checkpoints(make_log, tmp_path):
+    (tmp_path / "scratch/step-000001").mkdir(parents=True)
+    (tmp_path / "scratch/step-000001/trainer.json").touch()
+    with make_log() as log:
+        (log.folder / "checkpoints").symlink_to("../scratch")
+        log.start()
+    assert [path.name for path in (log.folder / "checkpoints").iterdir()] == ["earlier-1"]
+    assert (log.folder / "earlier-1/checkpoints/step-000001/trainer.json").exists()

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import signal
+import threading
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,6 +19,7 @@ from megatron_rl import InputError, LossError, MegatronWorker, RolloutError, Wor
 from megatron_rl.dispatch import dispatch_collect
 from megatron_rl.rollout import EmbeddedEngine
 from megatron_rl.trainer.checkpoints import Checkpoints
+from megatron_rl.trainer.evaluation import Evaluation
 from megatron_rl.trainer.grader import Grader
 from megatron_rl.trainer.learner import Learner
 from tests.support.runs import in_this_process, make_run_folder, train_here, untimed
@@ -258,12 +260,58 @@ def test_a_run_that_ends_in_its_third_step_saves_the_second_and_resumes_exactly(
     assert_same_model()
 
 
-def test_half_a_step_is_not_saved_as_a_whole_one(monkeypatch):
+def test_a_step_that_fails_between_its_updates_is_saved_and_not_taken_again(monkeypatch, prompts):
+    train_here(REWARD, "updates_per_rollout=2", "steps=3", into="whole")
     step, calls = MegatronWorker.train_step, itertools.count(1)
     monkeypatch.setattr(MegatronWorker, "train_step", lambda *call: 1 / 0 if next(calls) == 4 else step(*call))
     with pytest.raises(ZeroDivisionError):
-        train_here(REWARD, "updates_per_rollout=2")
-    assert saved_steps() == []
+        train_here(REWARD, "updates_per_rollout=2", "steps=3")
+    assert saved_steps() == [2]
+    lines = train_here(REWARD, "updates_per_rollout=2", "steps=3", "checkpoint={}")
+    assert [(line.get("cut_short"), line.get("rollout/weight_version")) for line in lines] == [
+        (None, 0),
+        (1, None),
+        (None, 3),
+    ]
+    assert prompts[3:] == prompts[:3]
+
+
+def test_ctrl_c_lets_an_update_finish_and_saves_it(monkeypatch):
+    whole = train_here(*KL, "steps=3", into="whole")
+    before_step(monkeypatch, {2}, lambda _: os.kill(os.getpid(), signal.SIGINT))
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    with pytest.raises(KeyboardInterrupt):
+        train_here(*KL, "steps=3")
+    assert (saved_steps(), signal.signal(signal.SIGINT, handler)) == ([2], signal.default_int_handler)
+    assert untimed(train_here(*KL, "steps=3", "checkpoint={}")) == untimed(whole)
+
+
+def test_a_last_evaluation_that_failed_is_run_on_resuming(monkeypatch):
+    Path("held_out.jsonl").write_text('{"prompt": "say 9"}')
+    options, run, calls = [REWARD, "eval.data.path=held_out.jsonl", "checkpoint={}"], Evaluation.run, itertools.count(1)
+    whole = train_here(*options, into="whole")
+    assert train_here(*options, into="whole") == whole
+    monkeypatch.setattr(Evaluation, "run", lambda *call: 1 / 0 if next(calls) == 2 else run(*call))
+    with pytest.raises(ZeroDivisionError):
+        train_here(*options)
+    last = train_here(*options)[-1]
+    assert (last["step"], last["eval/reward/mean"]) == (2, whole[-1]["eval/reward/mean"])
+
+
+def test_a_run_that_fails_leaves_no_rollout_running_in_torch(monkeypatch):
+    def generate(engine, *prompts, **options):
+        while threading.current_thread() is not threading.main_thread():
+            ahead.append(threading.current_thread())
+            original(engine, *prompts, **options)
+        return original(engine, *prompts, **options)
+
+    original, ahead = EmbeddedEngine.generate, []
+    monkeypatch.setattr(EmbeddedEngine, "generate", generate)
+    before_step(monkeypatch, {1}, lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        train_here(REWARD, "rollout.max_staleness=1", "loss.corrections=[{name: importance_sampling}]")
+    ahead[0].join(5)
+    assert not ahead[0].is_alive()
 
 
 def test_a_failed_export_is_saved_as_a_checkpoint(monkeypatch):

@@ -20,7 +20,10 @@ LABEL_KEYS = (("answer", "label", "ground_truth"), ("reward_model.ground_truth",
 RESPONSE_KEYS = ("response", "completion")
 Prompt = str | list[Message]
 _NUMBER_WITH_COMMA = re.compile(r"\s*-?[\d.]+,\d+\s*")
-_NO_ANSWER = re.compile(r"(?:[\s${}]|\\boxed|\\fbox)*+")
+# LaTeX with nothing in it, or what a table has in place of a missing value.
+_NO_ANSWER = re.compile(
+    r"(?:[\s${}]|\\(?:boxed|fbox|mbox|text\w*|math\w+|q?quad|[][(),;! ]))*+|\s*(?i:#?n/a|nan|null|#[\w/]+[!?])\s*"
+)
 _MAX_DIGITS = 1000
 _TOO_MANY_DIGITS = re.compile(rf"(?<!\d)\d{{{_MAX_DIGITS + 1}}}")
 
