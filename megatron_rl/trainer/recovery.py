@@ -123,8 +123,8 @@ class Recovery:
         self._unsaved = None
 
     def _reached(self, step: int) -> _Reached:
-        state = {"learner": self._learner.state(), "source": self._source.state(), "data": self._data.fingerprint}
-        state |= {"config": self._config.model_dump(mode="json"), "evaluated": False}
+        state: dict[str, Any] = {"learner": self._learner.state(), "source": self._source.state()}
+        state |= {"data": self._data.fingerprint, "config": self._config.model_dump(mode="json"), "evaluated": False}
         return _Reached(step, state, self._learner.versions())
 
     def after(self, step: int, metrics: Mapping[str, float], setting: str | None) -> bool:
