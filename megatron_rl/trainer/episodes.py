@@ -187,7 +187,8 @@ class RolloutFunction:
                 tick = min(self._timeout / 10, 1)
                 if can_interrupt := threading.current_thread() is threading.main_thread():
                     earlier = signal.signal(_INTERRUPT, self._on_interrupt)
-                    cleanup.callback(signal.signal, _INTERRUPT, earlier or signal.SIG_DFL)
+                    # The default action would end the process, if a last signal were still on its way.
+                    cleanup.callback(signal.signal, _INTERRUPT, earlier if callable(earlier) else lambda *_: None)
                     # A regular expression holds the interpreter's lock. Running the handler lets the watcher have it.
                     signal.setitimer(signal.ITIMER_VIRTUAL, tick, tick)
                     cleanup.callback(signal.setitimer, signal.ITIMER_VIRTUAL, 0)

@@ -26,6 +26,7 @@ FORMAT_VERSION = 1
 _SHOWN = {
     "reward/mean": "reward",
     "eval/reward/mean": "held-out reward",
+    "eval/seen/reward/mean": "reward on seen prompts",
     "divergence": "divergence",
     "loss": "loss",
     "critic/loss": "critic loss",

@@ -1,5 +1,6 @@
 """The trainer on SGLang, by its config alone."""
 
+import itertools
 from pathlib import Path
 from statistics import fmean
 
@@ -9,9 +10,12 @@ import pytest
 from megatron_rl import RolloutError
 from megatron_rl.compat.ray import loopback_ray
 from megatron_rl.rollout import SGLangEngine
+from megatron_rl.trainer.checkpoints import Checkpoints
 from megatron_rl.trainer.config_file import read_config
+from megatron_rl.trainer.grader import Grader
 from megatron_rl.trainer.loop import train
-from tests.support.runs import in_this_process, make_run_folder, read_metrics
+from tests.support.models import save_model
+from tests.support.runs import in_this_process, make_run_folder, read_metrics, save_tokenizer
 from tests.support.servers import KEYS, sglang_python
 
 pytestmark = pytest.mark.sglang
@@ -58,7 +62,19 @@ def test_the_demo_learns_on_a_server_that_it_launches_beside_itself_and_stops(ru
     assert fmean(metrics["reward/mean"][-3:]) > metrics["reward/mean"][0] + 0.3
     assert max(metrics["logprob_gap/max"]) < 1e-4
     assert metrics["rollout/staleness"] == [0] * 10
-    assert metrics["eval/reward/mean"][-1] > metrics["reward/mean"][0] + 0.3
+    assert metrics["eval/seen/reward/mean"][-1] > metrics["reward/mean"][0] + 0.3
+
+
+def test_a_colocated_moe_replays_unasked_and_is_saved_though_an_error_finds_it_offloaded(run, monkeypatch):
+    save_tokenizer(save_model("moe", "moe"))
+    launch = [f"rollout.sglang.python={sglang_python()}", "rollout.sglang.flags={skip-tokenizer-init: true}"]
+    grade, calls = Grader.grade, itertools.count(1)
+    monkeypatch.setattr(Grader, "grade", lambda *call: 1 / 0 if next(calls) == 3 else grade(*call))
+    with pytest.raises(ZeroDivisionError):
+        run("demo_sglang.yaml", "moe", REWARD, *launch, "steps=3")
+    # This metric is reported only under replay. Both sides are in fp32.
+    assert [line["routing/mismatch"] for line in read_metrics(Path("out"))] == [0, 0]
+    assert Checkpoints("out/checkpoints").latest().step == 2
 
 
 def test_the_next_rollout_is_drawn_during_training_and_is_one_step_old(run, served):
