@@ -47,10 +47,11 @@ def play(tmp_path, monkeypatch):
         yield run
 
 
-def test_an_episode_counts_once_in_the_baseline_and_in_the_metrics(play, updates):
-    [line] = play(lambda episode, n: [episode.sample(reward=n == 0)] * (5 if n == 0 else 1), "advantage.name=rloo")
+@pytest.mark.parametrize(("name", "won", "lost"), [("grpo", 1.5, -0.5), ("rloo", 1, -1 / 3), ("opmd", 0.75, -0.25)])
+def test_an_episode_counts_once_in_the_baseline_and_in_the_metrics(play, updates, name, won, lost):
+    [line] = play(lambda episode, n: [episode.sample(reward=n == 0)] * (5 if n == 0 else 1), f"advantage.name={name}")
     assert (line["reward/mean"], line["tokens/generated"]) == (0.25, 8)
-    assert [float(sample.advantages) for sample in updates[0]] == pytest.approx([1] * 5 + [-1 / 3] * 3)
+    assert [float(sample.advantages) for sample in updates[0]] == pytest.approx([won] * 5 + [lost] * 3, rel=1e-5)
 
 
 def test_an_episodes_samples_are_graded_once_on_its_separate_turns(play, updates, monkeypatch):

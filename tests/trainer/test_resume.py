@@ -321,6 +321,13 @@ def test_a_failed_export_is_saved_as_a_checkpoint(monkeypatch):
     assert saved_steps() == [2]
 
 
+def test_the_save_after_an_error_removes_no_earlier_checkpoint(monkeypatch):
+    before_step(monkeypatch, {4}, lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        train_here(REWARD, "checkpoint={every: 2, keep_last: 1}", "steps=4")
+    assert saved_steps() == [2, 3]
+
+
 @pytest.mark.parametrize(("change", "kept"), [("optimizer.lr=1e-3", [2, 4]), ("log.peak_tflops=1", [4])])
 def test_another_experiment_keeps_the_checkpoint_and_the_config_that_it_starts_from(change, kept):
     options = [REWARD, "checkpoint={every: 1, keep_last: 1}"]

@@ -174,6 +174,12 @@ def test_a_moe_trains_on_the_samplers_routes(run):
     assert max(column(lines, "logprob_gap/max")) < 1e-4
 
 
+def test_a_moe_trains_on_its_routes_beside_a_dense_critic(run):
+    save_tokenizer(save_model("moe", "moe"))
+    [line] = run("ppo.yaml", REWARD, "model.path=moe", "critic={path: model, parallel: {dp: 2}}", "steps=1")
+    assert (line["routing/mismatch"], line["critic/grad_norm"] > 0) == (0, True)
+
+
 def test_colocation_refuses_an_allocator_under_which_memory_cannot_be_released(run, monkeypatch):
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "max_split_size_mb:64,expandable_segments:True")
     with pytest.raises(InputError, match="PYTORCH_CUDA_ALLOC_CONF has expandable_segments"):
