@@ -121,7 +121,7 @@ class Learner:
             samples = _fill(samples, "teacher_topk", self._served.compute_teacher_topk(samples, k))
 
         if config.critic:
-            updates = self._update("critic", _without_routes(samples), ValueLoss(clip=config.critic.clip))
+            updates = self._update("critic", samples, ValueLoss(clip=config.critic.clip))
             metrics |= {f"critic/{name}": value for name, value in updates.items()}
             if self._rollouts <= config.critic.warmup_steps:
                 return metrics | self._sampler_gap(samples, current)
@@ -184,7 +184,7 @@ class Learner:
             case "reinforce_pp":
                 values = advantages.reinforce_pp_advantages(samples, rewards, gamma=options.gamma)
             case "gae":
-                samples = _fill(samples, "old_values", self._critic.compute_values(_without_routes(samples)))
+                samples = _fill(samples, "old_values", self._critic.compute_values(samples))
                 values, returns = advantages.gae(samples, rewards, gamma=options.gamma, lam=options.lam)
                 samples = _fill(samples, "returns", returns)
                 values = advantages.whiten(samples, values) if options.normalize else values
@@ -241,8 +241,3 @@ def _attach(samples: Sequence[Sample], field: str, values: Sequence[Any]) -> lis
 def _fill(samples: Sequence[Sample], field: str, values: Sequence[Any]) -> list[Sample]:
     pairs = zip(samples, values, strict=True)
     return [sample.replace(**{field: value}) if getattr(sample, field) is None else sample for sample, value in pairs]
-
-
-def _without_routes(samples: Sequence[Sample]) -> list[Sample]:
-    """A critic has routers of its own, or none."""
-    return [sample.replace(routed_experts=None) for sample in samples]
