@@ -2,9 +2,7 @@
 
 import json
 import shutil
-import threading
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import quote
 
 import pytest
@@ -13,6 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 from megatron_rl import InputError, RolloutError, Sample
 from megatron_rl.rollout import SGLangEngine, SGLangTeacher
 from megatron_rl.rollout.replicas import ServerURL
+from tests.support.servers import listening
 
 KEY = 'made/up"secret'
 
@@ -22,26 +21,12 @@ def listener(model, answer=(401, "{}"), info=None):
     """Yield a URL that names `model` and gives `answer` to /generate, and the credentials that were sent to it."""
     sent, info = set(), info or {"tokenizer_path": model, "max_req_input_len": 99}
 
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            sent.add(self.headers["Authorization"])
-            status, text = answer if self.path == "/generate" else (200, json.dumps(info))
-            self.send_response(status)
-            self.end_headers()
-            self.wfile.write(text.encode())
+    def respond(request, body):
+        sent.add(request.headers["Authorization"])
+        return answer if request.path == "/generate" else (200, json.dumps(info))
 
-        do_GET = do_POST
-
-        def log_message(self, *details):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}", sent
-        finally:
-            server.shutdown()
+    with listening(respond) as url:
+        yield url, sent
 
 
 def score(teacher):

@@ -56,25 +56,16 @@ def reporting(url, meddle=lambda route, body: None, **facts):
 
 
 @contextmanager
-def proxy(url, meddle=lambda route, body: None):
-    """Yield a URL and the routes called on it. `meddle` may change the body, or return a status and a reply."""
-    routes = []
+def listening(respond):
+    """Yield a loopback URL. `respond(request, body)` returns a status and a reply, or None to hang up."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             raw = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            body = json.loads(raw) if raw else None
-            routes.append(self.path)
-            if (answer := meddle(self.path, body)) is None:
-                headers = {"Authorization": self.headers["Authorization"]}
-                try:
-                    reply = httpx.request(self.command, url + self.path, json=body, headers=headers, timeout=60)
-                except httpx.TransportError:
-                    return  # and so hang up, as the server did
-                answer = reply.status_code, reply.text
-            self.send_response(answer[0])
-            self.end_headers()
-            self.wfile.write(answer[1].encode())
+            if answer := respond(self, json.loads(raw) if raw else None):
+                self.send_response(answer[0])
+                self.end_headers()
+                self.wfile.write(answer[1].encode())
 
         do_GET = do_POST
 
@@ -82,8 +73,28 @@ def proxy(url, meddle=lambda route, body: None):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
-            yield f"http://127.0.0.1:{server.server_port}", routes
+            yield f"http://127.0.0.1:{server.server_port}"
         finally:
             server.shutdown()
+
+
+@contextmanager
+def proxy(url, meddle=lambda route, body: None):
+    """Yield a URL and the routes called on it. `meddle` may change the body, or return a status and a reply."""
+    routes = []
+
+    def respond(request, body):
+        routes.append(request.path)
+        if (answer := meddle(request.path, body)) is not None:
+            return answer
+        headers = {"Authorization": request.headers["Authorization"]}
+        try:
+            reply = httpx.request(request.command, url + request.path, json=body, headers=headers, timeout=60)
+        except httpx.TransportError:
+            return None  # and so hang up, as the server did
+        return reply.status_code, reply.text
+
+    with listening(respond) as own:
+        yield own, routes
