@@ -47,8 +47,9 @@ def gap(worker, samples):
         ("moe", {"tp": 2, "pp": 2, "ep": 2}),
     ],
 )
-def test_the_servers_logprobs_equal_the_trainers_after_a_step_by_each_transport(served, tmp_path, name, parallel):
-    url, options = served(name).url, config(served(name).model, parallel=parallel, optimizer={"lr": 0.01})
+def test_the_servers_logprobs_equal_the_trainers_after_a_step_by_each_transport(restored, tmp_path, name, parallel):
+    start = restored(name)  # an earlier test may have left it with the weights of this very step
+    url, options = start.url, config(start.model, parallel=parallel, optimizer={"lr": 0.01})
 
     def run():
         found, samples = {}, make_samples()
