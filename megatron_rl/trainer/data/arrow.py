@@ -19,8 +19,10 @@ _LISTS = (pyarrow.ListType, pyarrow.LargeListType, pyarrow.FixedSizeListType)
 
 
 class ArrowTable(Source):
+    pads_objects = True
+
     def __init__(self, name: str, table: Any, digest: str) -> None:
-        self._name, self._table, self.digest = name, table, digest
+        self.name, self._table, self.digest = name, table, digest
         self._casts = [
             {field.name: _retyped(field.type, change) for field in table.schema}
             for change in (_coarse_time_and_float_text, _coarse_time_and_double)
@@ -39,7 +41,7 @@ class ArrowTable(Source):
             return BadRow("has a value that Python cannot hold", f" ({error!s:.100}).")
 
     def where(self, index: int) -> str:
-        return f"{self._name}, row {index + 1}"
+        return f"{self.name}, row {index + 1}"
 
     def scan(self, columns: set[str]) -> Iterator[Record | BadRow]:
         """Of the other columns, only broken text and times can fail when their row is drawn."""

@@ -41,6 +41,10 @@ _NOT_READ = {
 _CHUNK_BYTES = 2**20
 
 
+def open_sources(config: DataConfig, *, held_out: bool) -> list[Source]:
+    return [open_source(config, held_out=held_out)]
+
+
 def open_source(config: DataConfig, *, held_out: bool) -> Source:
     path = Path(os.path.expanduser(config.path))
     # A mistyped file name should be reported as one, and not be sent to the hub.
@@ -78,7 +82,7 @@ def _open_file(config: DataConfig, chunks: Iterator[bytes]) -> Source:
         source = JsonList(path, chunks, read_on=config.drop_bad_rows)
     else:
         source = JsonLines(path, chunks, read_on=config.drop_bad_rows)
-    source.digest = digest.hexdigest()
+    source.name, source.digest = str(path), digest.hexdigest()
     return source
 
 

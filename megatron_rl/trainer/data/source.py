@@ -19,10 +19,14 @@ class BadRow(Exception):
 
 
 class Source(ABC):
+    name: str
+    """The file or the data set, for messages."""
     digest: str
     """A hash of the contents."""
     decimal_comma = False
     """Whether the file is of a kind in which a comma may be the decimal mark."""
+    pads_objects = False
+    """Whether the format gives each nested object the keys of all the others, with nulls."""
 
     @abstractmethod
     def __len__(self) -> int: ...
