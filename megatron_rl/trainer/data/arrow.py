@@ -1,150 +1,195 @@
-"""Parquet files, and data sets from a folder or the hub. Their rows stay in Arrow's form until they are read."""
+"""Parquet files and other Arrow tables. Rows stay in Arrow's form, and are read as the values that the user wrote."""
 
 import hashlib
-import os
-from collections.abc import Callable, Iterator
+from bisect import bisect_right
+from collections.abc import Collection, Iterator
 from contextlib import suppress
+from decimal import Decimal
+from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow  # type: ignore[import-untyped]
+import pyarrow.parquet  # type: ignore[import-untyped]
+from pyarrow import types
 
-from megatron_rl.errors import InputError, suggest
-from megatron_rl.trainer.data.config import DataConfig
-from megatron_rl.trainer.data.source import MAX_ROW_BYTES, TOO_LARGE, BadRow, Record, Source
-from megatron_rl.trainer.extras import import_extra
+from megatron_rl.errors import InputError
+from megatron_rl.trainer.data.json_files import parse_damaged
+from megatron_rl.trainer.data.source import (
+    MAX_ROW_BYTES,
+    TOO_LARGE,
+    BadRow,
+    Record,
+    Source,
+    Unpadded,
+    distinct,
+    is_used,
+    mend,
+)
 
 _UNREADABLE = (pyarrow.ArrowException, ValueError, OverflowError, KeyError)
-_LISTS = (pyarrow.ListType, pyarrow.LargeListType, pyarrow.FixedSizeListType)
+_SCANNED_ROWS = 256
 
 
 class ArrowTable(Source):
     pads_objects = True
 
     def __init__(self, name: str, table: Any, digest: str) -> None:
-        self.name, self._table, self.digest = name, table, digest
-        self._casts = [
-            {field.name: _retyped(field.type, change) for field in table.schema}
-            for change in (_coarse_time_and_float_text, _coarse_time_and_double)
-        ]
+        self.name, self.digest = name, digest
+        self._stored_names, self._names = table.column_names, distinct(table.column_names)
+        self._batches = table.to_batches()  # a table would search its batches one by one for each row
+        self._starts = [0, *accumulate(map(len, self._batches))]
 
     def __len__(self) -> int:
-        return self._table.num_rows
+        return self._starts[-1]
 
-    def read(self, index: int) -> Record | BadRow:
-        row = self._table.slice(index, 1)
-        if row.nbytes > MAX_ROW_BYTES:
+    def read(self, index: int, used: Collection[str] = ()) -> Record | BadRow:
+        at = bisect_right(self._starts, index) - 1
+        row = self._batches[at].slice(index - self._starts[at], 1)
+        if _size(row) > MAX_ROW_BYTES:
             return BadRow(TOO_LARGE)
         try:
-            return self._records(row)[0]
-        except _UNREADABLE as error:
-            return BadRow("has a value that Python cannot hold", f" ({error!s:.100}).")
+            return {name: _values(array, name, used)[0] for name, array in zip(self._names, row.columns, strict=True)}
+        except BadRow as bad:
+            return bad
 
     def where(self, index: int) -> str:
         return f"{self.name}, row {index + 1}"
 
-    def scan(self, columns: set[str]) -> Iterator[Record | BadRow]:
-        """Of the other columns, only broken text and times can fail when their row is drawn."""
-        try:
-            self._table.validate(full=True)
-        except _UNREADABLE:
-            yield from super().scan(columns)
-            return
-        names = [
-            field.name
-            for field in self._table.schema
-            if field.name.strip().lower() in columns or _retyped(field.type, _no_time) != field.type
-        ]
-        done = 0
-        for batch in self._table.to_batches(max_chunksize=256):
-            records = None
-            if batch.nbytes <= MAX_ROW_BYTES:
-                with suppress(*_UNREADABLE):
-                    records = self._records(batch.select(names or [0]))
-            yield from records or map(self.read, range(done, done + batch.num_rows))
-            done += batch.num_rows
-
-    def _records(self, rows: Any) -> list[Record]:
-        """A float32 goes through its shortest text, so 2.7 stays 2.7. Python's times have no nanoseconds."""
-        for at, field in enumerate(rows.schema):
-            if self._casts[0][field.name] != field.type:
-                column = rows.column(at)
-                for types in self._casts:
-                    column = column.cast(types[field.name], safe=False)
-                rows = rows.set_column(at, field.name, column)
-        return rows.to_pylist()
+    def scan(self, used: Collection[str]) -> Iterator[Record | BadRow]:
+        names = {at: name for at, name in enumerate(self._names) if is_used(name, used)}
+        if twice := [name for name in names.values() if self._stored_names.count(name) > 1]:
+            raise InputError(f"{self.name} has two columns named {twice[0]!r}. Rename one.")
+        for first, batch in zip(self._starts, self._batches, strict=False):
+            for start in range(0, len(batch), _SCANNED_ROWS):
+                rows, records = batch.slice(start, _SCANNED_ROWS), None
+                if _size(rows) <= MAX_ROW_BYTES:
+                    with suppress(BadRow):
+                        columns = [_values(rows.column(at), name, used) for at, name in names.items()]
+                        records = [dict(zip(names.values(), row, strict=True)) for row in zip(*columns, strict=True)]
+                yield from records or (self.read(first + start + at, used) for at in range(len(rows)))
 
 
-def _retyped(kind: Any, change: Callable[[Any], Any]) -> Any:
-    """Apply `change` to a type, or to those inside its lists, structs and maps."""
-    types = pyarrow.types
-    if not (types.is_struct(kind) or types.is_map(kind) or isinstance(kind, _LISTS)):
-        return change(kind)
-    fields = [kind.field(at) for at in range(kind.num_fields)]
-    changed = [field.with_type(_retyped(field.type, change)) for field in fields]
-    if changed == fields:
-        return kind
+def _size(rows: Any) -> int:
+    """Arrow counts all that a dictionary or a view might refer to, so those columns are measured as plain values."""
+    size = 0
+    for array in rows.columns:
+        if types.is_dictionary(array.type):
+            array = array.dictionary_decode()
+        elif types.is_string_view(array.type) or types.is_binary_view(array.type):
+            array = array.cast(pyarrow.large_binary())
+        size += array.nbytes
+    return size
+
+
+def _values(array: Any, path: str, used: Collection[str]) -> list[Any]:
+    """Return the values of the column or field at the dotted `path`, or raise `BadRow` for a used one with damage."""
+    kind = array.type
+    if isinstance(kind, pyarrow.JsonType):
+        return [text and _json(text, path, used) for text in _texts(array.storage)]
+    if isinstance(kind, pyarrow.BaseExtensionType) and kind not in (pyarrow.uuid(), pyarrow.bool8()):
+        return _values(array.storage, path, used)
+    if types.is_dictionary(kind):
+        return _values(array.dictionary_decode(), path, used)
+    if types.is_struct(kind):
+        names = [field.name for field in kind]
+        fields = [_values(field, f"{path}.{name}", used) for name, field in zip(names, array.flatten(), strict=True)]
+        rows = zip(array.is_valid().to_pylist(), *fields, strict=True)
+        return [dict(zip(names, row, strict=True)) if valid else None for valid, *row in rows]
     if types.is_map(kind):
-        return pyarrow.map_(*changed[0].type)
-    return pyarrow.struct(changed) if types.is_struct(kind) else pyarrow.large_list(changed[0])
+        maps = _values(array.cast(pyarrow.list_(kind.field(0))), path, used)
+        return [None if pairs is None else _object(pairs) for pairs in maps]
+    if types.is_nested(kind) and not types.is_union(kind):
+        flat = iter(_values(array.flatten(), path, used))
+        return [None if size is None else list(islice(flat, size)) for size in array.value_lengths().to_pylist()]
+    return _plain_values(array, path, used)
 
 
-def _coarse_time_and_float_text(kind: Any) -> Any:
-    return pyarrow.string() if pyarrow.types.is_float32(kind) else _coarse_time_and_double(kind)
-
-
-def _coarse_time_and_double(kind: Any) -> Any:
-    types = pyarrow.types
-    if types.is_timestamp(kind) and kind.unit == "ns":
-        return pyarrow.timestamp("us", kind.tz)
-    if (types.is_duration(kind) or types.is_time64(kind)) and kind.unit == "ns":
-        return pyarrow.duration("us") if types.is_duration(kind) else pyarrow.time64("us")
-    return pyarrow.float64() if types.is_float32(kind) else kind
-
-
-def _no_time(kind: Any) -> Any:
-    return pyarrow.null() if pyarrow.types.is_temporal(kind) else kind
-
-
-def open_parquet(config: DataConfig, raw: bytes) -> ArrowTable:
-    import pyarrow.parquet  # type: ignore[import-untyped]
-
-    path = config.path
+def _plain_values(array: Any, path: str, used: Collection[str]) -> list[Any]:
+    kind = array.type
+    if types.is_temporal(kind):
+        return _times(array, path, used)
     try:
-        file, first = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(raw)), 1
-        for group in map(file.metadata.row_group, range(file.num_row_groups)):
-            if group.total_byte_size > MAX_ROW_BYTES * group.num_rows > 0 and not config.drop_bad_rows:
+        values = array.to_pylist()
+    except UnicodeDecodeError:
+        return [text and mend(text, path, used) for text in _texts(array)]
+    if types.is_float32(kind) or types.is_float16(kind):
+        narrow = np.float32 if types.is_float32(kind) else np.float16
+        return [value and float(str(narrow(value))) for value in values]  # by the shortest spelling, so 2.7 stays 2.7
+    if types.is_decimal(kind):
+        return [None if value is None else _number(value) for value in values]
+    # `bytes` is where `datasets` keeps an image or a sound.
+    if kind in (pyarrow.binary(), pyarrow.large_binary(), pyarrow.binary_view()) and not path.endswith(".bytes"):
+        return [None if value is None else _text_or_bytes(value) for value in values]
+    return values
+
+
+def _texts(array: Any) -> list[str | None]:
+    raw = array.cast(pyarrow.large_binary()).to_pylist()
+    return [None if value is None else value.decode(errors="surrogateescape") for value in raw]
+
+
+def _json(text: str, path: str, used: Collection[str]) -> Any:
+    try:
+        return parse_damaged(text, path, used, Unpadded)
+    except BadRow:
+        if is_used(path, used):
+            raise
+    except ValueError:
+        pass  # `datasets` checks only the first values of a column that it casts to JSON
+    return mend(text, path, used)
+
+
+def _object(pairs: list[Record]) -> Any:
+    """A map whose keys cannot be a dict's stays a list."""
+    with suppress(TypeError):
+        return Unpadded(pair.values() for pair in pairs)  # type: ignore[misc]
+    return pairs
+
+
+def _number(value: Decimal) -> int | float | str:
+    """Return what JSON would give, or the digits if a float cannot hold them."""
+    if value == int(value):
+        return int(value)
+    return float(value) if Decimal(repr(float(value))) == value else f"{value:f}".rstrip("0")
+
+
+def _text_or_bytes(value: bytes) -> str | bytes:
+    with suppress(UnicodeDecodeError):
+        return value if b"\0" in value else value.decode()
+    return value
+
+
+def _times(array: Any, path: str, used: Collection[str]) -> list[Any]:
+    """Python's times have no nanoseconds. One that Python cannot hold stands as the number that the file has."""
+    kind, times = array.type, []
+    if types.is_timestamp(kind) and kind.unit == "ns":
+        kind = pyarrow.timestamp("us", kind.tz)
+    elif (types.is_duration(kind) or types.is_time64(kind)) and kind.unit == "ns":
+        kind = pyarrow.duration("us") if types.is_duration(kind) else pyarrow.time64("us")
+    for stored, time in zip(array, array.cast(kind, safe=False), strict=True):
+        try:
+            times.append(time.as_py())
+        except _UNREADABLE as error:
+            if is_used(path, used):
+                raise BadRow("has a time that Python cannot hold", f" in {path!r} ({error!s:.100}).") from None
+            times.append(stored.value)
+    return times
+
+
+def open_parquet(path: Path, raw: bytes, *, read_on: bool) -> ArrowTable:
+    """`read_on` says whether the other rows are needed if one is too large."""
+    try:
+        file, batches, first = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(raw)), [], 1
+        for at in range(file.num_row_groups):
+            group = file.metadata.row_group(at)
+            if group.total_byte_size > MAX_ROW_BYTES * group.num_rows > 0 and not read_on:
                 raise InputError(f"{path}: one of the rows {first} to {first + group.num_rows - 1} {TOO_LARGE}.")
             first += group.num_rows
-        # In batches, since one array of nested text cannot pass 2 GiB.
-        table = pyarrow.Table.from_batches(file.iter_batches(), file.schema_arrow)
+            # One array of nested values can neither pass 2 GiB nor join the dictionaries of two groups.
+            batches += file.iter_batches(row_groups=[at])
+        table = pyarrow.Table.from_batches(batches, file.schema_arrow)
     except (pyarrow.ArrowException, OSError) as error:
         raise InputError(f"{path} is not a whole parquet file: {error}") from error
     return ArrowTable(str(path), table, hashlib.sha256(raw).hexdigest())
-
-
-def open_dataset(config: DataConfig, *, held_out: bool) -> ArrowTable:
-    path = Path(os.path.expanduser(config.path))
-    what = "a folder" if path.is_dir() else "no file, so it is taken as a hub name"
-    datasets = import_extra("datasets", extra="hub", needed_by=f"data.path={config.path} is {what}. That")
-    saved = (path / "state.json").exists() or (path / "dataset_dict.json").exists()
-    if saved and config.subset:
-        raise InputError(f"{config.path} was written by save_to_disk, and has no subsets. Remove data.subset.")
-    if path.is_dir():
-        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # or it would report reading a local folder to the hub
-    try:
-        loaded = datasets.load_from_disk(str(path)) if saved else datasets.load_dataset(str(path), config.subset)
-    except Exception as error:  # the library's errors share no base class
-        cause = f" ({error.__cause__})" if error.__cause__ else ""
-        hint = " Set data.subset." if "config name" in str(error).lower() else ""
-        raise InputError(f"data.path={config.path} is {what}, and cannot be loaded: {error}{cause}{hint}") from error
-    splits = loaded if isinstance(loaded, dict) else {"train": loaded}
-    usual = ["test", "validation"] if held_out else ["train"]
-    wanted = [config.split] if config.split else list(splits) if len(splits) == 1 else usual
-    if (split := next((name for name in wanted if name in splits), None)) is None:
-        names, option = " or ".join(map(repr, wanted)), "eval.data.split" if held_out else "data.split"
-        raise InputError(f"{config.path} has no split {names}. Set {option}. {suggest(wanted[0], splits)}")
-    table, digest = splits[split].data.table, hashlib.sha256()
-    for batch in table.to_batches():
-        digest.update(batch.serialize())
-    return ArrowTable(f"{config.path}, split {split}", table, digest.hexdigest())

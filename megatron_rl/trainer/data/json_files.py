@@ -1,23 +1,21 @@
 """JSONL and JSON files. They are read in pieces, so that a row over the limit is never held whole."""
 
+import json
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from decimal import Decimal
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pydantic_core
 
 from megatron_rl.errors import InputError
-from megatron_rl.trainer.data.source import FORMATS, HALF_A_PAIR, MAX_ROW_BYTES, TOO_LARGE, BadRow, Record, Source
+from megatron_rl.trainer.data.source import FORMATS, MAX_ROW_BYTES, TOO_LARGE, BadRow, Record, Source, is_used, mend
 
 _NOT_JSON = "is not JSON"
-# What the parser says of valid JSON that it does not take.
-_REFUSALS = {
-    "recursion limit": "is nested more than 200 levels deep",
-    "number out of range": "has a number of more than 4,300 digits",
-    "lone leading surrogate": HALF_A_PAIR,
-    "unexpected end of hex escape": HALF_A_PAIR,
-}
+_MAX_DEPTH, _MAX_DIGITS = 200, 4300  # the fast parser's limit, and that of Python's `int`
+_TOO_DEEP = f"is nested more than {_MAX_DEPTH} levels deep"
 _STRUCTURE = np.isin(np.arange(256), list(b'"[]{},'))
 
 
@@ -42,8 +40,8 @@ class JsonLines(Source):
     def __len__(self) -> int:
         return len(self._rows)
 
-    def read(self, index: int) -> Record | BadRow:
-        return _parse(self._rows[index])
+    def read(self, index: int, used: Collection[str] = ()) -> Record | BadRow:
+        return _parse(self._rows[index], used)
 
     def where(self, index: int) -> str:
         return f"{self._path}, line {self._lines[index]}"
@@ -96,8 +94,8 @@ class JsonList(Source):
     def __len__(self) -> int:
         return len(self._parts) - 2
 
-    def read(self, index: int) -> Record | BadRow:
-        record = _parse(self._parts[index + 1])
+    def read(self, index: int, used: Collection[str] = ()) -> Record | BadRow:
+        record = _parse(self._parts[index + 1], used)
         if isinstance(record, BadRow) and record.reason == _NOT_JSON:
             raise InputError(f"{self._path}: the item at line {self._line(index + 1)} {_NOT_JSON}{record.detail}")
         return record
@@ -125,24 +123,46 @@ def _join(cut_chunks: Iterable[list[bytes]]) -> Iterator[bytes | None]:
         yield b"".join(pending)
 
 
-def _parse(row: bytes | None) -> Record | BadRow:
+def _parse(row: bytes | None, used: Collection[str]) -> Record | BadRow:
     if row is None:
         return BadRow(TOO_LARGE)
     try:
         value = pydantic_core.from_json(row, cache_strings="keys")
-    except ValueError as error:
-        return _explain(row, str(error))
+    except ValueError as refusal:
+        try:
+            value = parse_damaged(row.decode(errors="surrogateescape"), "", used)
+        except BadRow as bad:
+            return bad
+        except ValueError:
+            return BadRow(_NOT_JSON, f" ({str(refusal).replace(' at line 1 column', ': column')}). {FORMATS}")
     return value if isinstance(value, dict) else BadRow("is not a JSON object", f": {value!r:.60}.")
 
 
-def _explain(row: bytes, complaint: str) -> BadRow:
-    for words, reason in _REFUSALS.items():
-        if complaint.startswith(words):
-            return BadRow(reason)
+def parse_damaged(text: str, path: str, used: Collection[str], objects: type[Record] = dict) -> Any:
+    """Parse JSON that may hold broken text or a huge number, which becomes text. It is slower than a strict parse.
+
+    Raises:
+        BadRow: If such a value is used, or the nesting is too deep.
+        ValueError: If the text is not JSON.
+    """
+
+    def mended(value: Any, path: str, depth: int) -> Any:
+        if depth > _MAX_DEPTH:
+            raise BadRow(_TOO_DEEP)
+        if isinstance(value, dict):
+            paths = {key: f"{path}.{key}" if path else key for key in value}
+            return objects({mend(key, at, used): mended(value[key], at, depth + 1) for key, at in paths.items()})
+        if isinstance(value, list):
+            return [mended(item, path, depth + 1) for item in value]
+        if isinstance(value, Decimal) and is_used(path, used):
+            raise BadRow(f"has a number of more than {_MAX_DIGITS:,} digits", f" in {path!r}.")
+        return mend(str(value), path, used) if isinstance(value, str | Decimal) else value
+
     try:
-        row.decode()
-    except UnicodeDecodeError as error:
-        if row.startswith(b"\xed", error.start) and row[error.start + 1 : error.start + 2] >= b"\xa0":
-            return BadRow(HALF_A_PAIR)
-        return BadRow("is not UTF-8", f". Save the file as UTF-8. {FORMATS}")
-    return BadRow(_NOT_JSON, f" ({complaint.replace(' at line 1 column', ': column')}). {FORMATS}")
+        return mended(json.loads(text, strict=False, parse_int=_whole_number), path, 0)
+    except RecursionError:
+        raise BadRow(_TOO_DEEP) from None
+
+
+def _whole_number(digits: str) -> int | Decimal:
+    return int(digits) if len(digits) <= _MAX_DIGITS else Decimal(digits)
