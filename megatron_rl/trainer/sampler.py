@@ -79,7 +79,7 @@ class Sampler:
 
     def demonstrations(self, count: int) -> list[Sample]:
         """Draw rows for the supervised phase."""
-        return [self._ready_made(row, 0) for row in islice(self._usable(self._can_imitate), count)]
+        return [one for row in islice(self._usable(self._can_imitate), count) for one in self._ready_made(row, 0)]
 
     def rollout(self, engine: Engine) -> Batch:
         """Draw a step's groups, and up to `max_resamples` times put new prompts in the place of the uniform ones."""
@@ -95,7 +95,7 @@ class Sampler:
         started, fraction = time.perf_counter(), self._config.rollout.on_policy_fraction
         starts = {group: self._start(row, group) for group, row in rows.items() if self._random.random() < fraction}
         ready = [
-            Response(row=row, group=group, samples=[self._ready_made(row, group)])
+            Response(row=row, group=group, samples=self._ready_made(row, group))
             for group, row in rows.items()
             if group not in starts
         ]
@@ -114,8 +114,8 @@ class Sampler:
         prompt = self._data.encode(row.prompt, self.tokenizer)
         return Sample(prompt=prompt, response=[], teacher_prompt=teacher_prompt, group=group)
 
-    def _ready_made(self, row: Row, group: int) -> Sample:
-        return self._start(row, group).replace(response=self._data.encode_response(row, self.tokenizer))
+    def _ready_made(self, row: Row, group: int) -> list[Sample]:
+        return [sample.replace(group=group) for sample in self._data.demonstration(row, self.tokenizer)]
 
     def _draw(
         self, engine: Engine, starts: dict[int, Sample], rows: Mapping[int, Row]

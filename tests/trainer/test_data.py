@@ -137,7 +137,7 @@ def test_parquets_null_keys_do_not_reach_the_template(load, tmp_path):
         ("rows.jsonl", [*NUMBERED, {"prompt": "a", "answer": "x"}], {"reward": "last_number"}, "8: .* a number"),
         ("rows.jsonl", [{"prompt": "a"}], {"reward": "math"}, r"columns \['prompt'\]. Set data.label_key"),
         ("rows.jsonl", [{"prompt": ASK + REPLY}], {}, "ends in an assistant turn"),
-        ("rows.jsonl", [{"instruction": "a", "input": "b"}], {}, "Set data.prompt_key to the one"),
+        ("rows.jsonl", [{"question": "a", "problem": "b"}], {}, "Set data.prompt_key to the one"),
         ("rows.jsonl", NUMBERED, {"label_key": "gold"}, "data.label_key='gold' is missing"),
         ("rows.jsonl", NUMBERED, {"split": "test"}, "has no splits"),
         ("rows.jsonl", [{"prompt": " "}], {"drop_bad_rows": True}, "(?s)No row can be used.*'prompt' is empty"),
@@ -416,6 +416,7 @@ def test_a_row_that_does_not_fit_is_counted_once(load, tmp_path):
     assert "line 5: no nines" in str(data)
     with pytest.raises(InputError, match=r"packing\.max_tokens"):
         [data.fits(row, tokenizer, 3) for row in data.rows]
+    tokenizer = save_tokenizer(tmp_path)
     tokenizer.chat_template = None
     with pytest.raises(InputError, match="has no chat template"):
         data.fits(data.rows[0], tokenizer, 6)
@@ -471,16 +472,22 @@ def test_a_response_is_encoded_as_the_template_writes_it(load, tmp_path, body, e
     tokenizer.chat_template = TURNS.replace("BODY", body).replace("END", end).replace("OPEN", opening)
     data = load([{"messages": [*ASK, {"role": "assistant", **reply}]}, {"messages": ASK + REPLY}], with_responses=True)
     if data.fits(data.rows[0], tokenizer, with_response=True):
-        assert tokenizer.convert_ids_to_tokens(data.encode_response(data.rows[0], tokenizer)) == wanted.split()
+        assert (
+            tokenizer.convert_ids_to_tokens(data.demonstration(data.rows[0], tokenizer)[0].response.tolist())
+            == wanted.split()
+        )
     else:
         assert wanted in str(data)
 
 
 @pytest.mark.parametrize("response", ["3", "3 </s>"])
 def test_without_a_template_one_end_token_follows_a_response(load, tmp_path, response):
-    data = load([{"prompt": "say", "response": response}], with_responses=True, chat_template=False)
+    data = load([{"prompt": "say ", "response": response}], with_responses=True, chat_template=False)
     tokenizer = save_tokenizer(tmp_path)
-    assert tokenizer.convert_ids_to_tokens(data.encode_response(data.rows[0], tokenizer)) == ["3", "</s>"]
+    assert tokenizer.convert_ids_to_tokens(data.demonstration(data.rows[0], tokenizer)[0].response.tolist()) == [
+        "3",
+        "</s>",
+    ]
 
 
 def test_a_fingerprint_is_the_one_that_earlier_checkpoints_hold(load):

@@ -17,9 +17,9 @@ from typing import Any
 
 from megatron_rl.errors import InputError
 from megatron_rl.trainer.data.arrow import open_dataset, open_parquet
+from megatron_rl.trainer.data.columns import PROMPT_KEYS, RARER_PROMPT_KEYS
 from megatron_rl.trainer.data.config import DataConfig
 from megatron_rl.trainer.data.json_files import JsonLines, JsonList
-from megatron_rl.trainer.data.rows import PROMPT_KEYS, RARER_PROMPT_KEYS
 from megatron_rl.trainer.data.source import FORMATS, Source
 from megatron_rl.trainer.data.tables import Table
 
@@ -42,7 +42,7 @@ _CHUNK_BYTES = 2**20
 
 
 def open_sources(config: DataConfig, *, held_out: bool) -> list[Source]:
-    return [open_source(config, held_out=held_out)]
+    return [open_source(config.model_copy(update={"path": path}), held_out=held_out) for path in config.paths]
 
 
 def open_source(config: DataConfig, *, held_out: bool) -> Source:

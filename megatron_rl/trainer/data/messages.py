@@ -1,7 +1,8 @@
-"""Lists of chat messages: recognize them, also where they are stored as text, and check them."""
+"""Chat messages, in whichever way a file stores them, as the one form that transformers takes."""
 
 import ast
 import re
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import pydantic_core
@@ -9,59 +10,161 @@ import pydantic_core
 from megatron_rl.trainer.data.source import HALF_A_PAIR, BadRow
 
 Message = dict[str, Any]
+# The arguments of `apply_chat_template` that say what is written, and so are the trainer's to set.
+NOT_FOR_TEMPLATES = {"conversation", "messages", "add_generation_prompt", "continue_final_message", "tokenize"}
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_ROLES = {
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bard", "bing", "model", "function_call"), "assistant"),
+    **dict.fromkeys(("tool", "observation", "function_response"), "tool"),
+    **{role: role for role in ("system", "developer")},
+}
 _LIST_OF_OBJECTS = re.compile(r"""\s*\[\s*\{\s*["']""")
-_KEYS = [re.compile(rf"""["']{key}["']\s*:""") for key in ("role", "content")]
+_MESSAGE_KEYS = (
+    re.compile(rf"""["'](?:role|from)["']\s*:\s*["'](?i:{"|".join(_ROLES)})["']"""),
+    re.compile(r"""["'](?:content|value|tool_calls)["']\s*:"""),
+)
 _LIST_END = re.compile(r"\}\s*\]")
+# How OpenAI, ms-swift, slime and axolotl mark an assistant's turn that is only context.
+_WEIGHT_KEYS = ("weight", "loss", "step_loss_mask", "train")
 
 
-def from_text(value: Any) -> Any:
-    """Parse messages that are written as JSON, or as Python or NumPy prints them. Return anything else as it is."""
-    if not (isinstance(value, str) and _LIST_OF_OBJECTS.match(value) and all(key.search(value) for key in _KEYS)):
-        return value
+class Chat(list[Message]):
+    """Messages, with the `tools` and the other variables that their row has for the chat template."""
+
+    def __init__(self, messages: Iterable[Message], variables: Mapping[str, Any]) -> None:
+        super().__init__(messages)
+        self.variables = variables
+
+
+class Verbatim(str):
+    """A text that its response goes on from, so that no chat template may come between the two."""
+
+
+Prompt = str | list[Message]
+
+
+def as_messages(prompt: Prompt) -> list[Message]:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+
+
+def parse(text: str, what: str) -> Any:
+    """Read what is written as JSON, or as Python or NumPy prints it."""
     try:
-        return pydantic_core.from_json(value)
+        return pydantic_core.from_json(text)
     except ValueError as error:
         complaint = str(error)
     try:
-        messages = ast.literal_eval(value.strip().replace("}\n {", "}, {"))
+        value = ast.literal_eval(text.strip().replace("}\n {", "}, {"))
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        if _LIST_END.search(value) and not value.rstrip().endswith("]"):
-            return value  # a text that only starts with such a list
-        raise BadRow("has a list of messages as text that cannot be parsed", f" ({complaint}).") from None
+        raise BadRow(f"has {what} as text that cannot be parsed", f" ({complaint}).") from None
     try:
-        pydantic_core.to_json(messages)
+        pydantic_core.to_json(value)
     except ValueError:
         raise BadRow(HALF_A_PAIR) from None
-    return messages
+    return value
 
 
-def is_chat(value: Any) -> bool:
-    return isinstance(value, list) and all(
-        isinstance(turn, dict) and isinstance(turn.get("role"), str) and ("content" in turn or "tool_calls" in turn)
-        for turn in value
+def from_text(value: Any) -> Any:
+    """Parse a list of messages that is stored as text. Return anything else as it is."""
+    if not (isinstance(value, str) and _LIST_OF_OBJECTS.match(value)):
+        return value
+    goes_on = _LIST_END.search(value) and not value.rstrip().endswith("]")  # a text that only starts with such a list
+    is_messages = all(key.search(value) for key in _MESSAGE_KEYS) and not goes_on
+    return parse(value, "a list of messages") if is_messages else value
+
+
+def read_messages(value: Any) -> list[Message] | None:
+    """Return None for a value that is no message, and no list of them."""
+    if isinstance(value := from_text(value), dict):
+        value = _transposed(value) if isinstance(value.get("role", value.get("from")), list) else [value]
+    if not (value and isinstance(value, list)):
+        return None
+    for turn in value:
+        if not (isinstance(turn, dict) and isinstance(turn.get("role") or turn.get("from"), str)):
+            return None
+    return list(map(_message, value))
+
+
+def _transposed(columns: dict[str, Any]) -> list[Message] | None:
+    """`datasets` stores a sequence of objects as an object of lists."""
+    try:
+        return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+    except (TypeError, ValueError):
+        return None
+
+
+def _message(turn: Message) -> Message:
+    if len(turn) == 2 and turn.get("role") in ("user", "assistant", "system") and type(turn.get("content")) is str:
+        return turn
+    # A template would take a key that is there as given, even with a null or an empty list.
+    message = {key: value for key, value in turn.items() if value is not None}
+    speaker = message.pop("role", None) or message.pop("from")
+    if speaker.lower() not in _ROLES and not turn.get("role"):
+        raise BadRow("has a message from an unknown speaker", f", {speaker!r:.40}. Use human, gpt, system or tool.")
+    role, content = _ROLES.get(speaker.lower(), speaker), message.pop("content", message.pop("value", None))
+    calls = message.pop("tool_calls", None)
+    if speaker == "function_call":
+        content, calls = None, content
+    if isinstance(calls, str):
+        calls = parse(calls, "tool_calls") if calls.strip() else None
+    if calls:
+        calls = calls if isinstance(calls, list) else [calls]
+        wrap = speaker == "function_call"
+        message["tool_calls"] = [{"type": "function", "function": call} if wrap else call for call in calls]
+    if role != "tool" or is_parts(content):  # a tool may answer with any JSON
+        content = _content(content, message, role)
+    return {"role": role, "content": content, **message}
+
+
+def _content(content: Any, message: Message, role: str) -> Any:
+    """Return text, or several text parts, between which a template may put something. Reasoning goes to `message`."""
+    if isinstance(content, str | None):
+        return content
+    if type(content) in (int, float) and content == content:
+        return str(content)
+    texts = []
+    for part in content if isinstance(content, list) else [content]:
+        kind = part.get("type", "text" if "text" in part else None) if isinstance(part, dict) else None
+        if kind in ("text", "input_text", "output_text") and isinstance(part.get("text"), str | None):
+            texts.append(part.get("text") or "")
+        elif kind in REASONING_KEYS and role == "assistant" and isinstance(part.get(kind), str):
+            message["reasoning_content"] = message.get("reasoning_content", "") + part[kind]
+        else:
+            raise BadRow("has a message whose content is not text", f": {part!r:.60}.")
+    if len(texts) < 2 or role == "assistant":
+        return "".join(texts)
+    return [{"type": "text", "text": text} for text in texts]
+
+
+def is_parts(content: Any) -> bool:
+    return isinstance(content, list) and all(
+        isinstance(part, dict) and part.get("type") in ("text", "input_text") and "text" in part for part in content
     )
 
 
-def is_answered(value: Any) -> bool:
-    return is_chat(value) and len(value) > 1 and value[-1]["role"] == "assistant" != value[-2]["role"]
+def without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: without_nulls(inner) for key, inner in value.items() if inner is not None}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value
 
 
 def is_blank(content: Any) -> bool:
-    """Whether a text, or a list of parts, has nothing in it."""
-    if isinstance(content, list):
-        return all(map(is_blank, content))
-    if isinstance(content, dict) and content.get("type") == "text":
-        return is_blank(content.get("text"))
-    return content is None or (isinstance(content, str) and (not content or content.isspace()))
+    if isinstance(content, str):
+        return not content or content.isspace()
+    return content is None or (is_parts(content) and all(is_blank(part["text"]) for part in content))
 
 
 def has_gap(messages: list[Message]) -> bool:
-    """A template would write a null as `None`. Only the user must say something: a tool's output may well be empty."""
+    """A tool's output may well be empty, and an empty system message turns off the template's own."""
     all_blank = True
     for turn in messages:
-        content = turn.get("content")
-        blank = is_blank(content) and not turn.get("tool_calls")
-        if blank and (content is None or turn["role"] == "user"):
+        blank = is_blank(content := turn["content"]) and "tool_calls" not in turn
+        if blank and (content is None or turn["role"] in ("user", "assistant")):
             return True
         all_blank &= blank
     return all_blank
+
+
+def is_trained(turn: Message) -> bool:
+    return turn["role"] == "assistant" and not any(turn.get(key) in (0, "0", "false") for key in _WEIGHT_KEYS)

@@ -1,31 +1,39 @@
-"""A prompt file. Every row is checked at the start, but is built and tokenized only when it is drawn.
+"""A run's data. Every row is checked at the start, but is built and tokenized only when it is drawn.
 
 A bad row is reported by its place, and none is dropped without being counted.
 """
 
 import hashlib
 from array import array
-from collections.abc import Sequence
+from bisect import bisect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
 from megatron_rl.errors import InputError
+from megatron_rl.packing.tree import Reading, Tree
+from megatron_rl.sample import Sample
+from megatron_rl.trainer.data.columns import Columns
 from megatron_rl.trainer.data.config import DataConfig
 from megatron_rl.trainer.data.draws import Draws
-from megatron_rl.trainer.data.formats import open_source
-from megatron_rl.trainer.data.messages import Message
-from megatron_rl.trainer.data.rows import Columns, Prompt, Row
-from megatron_rl.trainer.data.source import BadRow, Source
+from megatron_rl.trainer.data.encoding import Encoder
+from megatron_rl.trainer.data.formats import open_sources
+from megatron_rl.trainer.data.messages import Prompt
+from megatron_rl.trainer.data.rows import NotImitated, Row, RowReader
+from megatron_rl.trainer.data.source import BadRow, Record, Source
 from megatron_rl.trainer.data.template import Template
 
 _SAMPLED = 500
-_ANY_USE = (None, False)
+_ANY_USE = ("prompt", None)
 
 
 class PromptFile:
     """Args:
         with_responses: Whether the rows need ready-made responses.
+        with_pairs: Whether they need a chosen and a rejected response.
         reward: The run's `reward.name`. The labels that a shipped reward needs are checked with the rest of a row.
         held_out: Whether the rows are for evaluation, which changes the split that is read if none is named.
 
@@ -35,63 +43,73 @@ class PromptFile:
     """
 
     def __init__(
-        self, config: DataConfig, *, with_responses: bool = False, reward: str = "none", held_out: bool = False
+        self,
+        config: DataConfig,
+        *,
+        with_responses: bool = False,
+        with_pairs: bool = False,
+        reward: str = "none",
+        held_out: bool = False,
     ) -> None:
-        self._config, self._source = config, open_source(config, held_out=held_out)
+        self._config, self._readers = config, list[RowReader]()
         self.dropped: dict[str, int] = {}
         self._first_dropped: dict[str, str] = {}
-        # The places of the rows that do not fit, for each `limit` and `with_response` that `fits` has been asked about.
-        self._unfit: dict[tuple[int | None, bool], set[str]] = {_ANY_USE: set()}
-        source, count = self._source, len(self._source)
-        if not count:
-            raise InputError(f"{config.path} has no rows.")
-        sample = [source.read(at) for at in sorted({*range(count)[:_SAMPLED], *range(0, count, count // _SAMPLED + 1)})]
-        if isinstance(sample[0], BadRow) and (
-            not config.drop_bad_rows or all(isinstance(record, BadRow) for record in sample)
-        ):
-            raise _error(source.where(0), sample[0])
-        records = [record for record in sample if isinstance(record, dict)]
-        columns = Columns(
-            config, records, with_responses=with_responses, reward=reward, decimal_comma=source.decimal_comma
-        )
-        self.prompt_key, self.label_key, self.response_key = columns.prompt, columns.label, columns.response
-        keys = [columns.prompt, columns.label, columns.response, columns.teacher_prompt]
-        kept, self._hashes = self._check(columns, [key.lower() for key in (*keys, columns.response and "label") if key])
-        self.rows: Sequence[Row] = _Rows(source, columns, kept)
-        if not kept:
-            raise InputError(f"No row can be used. {self}")
-        self.fingerprint = hashlib.sha256(repr((source.digest, keys, len(kept))).encode()).hexdigest()[:16]
+        self._unfit: dict[tuple[str, int | None], set[str]] = {_ANY_USE: set()}  # rows' places, by use and limit
+        self._encoder: Encoder | None = None
+        for source in filter(len, open_sources(config, held_out=held_out)):
+            needs = {"with_responses": with_responses, "with_pairs": with_pairs}
+            columns = Columns(config, source.name, self._sample(source), reward=reward, **needs)
+            self._readers.append(RowReader(config, source, columns, reward))
+        if not self._readers:
+            raise InputError(f"{config.name} has no rows.")
+        first = self._readers[0].columns
+        self.prompt_key, self.label_key, self.response_key = first.prompt, first.label, first.response
+        names = {reader.columns.label is not None: reader.source.name for reader in self._readers}
+        if len(names) > 1:
+            raise InputError(f"{names[True]} has labels and {names[False]} has none. Give both a label column.")
 
-    def _check(self, columns: Columns, keys: list[str]) -> tuple[Sequence[int], np.ndarray]:
-        """Return the usable rows' indices, and a hash of each distinct prompt."""
-        kept, hashes = array("q"), array("q")
-        for index, record in enumerate(self._source.scan({*keys, *(key.partition(".")[0] for key in keys)})):
+        hashes = array("q")
+        kept = [self._check(reader, hashes) for reader in self._readers]
+        self._hashes = np.frombuffer(hashes, np.int64)
+        self._hashes.sort()
+        self.rows: Sequence[Row] = _Rows(self._readers, kept)
+        if not self.rows:
+            raise InputError(f"No row can be used. {self}")
+        parts = "".join(map(_identity, self._readers, kept))
+        self.fingerprint = hashlib.sha256(parts.encode()).hexdigest()[:16]
+
+    def _sample(self, source: Source) -> list[Record]:
+        count = len(source)
+        sample = [source.read(at) for at in sorted({*range(count)[:_SAMPLED], *range(0, count, count // _SAMPLED + 1)})]
+        records = [record for record in sample if isinstance(record, dict)]
+        if isinstance(sample[0], BadRow) and not (self._config.drop_bad_rows and records):
+            raise _error(source.where(0), sample[0])
+        return records
+
+    def _check(self, reader: RowReader, hashes: "array[int]") -> Sequence[int]:
+        """Return the usable rows' indices, and add a hash of each one's prompt to `hashes`."""
+        kept, source = array("q"), reader.source
+        for index, record in enumerate(source.scan(reader.columns.used())):
             try:
                 if isinstance(record, BadRow):
                     raise record
-                if columns.is_rejected(record):
-                    self._drop("the response is voted down by 'label'", self._source.where(index))
-                    continue
-                prompt = columns.read(record)[0]
+                hashes.append(_hash(reader.read(record)[0]))
+                kept.append(index)
             except BadRow as bad:
-                if not self._config.drop_bad_rows:
-                    raise _error(self._source.where(index), bad) from None
-                self._drop(bad.reason, self._source.where(index))
-                continue
-            kept.append(index)
-            hashes.append(_hash(prompt))
-        ordered = np.sort(hashes)  # np.unique is many times slower on millions of values
-        return kept, np.delete(ordered, np.flatnonzero(ordered[1:] == ordered[:-1]))
+                if not (self._config.drop_bad_rows or isinstance(bad, NotImitated)):
+                    raise _error(source.where(index), bad) from None
+                self._drop(bad.reason, source.where(index))
+        return kept
 
     def _drop(self, reason: str, where: str) -> None:
         self.dropped[reason] = self.dropped.get(reason, 0) + 1
         self._first_dropped.setdefault(reason, where)
 
     def __str__(self) -> str:
-        keys = {"prompts": self.prompt_key, "labels": self.label_key, "responses": self.response_key}
-        chosen = ", ".join(f"{what} in {key!r}" for what, key in keys.items() if key)
-        lines = [f"{len(self.rows)} rows in {self._config.path}: {chosen}."]
-        if repeats := len(self.rows) - len(self._hashes):
+        chosen = "; or ".join(dict.fromkeys(reader.columns.summary for reader in self._readers))
+        files = f" ({len(self._readers)} files)" * (len(self._readers) > 1)
+        lines = [f"{len(self.rows)} rows in {self._config.name}{files}: {chosen}."]
+        if repeats := np.count_nonzero(self._hashes[1:] == self._hashes[:-1]):
             lines.append(f"Kept {repeats} that repeat an earlier prompt.")
         lines += [f"Dropped {n}: {why} (first: {self._first_dropped[why]})." for why, n in self.dropped.items()]
         return "\n".join(lines)
@@ -118,12 +136,26 @@ class PromptFile:
         Raises:
             InputError: If this was the last row that might have fitted.
         """
-        template, use = Template(self._config, tokenizer), (limit, with_response)
+        if with_response:
+            return self._passes(row, ("response", limit), lambda: self._demonstration(row, tokenizer, limit))
+        return self._passes(row, ("prompt", limit), lambda: self._check_prompts(row, tokenizer, limit))
+
+    def pair_fits(self, row: Row, tokenizer: Any, limit: int, *, share_prefixes: bool) -> bool:
+        """Like `fits`, for the two responses of a pair together, as they are packed into one micro-batch."""
+
+        def check() -> None:
+            readings = [Reading.of(sample, read_all=True) for sample in self._pair(row, tokenizer, limit)]
+            if sum(one.length for one in readings) - sum(Tree(readings, share_prefixes).shared([0, 1])) > limit:
+                raise BadRow(f"the prompt and its two responses are over {limit} tokens")
+
+        return self._passes(row, ("pair", limit), check)
+
+    def _passes(self, row: Row, use: tuple[str, int | None], check: Callable[[], object]) -> bool:
         if use not in self._unfit:
             self._unfit[use] = self._unfit[_ANY_USE].copy()
         if row.where not in self._unfit[use]:
             try:
-                self._check_size(row, template, limit, with_response)
+                check()
                 return True
             except BadRow as bad:
                 if not any(row.where in places for places in self._unfit.values()):
@@ -132,59 +164,85 @@ class PromptFile:
                     places.add(row.where)
         if any(len(places) == len(self.rows) for places in self._unfit.values()):
             raise InputError(
-                f"Every prompt in {self._config.path} is over its limit, or cannot be encoded. The limits follow from "
+                f"Every prompt in {self._config.name} is over its limit, or cannot be encoded. The limits follow from "
                 f"packing.max_tokens and data.max_prompt_tokens.\n{self}"
             )
         return False
 
-    def _check_size(self, row: Row, template: Template, limit: int | None, with_response: bool) -> None:
-        limits = [most for most in (limit, self._config.max_prompt_tokens) if most is not None]
-        most, longest = min(limits, default=None), 0
+    def _check_prompts(self, row: Row, tokenizer: Any, limit: int | None) -> None:
+        encoder = self._encoder_of(tokenizer)
+        most = min((most for most in (limit, self._config.max_prompt_tokens) if most is not None), default=None)
         for prompt in filter(None, (row.prompt, row.teacher_prompt)):
-            text = template.prompt_text(prompt)
             if most is None:
-                count = len(template.encode_start(text))
-            elif template.is_plainly_over(text, most) or (count := len(template.encode(text))) > most:
-                raise BadRow(f"the prompt is over {most} tokens")
-            if not count:
-                raise BadRow("the prompt encodes to no token")
-            longest = max(longest, count)
-        if with_response:
-            text = template.response_text(row.prompt, _message(row))
-            if limit is not None and (
-                template.is_plainly_over(text, limit - longest)
-                or len(template.encode_response(template.prompt_text(row.prompt), text)) > limit - longest
-            ):
-                raise BadRow(f"the prompt and the response are over {limit} tokens")
+                encoder.check_start(prompt)
+            else:
+                encoder.prompt(prompt, most)
 
     def encode(self, prompt: Prompt, tokenizer: Any) -> list[int]:
-        template = Template(self._config, tokenizer)
-        try:
-            return template.encode(template.prompt_text(prompt))
-        except BadRow as bad:
-            raise InputError(f"{self._config.path}: {bad.reason}{bad.detail}") from None
+        with _reported(self._config.name):
+            return self._encoder_of(tokenizer).prompt(prompt)
 
-    def encode_response(self, row: Row, tokenizer: Any) -> list[int]:
-        """Return the ready-made response as the chat template writes it after the prompt, with one end token."""
-        template = Template(self._config, tokenizer)
-        try:
-            text = template.response_text(row.prompt, _message(row))
-            return template.encode_response(template.prompt_text(row.prompt), text)
-        except BadRow as bad:
-            raise InputError(f"{row.where}: {bad.reason}{bad.detail}") from None
+    def demonstration(self, row: Row, tokenizer: Any) -> list[Sample]:
+        """Return the ready-made response. Several turns take several samples if the template rewrites earlier ones."""
+        with _reported(row.where):
+            return self._demonstration(row, tokenizer, None)
+
+    def pair(self, row: Row, tokenizer: Any) -> list[Sample]:
+        """Return the chosen sample and the rejected one, with `extra["chosen"]`. They have no `group` yet."""
+        with _reported(row.where):
+            return self._pair(row, tokenizer, None)
+
+    def end_token_ids(self, tokenizer: Any) -> set[int]:
+        """The tokens that end a ready-made response, and so must end a sampled one."""
+        template = self._encoder_of(tokenizer).template
+        return {tokenizer.eos_token_id, tokenizer.get_vocab().get(template.end_token)} - {None}
+
+    def _demonstration(self, row: Row, tokenizer: Any, limit: int | None) -> list[Sample]:
+        if row.demonstration is None:
+            raise InputError(f"{row.where} was read without its response. Open the file with with_responses=True.")
+        encoder = self._encoder_of(tokenizer)
+        samples = encoder.reply(row.demonstration, limit)
+        if row.teacher_prompt is None:
+            return samples
+        taught = encoder.prompt(row.teacher_prompt, limit)
+        if limit is not None and len(taught) + len(samples[0].response) > limit:
+            raise BadRow(f"the prompt and the response are over {limit} tokens")
+        return [samples[0].replace(teacher_prompt=taught)]
+
+    def _pair(self, row: Row, tokenizer: Any, limit: int | None) -> list[Sample]:
+        if row.pair is None:
+            raise InputError(f"{row.where} was read without its pair. Open the file with with_pairs=True.")
+        chosen, rejected = (self._encoder_of(tokenizer).reply(reply, limit) for reply in row.pair)
+        if len(chosen + rejected) > 2 or not chosen[0].prompt.equal(rejected[0].prompt):
+            raise BadRow("the chat template does not write each response of the pair as one text after the prompt")
+        return [chosen[0].replace(extra={"chosen": True}), rejected[0].replace(extra={"chosen": False})]
+
+    def _encoder_of(self, tokenizer: Any) -> Encoder:
+        if self._encoder is None or self._encoder.template.tokenizer is not tokenizer:
+            self._encoder = Encoder(Template(self._config, tokenizer))
+        return self._encoder
 
 
-def _message(row: Row) -> Message:
-    if row.response_message is None:
-        raise InputError(f"{row.where} was read without its response. Open the file with with_responses=True.")
-    return row.response_message
+@contextmanager
+def _reported(where: str) -> Iterator[None]:
+    try:
+        yield
+    except BadRow as bad:
+        raise InputError(f"{where}: {bad.reason}{bad.detail}") from None
+
+
+def _identity(reader: RowReader, kept: Sequence[int]) -> str:
+    """Checkpoints hold a hash of this text."""
+    columns = reader.columns
+    keys = [columns.prompt, columns.label, columns.response, columns.teacher_prompt, *filter(None, [columns.rejected])]
+    return repr((reader.source.digest, keys, len(kept)))
 
 
 def _hash(prompt: Prompt) -> int:
     """A text and one user message with that text are the same prompt."""
     if isinstance(prompt, str):
         return hash(("user", prompt.strip()))
-    return hash(tuple([part for turn in prompt for part in (turn["role"], str(turn.get("content")).strip())]))
+    return hash(tuple([part for turn in prompt for part in (turn["role"], str(turn["content"]).strip())]))
 
 
 def _error(where: str, bad: BadRow) -> InputError:
@@ -193,17 +251,14 @@ def _error(where: str, bad: BadRow) -> InputError:
 
 
 class _Rows(Sequence[Row]):
-    def __init__(self, source: Source, columns: Columns, indices: Sequence[int]) -> None:
-        self._source, self._columns, self._indices = source, columns, indices
+    def __init__(self, readers: Sequence[RowReader], kept: Sequence[Sequence[int]]) -> None:
+        self._readers, self._kept, self._starts = readers, kept, list(accumulate(map(len, kept), initial=0))
 
     def __len__(self) -> int:
-        return len(self._indices)
+        return self._starts[-1]
 
     def __getitem__(self, at: Any) -> Any:
-        if isinstance(at, slice):
-            return [self[position] for position in range(len(self))[at]]
-        record = self._source.read(index := self._indices[at])
-        assert isinstance(record, dict)
-        prompt, teacher_prompt, label, message = self._columns.read(record)
-        response = None if message is None else message.get("content") or ""
-        return Row(self._source.where(index), prompt, teacher_prompt, label, response, record, message)
+        if isinstance(at := range(len(self))[at], range):
+            return [self[position] for position in at]
+        file = bisect(self._starts, at) - 1
+        return self._readers[file].row(self._kept[file][at - self._starts[file]])

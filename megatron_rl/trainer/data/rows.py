@@ -1,24 +1,31 @@
-"""Choose the columns of the prompt, the label and the response, and check them in a record."""
+"""Turn a record into a row, or say why it cannot be used."""
 
 import math
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from megatron_rl.errors import InputError
 from megatron_rl.trainer.attempts import label_number
+from megatron_rl.trainer.data.columns import Columns, column
 from megatron_rl.trainer.data.config import DataConfig
-from megatron_rl.trainer.data.messages import Message, from_text, has_gap, is_answered, is_blank, is_chat
-from megatron_rl.trainer.data.source import BadRow, Record
+from megatron_rl.trainer.data.messages import (
+    NOT_FOR_TEMPLATES,
+    Chat,
+    Message,
+    Prompt,
+    Verbatim,
+    as_messages,
+    has_gap,
+    is_blank,
+    is_trained,
+    parse,
+    read_messages,
+    without_nulls,
+)
+from megatron_rl.trainer.data.source import BadRow, Record, Source
 
-PROMPT_KEYS = ("prompt", "messages", "question", "problem")
-RARER_PROMPT_KEYS = ("input", "instruction")  # often beside one of the above, and then not the prompt
-# The first entry that a file has is its label. Two columns of one entry are ambiguous.
-LABEL_KEYS = (("answer", "label", "ground_truth"), ("reward_model.ground_truth",))
-RESPONSE_KEYS = ("response", "completion")
-Prompt = str | list[Message]
+_OBJECTS = re.compile(r"""\s*(?:\[\s*)?\{\s*["']""")
 _NUMBER_WITH_COMMA = re.compile(r"\s*-?[\d.]+,\d+\s*")
 # LaTeX with nothing in it, or what a table has in place of a missing value.
 _NO_ANSWER = re.compile(
@@ -28,103 +35,175 @@ _MAX_DIGITS = 1000
 _TOO_MANY_DIGITS = re.compile(rf"(?<!\d)\d{{{_MAX_DIGITS + 1}}}")
 
 
+class NotImitated(BadRow):
+    """The file itself says to leave the row out, so it is counted and never stops a run."""
+
+
+class Reply(NamedTuple):
+    """Messages that follow a prompt. The first and the last are the assistant's."""
+
+    prompt: Prompt
+    messages: list[Message]
+
+
 @dataclass(frozen=True)
 class Row:
+    """Attributes:
+    response: The content of the last message of the ready-made response.
+    demonstration: The turns to imitate, and what comes before them.
+    pair: The chosen reply and the rejected one, which have one prompt.
+    """
+
     where: str
     prompt: Prompt
     teacher_prompt: Prompt | None
     label: Any
     response: str | None
     columns: dict[str, Any]
-    response_message: Message | None = None
-    """The assistant's message that has `response` as its content, with any other fields, such as `tool_calls`."""
+    demonstration: Reply | None = None
+    pair: tuple[Reply, Reply] | None = None
 
 
-class Columns:
-    def __init__(
-        self, config: DataConfig, records: Sequence[Record], *, with_responses: bool, reward: str, decimal_comma: bool
-    ) -> None:
-        """Look for the columns in many `records`, so that a gap in the first is reported as one."""
-        self._config, self._records, self._decimal_comma = config, records, decimal_comma
-        self._reward = reward
-        self.prompt = self._choose("prompt_key", PROMPT_KEYS, RARER_PROMPT_KEYS) or self._lack("prompt", PROMPT_KEYS)
-        self.response = None
-        if with_responses:
-            answered = [self.prompt] if any(_ends_in_answer(column(row, self.prompt)) for row in records) else []
-            self.response = self._choose("response_key", RESPONSE_KEYS, answered)
-            self.response = self.response or self._lack("response", RESPONSE_KEYS)
-        # Beside a response, true or false is a vote, and no answer. Only a reward of the user's own may want it.
-        votes = any(_vote(row) is not None and (with_responses or column(row, "completion")) for row in records)
-        ranks = [[key for key in rank if not (votes and key == "label")] for rank in LABEL_KEYS]
-        required = reward in ("math", "last_number")
-        self.label = self._choose("label_key", *ranks, ["solution"] if required else ["label"] if ":" in reward else [])
-        if required and not self.label:
-            self._lack("label", [key for rank in ranks for key in rank])
-        self._heeds_votes = with_responses and (":" in reward or (config.label_key or "").lower() != "label")
-        self.teacher_prompt = self._choose("teacher_prompt_key")
+class RowReader:
+    def __init__(self, config: DataConfig, source: Source, columns: Columns, reward: str) -> None:
+        self._config, self.source, self.columns, self._reward = config, source, columns, reward
 
-    def _choose(self, option: str, *ranks: Sequence[str]) -> str | None:
-        if given := getattr(self._config, option):
-            if not self._has(given):
-                raise InputError(f"data.{option}={given!r} is missing or empty in {self._describe()}.")
-            return given
-        for candidates in ranks:
-            if len(found := list(filter(self._has, candidates))) > 1:
-                raise InputError(
-                    f"{self._config.path} has the columns {found}. Set data.{option} to the one that is meant."
-                )
-            if found:
-                return found[0]
-        return None
+    def row(self, index: int) -> Row:
+        record = self.source.read(index)
+        assert isinstance(record, dict)
+        prompt, teacher_prompt, label, demonstration, pair = self.read(record)
+        response = demonstration and (demonstration.messages[-1]["content"] or "")
+        return Row(self.source.where(index), prompt, teacher_prompt, label, response, record, demonstration, pair)
 
-    def _has(self, key: str) -> bool:
-        return any(column(record, key) is not None for record in self._records)
+    def read(self, record: Record) -> tuple[Prompt, Prompt | None, Any, Reply | None, tuple[Reply, Reply] | None]:
+        """Return the prompt, the teacher's prompt, the label, the demonstration and the pair, or raise `BadRow`."""
+        columns, pair, demonstration, teacher_prompt = self.columns, None, None, None
+        if columns.is_voted_down(record):
+            raise NotImitated(f"the response is voted down by {columns.vote!r}")
+        prompt = self._prompt(record, columns.prompt)
+        if columns.response:
+            demonstration = self._reply(record, columns.response, prompt)
+            if columns.rejected:
+                pair = _pair(demonstration, self._reply(record, columns.rejected, prompt))
+                prompt, demonstration = pair[0].prompt, pair[0]
+            demonstration = self._imitated(demonstration)
+        if columns.teacher_prompt:
+            teacher_prompt = self._prompt(record, columns.teacher_prompt)
+            if demonstration and len(demonstration.messages) > 1:
+                raise BadRow("a response of several turns cannot follow a teacher's prompt")
+        label = self._label(record, columns.label) if columns.label else None
+        return prompt, teacher_prompt, label, demonstration, pair
 
-    def _lack(self, what: str, candidates: Sequence[str]) -> str:
-        raise InputError(f"None of {list(candidates)} has values in {self._describe()}. Set data.{what}_key.")
-
-    def _describe(self) -> str:
-        return f"{self._config.path}, which has the columns {list(self._records[0])!s:.1000}"
-
-    def is_rejected(self, record: Record) -> bool:
-        """Whether the row's response was voted down, and so is not one to imitate."""
-        return self._heeds_votes and _vote(record) is False
-
-    def read(self, record: Record) -> tuple[Prompt, Prompt | None, Any, Message | None]:
-        """Return the prompt, the teacher's prompt, the label and the response, or raise `BadRow`."""
-        return (
-            self._prompt(record, self.prompt),
-            self._prompt(record, self.teacher_prompt) if self.teacher_prompt else None,
-            self._label(record, self.label) if self.label else None,
-            self._response(record, self.response) if self.response else None,
-        )
+    def _value(self, record: Record, key: str | None) -> Any:
+        value = column(record, key) if key else None
+        return without_nulls(value) if self.source.pads_objects and value else value
 
     def _prompt(self, record: Record, key: str) -> Prompt:
-        prompt = from_text(column(record, key))
-        if isinstance(prompt, str) and not is_blank(prompt):
-            return prompt
-        if prompt is None:
-            raise BadRow(f"{key!r} is missing")
-        if isinstance(prompt, str) or prompt == []:
-            raise BadRow(f"{key!r} is empty")
-        if not is_chat(prompt):
-            raise BadRow(f"{key!r} must be text or a list of messages", f", not {prompt!r:.60}.")
-        if prompt[-1]["role"] == "assistant":
+        value = self._value(record, key)
+        if (messages := read_messages(value)) is None:
+            return self._in_context(record, self._text_prompt(record, key, value))
+        if messages[-1]["role"] == "assistant":
             # A whole conversation loses its answer. In `prompt`, that turn may be one that is meant to be continued.
-            if key.lower() == "prompt" or not is_answered(prompt):
+            if key.lower() == "prompt" or not (start := _last_answer(messages)):
                 raise BadRow(f"{key!r} ends in an assistant turn", ", which would give the answer away.")
-            prompt = prompt[:-1]
-        if has_gap(prompt):
+            messages = messages[:start]
+        return self._in_context(record, self._checked(messages, key))
+
+    def _text_prompt(self, record: Record, key: str, text: Any) -> Prompt:
+        columns = self.columns
+        if key == "chosen" and isinstance(text, str) and isinstance(other := column(record, "rejected"), str):
+            return _shared_start(text, other)
+        if key == columns.prompt and isinstance(text, str | None):
+            if not is_blank(context := self._value(record, columns.context)):
+                text = str(context) if is_blank(text) else f"{text}\n{context}"
+            if not is_blank(text) and (history := self._history(record)):
+                return self._checked([*history, *as_messages(text)], key)
+        if text is None:
+            raise BadRow(f"{key!r} is missing")
+        if is_blank(text):
+            raise BadRow(f"{key!r} is empty")
+        if not isinstance(text, str):
+            raise BadRow(f"{key!r} must be text or a list of messages", f", not {text!r:.60}.")
+        return text
+
+    def _history(self, record: Record) -> list[Message]:
+        if is_blank(history := self._value(record, self.columns.history)):
+            return []
+        history = parse(history, "'history'") if isinstance(history, str) else history
+        if messages := read_messages(history):
+            return messages
+        if not (isinstance(history, list) and all(_is_exchange(one) for one in history)):
+            raise BadRow("'history' must be a list of [question, answer] pairs", f", not {history!r:.60}.")
+        roles = ("user", "assistant")
+        return [{"role": role, "content": text} for one in history for role, text in zip(roles, one, strict=True)]
+
+    def _checked(self, messages: list[Message], key: str) -> list[Message]:
+        if has_gap(messages):
             raise BadRow(f"{key!r} has an empty message")
         if not self._config.chat_template:
             raise BadRow("a list of messages needs data.chat_template=true")
-        return prompt
+        return messages
+
+    def _in_context(self, record: Record, prompt: Prompt) -> Prompt:
+        """Add the row's system message, and its variables for the chat template."""
+        if isinstance(prompt, Verbatim):
+            return prompt
+        system = self._value(record, self.columns.system)
+        if isinstance(system, str) and not is_blank(system) and as_messages(prompt)[0]["role"] != "system":
+            prompt = [{"role": "system", "content": system}, *as_messages(prompt)]
+        variables = self._variables(record)
+        return Chat(as_messages(prompt), variables) if variables else prompt
+
+    def _variables(self, record: Record) -> dict[str, Any]:
+        variables, tools = self._value(record, self.columns.variables), self._value(record, self.columns.tools)
+        if isinstance(variables, str):
+            variables = None if is_blank(variables) else parse(variables, "'chat_template_kwargs'")
+        if variables and not (isinstance(variables, dict) and NOT_FOR_TEMPLATES.isdisjoint(variables)):
+            raise BadRow("'chat_template_kwargs' must be an object of template variables", f", not {variables!r:.60}.")
+        if variables and "chat_template" in variables:  # a template is a program
+            raise BadRow("'chat_template_kwargs' may not choose the chat_template")
+        variables = {name: value for name, value in variables.items() if value is not None} if variables else {}
+        if not tools:
+            return variables
+        tools = tools if isinstance(tools, list) else [tools]
+        tools = [parse(one, "tools") if isinstance(one, str) and _OBJECTS.match(one) else one for one in tools]
+        tools = [tool for one in tools for tool in (one if isinstance(one, list) else [one])]
+        # A column of the tools' names is for a rollout function, since a template takes only schemas.
+        return {"tools": tools} | variables if any(isinstance(tool, dict) for tool in tools) else variables
+
+    def _reply(self, record: Record, key: str, prompt: Prompt) -> Reply:
+        value = self._value(record, key)
+        if (messages := read_messages(value)) is None:
+            if isinstance(prompt, Verbatim) and key in ("chosen", "rejected") and isinstance(value, str):
+                value = value.removeprefix(prompt)
+            messages = read_messages({"role": "assistant", "content": value})
+            assert messages
+        elif messages[0]["role"] != "assistant" or key == self.columns.prompt:  # a conversation, with its own prompt
+            while self._config.train_on == "all_turns" and len(messages) > 2 and messages[-1]["role"] != "assistant":
+                messages = messages[:-1]
+            if not (start := _last_answer(messages)):
+                raise BadRow(f"{key!r} must end in the assistant's answer to a message")
+            prompt, messages = self._in_context(record, self._checked(messages[:start], key)), messages[start:]
+        if messages[-1]["role"] != "assistant" or has_gap(messages):
+            raise BadRow(f"{key!r} must be text or the assistant's messages", f", not {value!r:.60}.")
+        if not self._config.chat_template and (len(messages) > 1 or "tool_calls" in messages[0]):
+            raise BadRow("a response with tool_calls or several turns needs data.chat_template=true")
+        return Reply(prompt, messages)
+
+    def _imitated(self, reply: Reply) -> Reply:
+        if self._config.train_on == "all_turns" and isinstance(reply.prompt, list):
+            roles = [turn["role"] for turn in reply.prompt]
+            asked = roles.index("user") if "user" in roles else len(roles)  # a greeting answers nothing
+            reply = _split(reply, [*roles, "assistant"].index("assistant", asked))
+        if not any(map(is_trained, reply.messages)):
+            raise NotImitated("the response has a weight of 0")
+        return reply
 
     def _label(self, record: Record, key: str) -> Any:
         label = column(record, key)
         if label is None:
             raise BadRow(f"{key!r} is missing")
-        if self._decimal_comma and _NUMBER_WITH_COMMA.fullmatch(str(label)):
+        if self.source.decimal_comma and _NUMBER_WITH_COMMA.fullmatch(str(label)):
             raise BadRow(
                 f"{key!r} has a comma that may be a decimal mark",
                 f": {label!r}. In a file with semicolons, write numbers as 1234.5.",
@@ -159,43 +238,48 @@ class Columns:
                 return False
         return True
 
-    def _response(self, record: Record, key: str) -> Message:
-        response = from_text(column(record, key))
-        message = {"role": "assistant", "content": response}
-        if is_answered(response) or (is_chat(response) and len(response) == 1 and key.lower() != "messages"):
-            message = response[-1] | {"role": "assistant"}
-        content = message.get("content")
-        if message.get("tool_calls") and isinstance(content, str | None):
-            if not self._config.chat_template:
-                raise BadRow("a response with tool_calls needs data.chat_template=true")
-            return message
-        if not isinstance(content, str | int) or is_blank(content):
-            raise BadRow(f"{key!r} must be text or an assistant's message", f", not {content!r:.60}.")
-        return message | {"content": str(content)}
+
+def _last_answer(messages: list[Message]) -> int:
+    """Where the assistant's messages start with which the conversation ends. It is 0 if they answer nothing."""
+    at = len(messages)
+    while at and messages[at - 1]["role"] == "assistant":
+        at -= 1
+    return at if at < len(messages) else 0
 
 
-def _vote(record: Record) -> bool | None:
-    """A table has its booleans as text."""
-    label = column(record, "label")
-    if isinstance(label, str):
-        return {"true": True, "false": False}.get(label.strip().lower())
-    return label if isinstance(label, bool) else None
+def _is_exchange(value: Any) -> bool:
+    return isinstance(value, list) and list(map(type, value)) == [str, str]
 
 
-def _ends_in_answer(value: Any) -> bool:
-    with suppress(BadRow):  # it is reported with its place when every row is checked
-        return is_answered(from_text(value))
-    return False
+def _split(reply: Reply, at: int) -> Reply:
+    """Make the first `at` messages the prompt."""
+    messages = [*as_messages(reply.prompt), *reply.messages]
+    prompt = Chat(messages[:at], reply.prompt.variables) if isinstance(reply.prompt, Chat) else messages[:at]
+    return Reply(prompt, messages[at:])
 
 
-def column(record: Any, key: str) -> Any:
-    """Take the column of that name, in another letter case if need be, or else follow the dots in the name."""
-    if not isinstance(record, dict):
-        return None
-    if key in record:
-        return record[key]
-    head, dot, rest = key.partition(".")
-    if head in record:
-        return column(record[head], rest)
-    folded = {name.strip().lower(): value for name, value in record.items()}
-    return folded.get(key.lower(), column(folded.get(head.lower()), rest) if dot else None)
+def _pair(chosen: Reply, rejected: Reply) -> tuple[Reply, Reply]:
+    """Two whole conversations have as their prompt all that they share."""
+    if chosen.prompt == rejected.prompt:
+        return chosen, rejected
+    both = [[*as_messages(reply.prompt), *reply.messages] for reply in (chosen, rejected)]
+    at = _common_length(*both)
+    if not at or any(messages[at]["role"] != "assistant" for messages in both):
+        raise BadRow("the chosen and the rejected response answer different prompts")
+    return _split(chosen, at), _split(rejected, at)
+
+
+def _common_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """Of the start that the two share, which leaves something of each."""
+    most = max(min(len(first), len(second)) - 1, 0)
+    return next((at for at in range(most) if first[at] != second[at]), most)
+
+
+def _shared_start(chosen: str, rejected: str) -> Verbatim:
+    """The prompt that two whole texts imply. It ends after a word, so that its tokens are those of both texts."""
+    start = chosen[: _common_length(chosen, rejected)]
+    if not all(text[len(start) : len(start) + 1].isspace() for text in (chosen, rejected)) and " " in start:
+        start = start.rpartition(" ")[0]
+    if is_blank(start):
+        raise BadRow("'chosen' and 'rejected' start with no common prompt", ". Set data.prompt_key.")
+    return Verbatim(start.rstrip())

@@ -1,0 +1,152 @@
+"""Choose which of a file's columns hold the prompt, the label and the responses."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+
+from megatron_rl.errors import InputError
+from megatron_rl.trainer.data.config import DataConfig
+from megatron_rl.trainer.data.messages import read_messages
+from megatron_rl.trainer.data.source import BadRow, Record
+
+PROMPT_KEYS = ("prompt", "messages", "question", "problem")
+# In each of these, the first rank that a file has is taken. Two columns of one rank are ambiguous.
+_PROMPT_RANKS = (PROMPT_KEYS, ("instruction",), ("input",), ("conversations", "conversation", "query"), ("chosen",))
+_LABEL_RANKS = (("answer", "label", "ground_truth"), ("reward_model.ground_truth",))
+_RESPONSE_KEYS = ("response", "completion")
+RARER_PROMPT_KEYS = tuple(key for rank in _PROMPT_RANKS[1:] for key in rank)
+_VOTES = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}
+
+
+class Columns:
+    """Each attribute is a column's name, or None where the file has none or the run needs none.
+
+    Attributes:
+        context, history: In Alpaca's layout, the text that follows the instruction, and the earlier exchanges.
+        vote: In KTO-style data, whether the response is a good one.
+    """
+
+    def __init__(
+        self,
+        config: DataConfig,
+        name: str,
+        records: Sequence[Record],
+        *,
+        with_responses: bool,
+        with_pairs: bool,
+        reward: str,
+    ) -> None:
+        """Look for the columns in many `records`, so that a gap in the first is reported as one."""
+        self._config, self._name, self._records = config, name, records
+        # Beside `chosen`, `messages` is a copy of it.
+        self.prompt = self._need("prompt_key", *[["prompt"]] * self._has("chosen"), *_PROMPT_RANKS)
+        is_alpaca = self.prompt.lower() == "instruction"
+        self.context = self._first("input", "context") if is_alpaca else None
+        self.history = self._first("history") if is_alpaca or self.prompt.lower() == "query" else None
+        self.teacher_prompt = self._choose("teacher_prompt_key")
+        self.system = self.tools = self.variables = self.response = self.rejected = None
+        if config.chat_template:
+            # These may be in a few rows only, which the sample has missed.
+            self.system, self.tools, self.variables = config.system_key, config.tools_key, "chat_template_kwargs"
+            for option in ("system_key", "tools_key"):
+                if getattr(config, option) != DataConfig.model_fields[option].default:
+                    self._choose(option)
+        if with_pairs:
+            self.rejected = self._need("rejected_key", ["rejected"], ["rejected_response"])
+        if with_responses or with_pairs:
+            chosen = ["chosen", "chosen_response"]
+            answered = [self.prompt] * any(_has_answer(column(record, self.prompt)) for record in records)
+            ranks = [chosen * with_pairs, _RESPONSE_KEYS, answered, ["output"], chosen]
+            self.response = self._need("response_key", *ranks)
+        self._choose_label(reward, with_responses)
+        self.summary = self._summarize()
+        del self._records  # there may be thousands of files
+
+    def _choose_label(self, reward: str, with_responses: bool) -> None:
+        """Beside a response, true or false is a vote, and no answer. Only a reward of the user's own may want it."""
+        required, labels = reward in ("math", "last_number"), [column(record, "label") for record in self._records]
+        words = {str(label).strip().lower() for label in labels if label is not None}
+        is_kto = self._has("completion")
+        is_vote = bool(words & {"true", "false"}) and (with_responses or is_kto)
+        is_vote |= bool(words) and words <= _VOTES.keys() and with_responses and is_kto and not required
+        ranks = [[key for key in rank if not (is_vote and key == "label")] for rank in _LABEL_RANKS]
+        last = ["solution"] if required else ["label"] if ":" in reward else []
+        self.label = (self._need if required else self._choose)("label_key", *ranks, last)
+        is_vote &= ":" in reward or (self._config.label_key or "").lower() != "label"
+        self.vote = (self._first("kto_tag") or ("label" if is_vote else None)) if with_responses else None
+
+    def is_voted_down(self, record: Record) -> bool:
+        if self.vote is None:
+            return False
+        if (vote := _VOTES.get(str(column(record, self.vote)).strip().lower())) is None:
+            raise BadRow(f"{self.vote!r} must be true or false", f", not {column(record, self.vote)!r:.60}.")
+        return not vote
+
+    def used(self) -> set[str]:
+        """Their names in lower case, with those of the objects that they are in."""
+        keys = [key.lower() for name, key in vars(self).items() if key and name[0] != "_" and name != "summary"]
+        return {*keys, *(key.partition(".")[0] for key in keys)}
+
+    def _summarize(self) -> str:
+        prompt = f"{self.prompt!r} and {self.context!r}" if self.context else repr(self.prompt)
+        keys = {"system messages": self.system, "tools": self.tools, "labels": self.label}
+        keys |= {"responses": self.response, "rejected responses": self.rejected}
+        found = [f"{what} in {key!r}" for what, key in keys.items() if key and self._has(key)]
+        return ", ".join([f"prompts in {prompt}", *found])
+
+    def _choose(self, option: str, *ranks: Sequence[str]) -> str | None:
+        if given := getattr(self._config, option):
+            if not self._has(given):
+                raise InputError(f"data.{option}={given!r} is missing or empty in {self._describe()}.")
+            return given
+        for candidates in ranks:
+            if len(found := list(filter(self._has, candidates))) > 1:
+                raise InputError(f"{self._name} has the columns {found}. Set data.{option} to the one that is meant.")
+            if found:
+                return found[0]
+        return None
+
+    def _need(self, option: str, *ranks: Sequence[str]) -> str:
+        if key := self._choose(option, *ranks):
+            return key
+        names = list(dict.fromkeys(key for rank in ranks for key in rank))
+        raise InputError(f"None of {names} has values in {self._describe()}. Set data.{option}.")
+
+    def _first(self, *keys: str) -> str | None:
+        """A column that is mostly empty counts too."""
+        names = {name.strip().lower() for record in self._records for name in record}
+        return next((key for key in keys if key in names), None)
+
+    def _has(self, key: str) -> bool:
+        return any(column(record, key) is not None for record in self._records)
+
+    def _describe(self) -> str:
+        return f"{self._name}, which has the columns {list(self._records[0])!s:.1000}"
+
+
+def _has_answer(value: Any) -> bool:
+    with suppress(BadRow):  # it is reported with its place when every row is checked
+        messages = read_messages(value) or []
+        return len(messages) > 1 and messages[-1]["role"] == "assistant"
+    return False
+
+
+def column(record: Any, key: str) -> Any:
+    """Take the column of that name, in another letter case if need be, or else follow the dots in the name."""
+    if not isinstance(record, dict):
+        return None
+    if key in record:
+        return record[key]
+    head, dot, rest = key.partition(".")
+    if head in record:
+        return column(record[head], rest)
+    names = _folded(tuple(record))
+    if key.lower() in names:
+        return record[names[key.lower()]]
+    return column(record[names[head.lower()]], rest) if dot and head.lower() in names else None
+
+
+@lru_cache(maxsize=64)
+def _folded(names: tuple[str, ...]) -> dict[str, str]:
+    return {str(name).strip().lower(): name for name in names}

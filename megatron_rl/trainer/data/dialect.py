@@ -1,0 +1,96 @@
+"""Give a chat template each message in a form that it reads.
+
+A message stays as the file has it wherever the template can write it so. Templates differ in whether they take text
+parts, a null content or a call's arguments as JSON text, and in their name for the reasoning. Where a template cannot
+take a form, it raises or, worse, writes nothing. So each form is tried once, on a made-up conversation.
+"""
+
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+from megatron_rl.trainer.data.messages import REASONING_KEYS, Message, is_parts, parse
+from megatron_rl.trainer.data.source import BadRow
+
+_MARK = "TheProbeIsHere"
+_ASK = {"role": "user", "content": "Question"}
+_ARGUMENTS = {"key": _MARK}
+_ID = "123456789"  # Mistral's templates insist on nine characters
+
+
+class Dialect:
+    def __init__(self, render: Callable[[list[Message]], str]) -> None:
+        self._render = render
+        self._takes = cache(self._try)
+
+    def __call__(self, message: Message) -> Message:
+        role, content, message = message["role"], message.get("content"), dict(message)
+        if is_parts(content):
+            if not (content and self._takes("parts", role)):
+                message["content"] = "".join(part["text"] for part in content or ())
+        elif content is None:
+            message["content"] = None if self._takes("null") else ""
+        elif not isinstance(content, str) and not self._takes("result"):
+            message["content"] = _as_text(content)
+        if message.get("tool_calls"):
+            message["tool_calls"] = list(map(self._call, message["tool_calls"]))
+        given = [key for key in REASONING_KEYS if message.get(key)]
+        if given and not any(self._takes("reasoning", key) for key in given):
+            name = next((key for key in REASONING_KEYS if self._takes("reasoning", key)), given[0])
+            message[name] = message.pop(given[0])
+        return message
+
+    def _call(self, call: Any) -> Any:
+        if not isinstance(call, dict):
+            return call
+        if isinstance(call.get("function"), dict):
+            return call | {"function": self._call(call["function"])}
+        arguments = call.get("arguments")
+        if isinstance(arguments, str) and not self._takes("text arguments"):
+            return call | {"arguments": parse(arguments.strip() or "{}", "a call's arguments")}
+        if isinstance(arguments, dict) and not self._takes("object arguments") and self._takes("text arguments"):
+            return call | {"arguments": _as_text(arguments)}
+        return call
+
+    def _try(self, form: str, name: str = "") -> bool:
+        match form:
+            case "parts":
+                written = self._written(name, [{"type": "text", "text": _MARK}])
+                return bool(written) and written == self._written(name, _MARK)
+            case "null":
+                written = self._written("assistant", None, tool_calls=self._calls())
+                return bool(written) and "None" not in written
+            case "result":
+                return _MARK in self._written("tool", _ARGUMENTS)
+            case "reasoning":
+                return _MARK in self._written("assistant", "Answer", **{name: _MARK})
+            case _:
+                arguments = _as_text(_ARGUMENTS) if form == "text arguments" else _ARGUMENTS
+                written = [self._written("assistant", one, tool_calls=_calls(arguments)) for one in ("", None)]
+                return (arguments if isinstance(arguments, str) else _MARK) in "".join(written)
+
+    def _calls(self) -> list[Message]:
+        return _calls({"key": "value"} if self._takes("object arguments") else '{"key": "value"}')
+
+    def _written(self, role: str, content: Any, **fields: Any) -> str:
+        """Return the text of a conversation that has this message, or none if the template refuses it."""
+        messages = [{"role": role, "content": content, **fields}]
+        if role == "tool":
+            call = self({"role": "assistant", "content": None}) | {"tool_calls": self._calls()}
+            messages = [_ASK, call, messages[0] | {"name": "act", "tool_call_id": _ID}]
+        elif role != "user":
+            messages = [_ASK, *messages] if role == "assistant" else [*messages, _ASK]
+        with suppress(BadRow):
+            return self._render(messages)
+        return ""
+
+
+def _calls(arguments: Any) -> list[Message]:
+    function = {"name": "act", "arguments": arguments}
+    return [{"id": _ID, "type": "function", "function": function, **function}]
+
+
+def _as_text(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
