@@ -22,7 +22,7 @@ import pytest
 from megatron_rl import InputError
 from megatron_rl.trainer.data import DataConfig, PromptFile
 from megatron_rl.trainer.data.formats import open_sources
-from megatron_rl.trainer.data.source import BadRow, Unpadded
+from megatron_rl.trainer.data.source import Unpadded
 
 ROWS = [(f"say {n}", str(n)) for n in range(4)]
 
@@ -205,8 +205,9 @@ def test_an_unused_column_of_any_type_leaves_the_row_whole(write, junk):
     ids=["jsonl", "json", "csv", "parquet"],
 )
 def test_broken_text_is_a_bad_row_only_where_it_is_used(write, name, content, reason):
-    [row] = PromptFile(DataConfig(path=write(name, content), label_key="info.gold")).rows
-    assert (row.label, row.columns.get("info.note") or row.columns["info"]["note"]) == ("1", "caf\ufffd")
+    [source] = open_sources(DataConfig(path=write(name, content)), held_out=False)
+    [scanned], row = source.scan({"prompt", "info.gold"}), source.read(0)
+    assert (scanned["prompt"], row.get("info.note") or row["info"]["note"]) == ("a", "caf\ufffd")
     with pytest.raises(InputError, match=f"[12] .*{reason}.* in 'info.note'"):
         pairs(write(name, content), label_key="info.note")
 
@@ -351,7 +352,7 @@ def test_stray_quotes_never_merge_rows(write, delimiter, names):
         except InputError:
             continue
         records = list(source.scan({"prompt", "answer"}))
-        if not any(isinstance(record, BadRow) for record in records):
+        if all(isinstance(record, dict) and "prompt" in record for record in records):
             assert len(records) == 4, text
             assert not any(delimiter in (cell or "") for record in records for cell in record.values()), text
 
@@ -381,6 +382,11 @@ def test_real_cells_of_several_lines_are_read(write, delimiter):
 def test_a_tsv_file_without_quoting_keeps_its_quotes(write, text):
     rows = [("a", '"Hamlet"'), (text, "1"), ("b", "2")]
     assert pairs(write("rows.tsv", "\n".join(map("\t".join, [("prompt", "answer"), *rows])))) == rows
+
+
+@pytest.mark.parametrize("header", ['prompt,answer,"Score\n(a, b)"', 'prompt,"Score\nin %",answer', "prompt,,answer"])
+def test_an_unused_columns_name_may_be_empty_or_have_two_lines(write, header):
+    assert pairs(write("rows.csv", header + "\na,1,1")) == [("a", "1")]
 
 
 def test_a_space_after_a_separator_is_text_unless_the_header_has_one(write):

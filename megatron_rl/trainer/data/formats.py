@@ -20,10 +20,10 @@ import pyarrow  # type: ignore[import-untyped]
 
 from megatron_rl.errors import InputError
 from megatron_rl.trainer.data.arrow import open_parquet
+from megatron_rl.trainer.data.columns import PROMPT_KEYS, RARER_PROMPT_KEYS
 from megatron_rl.trainer.data.config import DataConfig
 from megatron_rl.trainer.data.hub import open_dataset
 from megatron_rl.trainer.data.json_files import JsonLines, JsonList
-from megatron_rl.trainer.data.rows import PROMPT_KEYS, RARER_PROMPT_KEYS
 from megatron_rl.trainer.data.source import FORMATS, Source
 from megatron_rl.trainer.data.tables import Table
 
@@ -50,7 +50,7 @@ _CHUNK_BYTES = 2**20
 def open_sources(config: DataConfig, *, held_out: bool) -> list[Source]:
     """Open each file once, in the order given. Those with no rows are left out, unless all are so."""
     paths: dict[str, Path] = {}
-    for path in chain.from_iterable(map(_expand, getattr(config, "paths", None) or [config.path])):
+    for path in chain.from_iterable(map(_expand, config.paths)):
         paths.setdefault(os.path.realpath(path), path)
     sources: list[Source] = []
     for path in paths.values():
@@ -63,10 +63,6 @@ def open_sources(config: DataConfig, *, held_out: bool) -> list[Source]:
         else:
             sources.append(_open_file(config, path))
     return list(filter(len, sources)) or sources[:1]
-
-
-def open_source(config: DataConfig, *, held_out: bool) -> Source:
-    return open_sources(config, held_out=held_out)[0]
 
 
 def _expand(given: Path) -> list[Path]:

@@ -51,5 +51,5 @@ def hides_rows(written: str, cells: Sequence[str], delimiter: str, width: int, g
         prose = [] if gaps[0] else [r"(?<=\n)\t+"]
     else:
         spaced = re.search(f'(?<!")"{mark} |{mark} "(?!"|{mark}|$)', written)
-        prose = [_PROSE, *([] if spaced else [f"{mark} "]), *([] if gaps[1] else [f"{mark}\n"])]
+        prose = [_PROSE, *([] if spaced else [f'{mark}["”]? ']), *([] if gaps[1] else [f"{mark}\n"])]
     return any(delimiter in re.sub("|".join(prose), "", cell) for cell in quoted)

@@ -38,18 +38,21 @@ class Table(Source):
         self.decimal_comma = self._delimiter == ";"
         rows = self._split(next(_lines([head], self._header_line)), chain([head], chunks))
         header = next(rows)[1]
-        if any("\n" in name and self._delimiter in name for name in header):
-            raise InputError(
-                f"{path}, line {self._header_line} has a quote that takes in the rows below it. Remove it."
-            )
         self._stored_names = [mend(name, "", ()).strip() for name in header]
         self._columns = {at: name for at, name in enumerate(distinct(self._stored_names)) if self._stored_names[at]}
-        self._rows, first_gap, last_gap = _Pages(), False, False
+        self._rows, widest, first_gap, last_gap = _Pages(), 0, False, False
         for row in rows:
             if (cells := row[1]) != header and any(map(str.strip, cells)):
                 self._rows.append(row)
+                widest = max(widest, len(cells))
                 first_gap, last_gap = first_gap or not cells[0], last_gap or not cells[-1]
         self._gaps = first_gap, last_gap
+        # A name may have several lines, but then they are not each as wide as the rows.
+        widths = [line.count(self._delimiter) + 1 for line in self._delimiter.join(header).split("\n")]
+        if len(widths) > 1 and min(widths[0], widths[-1]) >= max(widest, 2):
+            raise InputError(
+                f"{path}, line {self._header_line} has a quote that takes in the rows below it. Remove it."
+            )
 
     def _find_header(self, head: str, prompt_keys: Sequence[str]) -> tuple[str, int]:
         wanted, found = {key.lower() for key in prompt_keys}, []
