@@ -352,7 +352,7 @@ def test_stray_quotes_never_merge_rows(write, delimiter, names):
         except InputError:
             continue
         records = list(source.scan({"prompt", "answer"}))
-        if all(isinstance(record, dict) and "prompt" in record for record in records):
+        if all(isinstance(record, dict) and {"prompt", "answer"} <= record.keys() for record in records):
             assert len(records) == 4, text
             assert not any(delimiter in (cell or "") for record in records for cell in record.values()), text
 
@@ -373,9 +373,17 @@ def test_real_cells_of_several_lines_are_read(write, delimiter):
     assert pairs(write("a.csv", table([("prompt", "answer"), *rows], delimiter=delimiter))) == rows
     assert pairs(write("b.csv", table([("answer", "prompt"), *map(reversed, rows)], delimiter=delimiter))) == rows
     doubtful = [("prompt", "answer"), (f"a{delimiter}1\nb", "2")]
-    with pytest.raises(InputError, match="put quotes around all its cells"):
+    with pytest.raises(InputError, match="put quotes around all cells"):
         pairs(write("c.csv", table(doubtful, delimiter=delimiter)))
     assert pairs(write("c.csv", table(doubtful, delimiter=delimiter, quoting=csv.QUOTE_ALL))) == doubtful[1:]
+
+
+def test_a_column_with_many_cells_of_several_lines_is_trusted_with_one_that_looks_like_rows(write):
+    rows = [("prompt", "answer"), *[("a", "So\n#### 1")] * 10, ("b", "So\nx = 8,000")]
+    assert pairs(write("rows.csv", table(rows))) == rows[1:]
+    for merged in ('"a,x\nb",y', 'a,"1\nb,2"'):
+        with pytest.raises(InputError, match="line 24 has a quote that takes in"):
+            pairs(write("rows.csv", table(rows) + merged))
 
 
 @pytest.mark.parametrize("text", ['"Hi," she said', 'a 5" nail', '"not closed'])

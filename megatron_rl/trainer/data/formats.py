@@ -32,7 +32,7 @@ _COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 _FILE_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet", ".zip")
 _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     rb"\x1f\x8b": gzip.open,
-    rb"BZh\d1AY&SY": bz2.open,
+    rb"BZh\d(1AY&SY|\x17rE8P)": bz2.open,
     rb"\xfd7zXZ": lzma.open,
     # pzstd starts with a frame that is to be skipped.
     rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": partial(pyarrow.CompressedInputStream, compression="zstd"),
@@ -44,7 +44,7 @@ _NOT_READ = {
     rb"(?s).{257}ustar[\x00 ][\x200][\x000]": "a tar archive",
 }
 _WILDCARD = re.compile(r"[*?[]")
-_CHUNK_BYTES = 2**20
+_CHUNK_BYTES = 2**18
 
 
 def open_sources(config: DataConfig, *, held_out: bool) -> list[Source]:

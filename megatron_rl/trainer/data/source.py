@@ -15,7 +15,7 @@ TOO_LARGE = f"is over the limit of {MAX_ROW_BYTES >> 20} MiB for a row"
 HALF_A_PAIR = "has half a surrogate pair, such as a cut emoji"
 FORMATS = "Give JSONL, a JSON list of objects, parquet, or a table named .csv or .tsv."
 _SURROGATE = re.compile("[\ud800-\udfff]")
-# "surrogateescape" gives U+DC80 to U+DCFF for bad bytes, and ED A0 to ED BF start a surrogate that was written as UTF-8.
+# "surrogateescape" gives U+DC80 to U+DCFF for bad bytes, and ED A0 to ED BF start a surrogate written as UTF-8.
 _HALF = re.compile("[\ud800-\udc7f\udd00-\udfff]|\udced[\udca0-\udcbf]")
 
 

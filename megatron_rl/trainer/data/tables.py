@@ -13,7 +13,7 @@ import pyarrow  # type: ignore[import-untyped]
 
 from megatron_rl.errors import InputError
 from megatron_rl.trainer.data.messages import from_text
-from megatron_rl.trainer.data.quotes import hides_rows, is_unquoted
+from megatron_rl.trainer.data.quotes import StrayQuotes, is_unquoted
 from megatron_rl.trainer.data.source import BadRow, Record, Source, distinct, is_used, mend
 
 _HEADER_WITHIN = 50
@@ -22,7 +22,7 @@ _PAGE_BYTES = 2**13
 _STRAY_QUOTE = (
     "has a quote that takes in the rows below it, or the cells beside it",
     '. Put quotes around a cell that starts with one, and write " as "" inside it. If the row is as you meant it, '
-    "put quotes around all its cells.",
+    "put quotes around all cells and the header's names.",
 )
 _Row = tuple[int, list[str], str]
 """The first line's number, the cells, and the row as it is written if it has quotes."""
@@ -37,18 +37,17 @@ class Table(Source):
         self._delimiter, self._header_line = self._find_header(head.decode(errors="replace"), prompt_keys)
         self.decimal_comma = self._delimiter == ";"
         rows = self._split(next(_lines([head], self._header_line)), chain([head], chunks))
-        header = next(rows)[1]
+        _, header, written = next(rows)
         self._stored_names = [mend(name, "", ()).strip() for name in header]
         self._columns = {at: name for at, name in enumerate(distinct(self._stored_names)) if self._stored_names[at]}
-        self._rows, widest, first_gap, last_gap = _Pages(), 0, False, False
-        for row in rows:
-            if (cells := row[1]) != header and any(map(str.strip, cells)):
-                self._rows.append(row)
+        self._rows, self._quotes, widest = _Pages(), StrayQuotes(self._delimiter, header, written), 0
+        for line, cells, written in rows:
+            if cells != header and any(map(str.strip, cells)):
+                self._rows.append((line, cells, written))
+                self._quotes.learn(cells, written)
                 widest = max(widest, len(cells))
-                first_gap, last_gap = first_gap or not cells[0], last_gap or not cells[-1]
-        self._gaps = first_gap, last_gap
         # A name may have several lines, but then they are not each as wide as the rows.
-        widths = [line.count(self._delimiter) + 1 for line in self._delimiter.join(header).split("\n")]
+        widths = [text.count(self._delimiter) + 1 for text in self._delimiter.join(header).split("\n") if text]
         if len(widths) > 1 and min(widths[0], widths[-1]) >= max(widest, 2):
             raise InputError(
                 f"{path}, line {self._header_line} has a quote that takes in the rows below it. Remove it."
@@ -77,8 +76,9 @@ class Table(Source):
         # Unless the header has them too, a space after a separator is text, as in the completion " blue".
         spaced = mark != b"\t" and 0 < header.count(mark) == header.count(mark + b" ")
         if mark == b"\t" and b'"' not in header:
-            ahead, chunks = tee(chunks)
-            unquoted = is_unquoted(_lines(ahead, self._header_line), header.count(mark) + 1)
+            ahead, behind = tee(map(_pack, chunks))
+            unquoted = is_unquoted(_lines(map(_unpack, ahead), self._header_line), header.count(mark) + 1)
+            chunks = map(_unpack, behind)
             del ahead  # or the whole file would be kept for it
         start, size = self._header_line, 0
         taken: list[str] = []
@@ -121,10 +121,10 @@ class Table(Source):
         return (self._record(row, columns, used) for row in self._rows)
 
     def _record(self, row: _Row, columns: dict[int, str], used: Collection[str]) -> Record | BadRow:
-        (_, cells, written), width = row, len(self._stored_names)
-        if any(cells[width:]):
+        _, cells, written = row
+        if any(cells[len(self._stored_names) :]):
             return BadRow("has more cells than the header", ". Put quotes around a cell that holds the separator.")
-        if written and hides_rows(written, cells, self._delimiter, width, self._gaps):
+        if written and self._quotes.hides_rows(cells, written):
             return BadRow(*_STRAY_QUOTE)
         try:
             return {name: _cell(mend(cells[at], name, used)) for at, name in columns.items() if at < len(cells)}
@@ -149,8 +149,7 @@ class _Pages:
         self._last.append(row)
         self._last_bytes += sum(map(len, row[1])) + 8 * len(row[1])
         if self._last_bytes >= _PAGE_BYTES:
-            page = marshal.dumps(self._last)
-            self._packed.append((pyarrow.compress(page, "zstd", asbytes=True), len(page)))
+            self._packed.append(_pack(marshal.dumps(self._last)))
             self._starts.append(len(self))
             self._last, self._last_bytes = [], 0
 
@@ -161,7 +160,7 @@ class _Pages:
         if at == len(self._packed):
             return self._last
         if (opened := self._open)[0] != at:
-            opened = self._open = at, marshal.loads(pyarrow.decompress(*self._packed[at], "zstd", asbytes=True))
+            opened = self._open = at, marshal.loads(_unpack(self._packed[at]))
         return opened[1]
 
     def __getitem__(self, index: int) -> _Row:
@@ -170,6 +169,14 @@ class _Pages:
 
     def __iter__(self) -> Iterator[_Row]:
         return chain.from_iterable(map(self._page, range(len(self._starts))))
+
+
+def _pack(raw: bytes) -> tuple[bytes, int]:
+    return pyarrow.compress(raw, "zstd", memory_pool=pyarrow.system_memory_pool()).to_pybytes(), len(raw)
+
+
+def _unpack(packed: tuple[bytes, int]) -> bytes:
+    return pyarrow.decompress(*packed, "zstd", asbytes=True)
 
 
 def _lines(chunks: Iterable[bytes], first: int) -> Iterator[bytes]:
