@@ -12,6 +12,7 @@ import pickle
 import random
 import tracemalloc
 import uuid
+import zipfile
 from decimal import Decimal
 
 import numpy as np
@@ -330,6 +331,9 @@ def test_a_folders_json_files_need_not_agree_on_unused_columns(datasets, write, 
 
 def test_a_stray_quote_in_a_folders_table_is_refused(datasets, write):
     assert pairs(write("good/train.csv", "prompt,answer\nsay 1,1\n").parent) == [("say 1", 1)]
+    with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
+        archive.writestr("train.csv", "prompt,answer\nsay 1,1\n")
+    assert pairs(write("zipped/train.csv.zip", packed.getvalue()).parent) == [("say 1", 1)]
     with pytest.raises(InputError, match=r"train\.csv, line 2 has a quote"):
         pairs(write("bad/train.csv", 'prompt,answer\n"say 1,1\nsay 2",2\n').parent)
 

@@ -41,8 +41,7 @@ def open_dataset(
     else:
         datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # or it would report reading a local folder to the hub
         builder = load(datasets.load_dataset_builder, config.subset)
-        # It reads tables with pandas, which takes any quote. A card may describe a dialect that only pandas knows.
-        if builder.name == "csv" and not (builder.config.column_names or builder.config.escapechar):
+        if builder.name == "csv" and _are_plain_tables(builder.config):  # pandas reads them, and takes any quote
             tables = files(builder)
             if any(isinstance(record, BadRow) for table in tables for record in table.scan(())):
                 return tables
@@ -58,6 +57,13 @@ def open_dataset(
     for batch in table.to_batches():
         digest.update(batch.serialize())
     return [ArrowTable(f"{path}, split {split}", table, digest.hexdigest())]
+
+
+def _are_plain_tables(options: Any) -> bool:
+    """A data set's card may name archives, remote files, or a dialect that only pandas knows."""
+    files = [Path(file) for split in options.data_files.values() for file in split]
+    local = all(file.is_file() and file.suffix != ".zip" and {".csv", ".tsv"} & {*file.suffixes} for file in files)
+    return local and not (options.column_names or options.escapechar)
 
 
 def _split(config: DataConfig, path: Path, splits: Collection[Any], held_out: bool) -> str:
