@@ -8,10 +8,10 @@ from megatron_rl.losses.batch import LossBatch
 
 @dataclass(frozen=True, kw_only=True)
 class SFTLoss(LossBase):
-    """`-logprob`, at the worker's temperature like every log-prob."""
+    """`-logprob`, at the worker's temperature like every log-prob. The rejected sample of a pair adds 0."""
 
     reduction: Reduction = "token_mean"
     uses_old_logprobs = False
 
     def forward(self, policy: PolicyOutput, batch: LossBatch) -> LossOutput:
-        return LossOutput(-policy.logprobs)
+        return LossOutput(-policy.logprobs * batch.extra.get("chosen", 1.0))

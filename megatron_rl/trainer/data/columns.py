@@ -42,12 +42,14 @@ class Columns:
         # Beside `chosen`, `messages` is a copy of it.
         self.prompt = self._need("prompt_key", *[["prompt"]] * self._has("chosen"), *_PROMPT_RANKS)
         is_alpaca = self.prompt.lower() == "instruction"
-        self.context = self._first("input", "context") if is_alpaca else None
-        self.history = self._first("history") if is_alpaca or self.prompt.lower() == "query" else None
+        # A column that only adds to the prompt may be in a few rows only, which the sample has missed.
+        self.context = (
+            ("context" if self._has("context") and not self._has("input") else "input") if is_alpaca else None
+        )
+        self.history = "history" if is_alpaca or self.prompt.lower() == "query" else None
         self.teacher_prompt = self._choose("teacher_prompt_key")
         self.system = self.tools = self.variables = self.response = self.rejected = None
         if config.chat_template:
-            # These may be in a few rows only, which the sample has missed.
             self.system, self.tools, self.variables = config.system_key, config.tools_key, "chat_template_kwargs"
             for option in ("system_key", "tools_key"):
                 if getattr(config, option) != DataConfig.model_fields[option].default:
@@ -56,8 +58,10 @@ class Columns:
             self.rejected = self._need("rejected_key", ["rejected"], ["rejected_response"])
         if with_responses or with_pairs:
             chosen = ["chosen", "chosen_response"]
-            answered = [self.prompt] * any(_has_answer(column(record, self.prompt)) for record in records)
-            ranks = [chosen * with_pairs, _RESPONSE_KEYS, answered, ["output"], chosen]
+            roles = [_roles(column(record, self.prompt))[1:] for record in records]
+            ends_in_answer = [self.prompt] * any(one[-1:] == ["assistant"] for one in roles)
+            has_answer = [self.prompt] * any("assistant" in one for one in roles)
+            ranks = [chosen * with_pairs, _RESPONSE_KEYS, ends_in_answer, ["output"], chosen, has_answer]
             self.response = self._need("response_key", *ranks)
         self._choose_label(reward, with_responses)
         self.summary = self._summarize()
@@ -74,7 +78,7 @@ class Columns:
         last = ["solution"] if required else ["label"] if ":" in reward else []
         self.label = (self._need if required else self._choose)("label_key", *ranks, last)
         is_vote &= ":" in reward or (self._config.label_key or "").lower() != "label"
-        self.vote = (self._first("kto_tag") or ("label" if is_vote else None)) if with_responses else None
+        self.vote = ("kto_tag" if self._has("kto_tag") else "label" if is_vote else None) if with_responses else None
 
     def is_voted_down(self, record: Record) -> bool:
         if self.vote is None:
@@ -89,7 +93,9 @@ class Columns:
         return {*keys, *(key.partition(".")[0] for key in keys)}
 
     def _summarize(self) -> str:
-        prompt = f"{self.prompt!r} and {self.context!r}" if self.context else repr(self.prompt)
+        prompt = (
+            f"{self.prompt!r} and {self.context!r}" if self.context and self._has(self.context) else repr(self.prompt)
+        )
         keys = {"system messages": self.system, "tools": self.tools, "labels": self.label}
         keys |= {"responses": self.response, "rejected responses": self.rejected}
         found = [f"{what} in {key!r}" for what, key in keys.items() if key and self._has(key)]
@@ -113,11 +119,6 @@ class Columns:
         names = list(dict.fromkeys(key for rank in ranks for key in rank))
         raise InputError(f"None of {names} has values in {self._describe()}. Set data.{option}.")
 
-    def _first(self, *keys: str) -> str | None:
-        """A column that is mostly empty counts too."""
-        names = {name.strip().lower() for record in self._records for name in record}
-        return next((key for key in keys if key in names), None)
-
     def _has(self, key: str) -> bool:
         return any(column(record, key) is not None for record in self._records)
 
@@ -125,11 +126,10 @@ class Columns:
         return f"{self._name}, which has the columns {list(self._records[0])!s:.1000}"
 
 
-def _has_answer(value: Any) -> bool:
+def _roles(value: Any) -> list[str]:
     with suppress(BadRow):  # it is reported with its place when every row is checked
-        messages = read_messages(value) or []
-        return len(messages) > 1 and messages[-1]["role"] == "assistant"
-    return False
+        return [message["role"] for message in read_messages(value) or ()]
+    return []
 
 
 def column(record: Any, key: str) -> Any:

@@ -66,10 +66,15 @@ class Dialect:
                 return _MARK in self._written("tool", _ARGUMENTS)
             case "reasoning":
                 return _MARK in self._written("assistant", "Answer", **{name: _MARK})
+            case "object arguments":
+                return _MARK in self._called(_ARGUMENTS)
             case _:
-                arguments = _as_text(_ARGUMENTS) if form == "text arguments" else _ARGUMENTS
-                written = [self._written("assistant", one, tool_calls=_calls(arguments)) for one in ("", None)]
-                return (arguments if isinstance(arguments, str) else _MARK) in "".join(written)
+                text = _as_text(_ARGUMENTS)
+                written, from_object = self._called(text), self._called(_ARGUMENTS).replace(repr(_ARGUMENTS), text)
+                return text in written and (written == from_object or _MARK not in from_object)
+
+    def _called(self, arguments: Any) -> str:
+        return "".join(self._written("assistant", content, tool_calls=_calls(arguments)) for content in ("", None))
 
     def _calls(self) -> list[Message]:
         return _calls({"key": "value"} if self._takes("object arguments") else '{"key": "value"}')

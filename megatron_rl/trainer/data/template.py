@@ -12,7 +12,7 @@ from megatron_rl.trainer.data.dialect import Dialect
 from megatron_rl.trainer.data.messages import Chat, Message, Prompt, Verbatim, as_messages, is_trained
 from megatron_rl.trainer.data.rows import Reply
 from megatron_rl.trainer.data.source import BadRow
-from megatron_rl.trainer.data.thinking import continue_thinking, without_marks
+from megatron_rl.trainer.data.thinking import TURNED_OFF, continue_thinking, without_marks
 
 _PLACEHOLDER = "TheResponseGoesHere"
 _ASK = [{"role": "user", "content": "TheQuestionGoesHere"}]
@@ -133,7 +133,11 @@ class Template:
             last = self._added.get(next(reversed(self.tokens(body.rstrip()[-200:])), None))
             ending = last.content if last and last.special else self._eos
             body = body.rstrip().removesuffix(ending)
-        return self._finished(asked, body, message, ending)
+        turn = self._finished(asked, body, message, ending)
+        opener = self._added.get(next(iter(self.tokens(asked.removeprefix(start)[:100])), None))
+        if opener and asked.startswith(start) and turn.startswith(opener.content):  # a thinking tag of another name
+            raise BadRow(TURNED_OFF)
+        return turn
 
     def _finished(self, asked: str, body: str, message: Message, ending: str) -> str:
         if not self.tokens(body.strip()[:1000]):
@@ -154,6 +158,8 @@ class Template:
         added = self._added
         names = [added[one].content if one in added else self.tokenizer.decode(one) for one in self.tokens(after)]
         ends = [name for name in names if name in after and re.fullmatch(r"<\S+>|\[\S+\]", name)]
+        if ends and after.strip() == self._handover:  # the template opens the next turn, whether asked to or not
+            return after.partition(ends[0])[0] + ends[0], ends[0]
         return (after.rpartition(ends[-1])[0] + ends[-1], ends[-1]) if ends else (eos, eos)
 
     def _render(self, messages: list[Message], variables: Mapping[str, Any], *, asking: bool = False) -> str:

@@ -2,9 +2,10 @@
 
 import re
 
-from megatron_rl.trainer.data.messages import Message
+from megatron_rl.trainer.data.messages import REASONING_KEYS, Message
 from megatron_rl.trainer.data.source import BadRow
 
+TURNED_OFF = "the response has reasoning, which the chat template's prompt has turned off"
 _OPEN, _CLOSE = "<think>", "</think>"
 _EMPTY_BLOCK = re.compile(rf"\A\s*(?:{_OPEN}\s*)?{_CLOSE}\s*")
 
@@ -25,7 +26,8 @@ def continue_thinking(asked: str, body: str, message: Message) -> str:
     if mark and thought.replace(_OPEN, "").strip() not in body:  # the template leaves it out of a finished turn
         body = thought + mark + answer[: len(answer) - len(answer.lstrip())] + body.rpartition(_CLOSE)[2].lstrip()
     elif opened and _CLOSE not in body:
-        body = f"{message.get('reasoning_content') or ''}\n{_CLOSE}\n\n{body.lstrip()}"
+        reasoning = next(filter(None, map(message.get, REASONING_KEYS)), "")
+        body = f"{reasoning}\n{_CLOSE}\n\n{body.lstrip()}"
     if mark and body.count(_CLOSE) > str(content).count(_CLOSE):  # the template adds an empty block of its own
         body = _EMPTY_BLOCK.sub("", body, count=1)
     if opened and body.lstrip().startswith(_OPEN):
@@ -34,6 +36,6 @@ def continue_thinking(asked: str, body: str, message: Message) -> str:
     if closed and _CLOSE in body:
         thought, _, answer = body.partition(_CLOSE)
         if thought.replace(_OPEN, "").strip():
-            raise BadRow("the response has reasoning, which the chat template's prompt has turned off")
+            raise BadRow(TURNED_OFF)
         return answer.lstrip()
     return body
