@@ -303,8 +303,9 @@ def test_a_sequence_that_datasets_stores_as_lists_is_a_conversation(load):
 
 
 def test_naming_the_instruction_does_not_lose_its_input(load):
-    records = [{"instruction": "Add.", "input": text} for text in ["", None] * 600 + ["1 2"]]
-    assert load(*records, needs=None, prompt_key="instruction").rows[-1].prompt == "Add.\n1 2"
+    records = [{"instruction": "Add.", "input": text} for text in ["", None, float("nan")] * 400 + ["1 2"]]
+    rows = load(*records, needs=None, prompt_key="instruction").rows
+    assert [row.prompt for row in rows[-4:]] == ["Add."] * 3 + ["Add.\n1 2"]
 
 
 @pytest.mark.parametrize(

@@ -64,6 +64,7 @@ class Columns:
             ranks = [chosen * with_pairs, _RESPONSE_KEYS, ends_in_answer, ["output"], chosen, has_answer]
             self.response = self._need("response_key", *ranks)
         self._choose_label(reward, with_responses)
+        self._additions = _names(self.context, self.history, self.system, self.tools, self.variables)
         self.summary = self._summarize()
         del self._records  # there may be thousands of files
 
@@ -81,16 +82,18 @@ class Columns:
         self.vote = ("kto_tag" if self._has("kto_tag") else "label" if is_vote else None) if with_responses else None
 
     def is_voted_down(self, record: Record) -> bool:
-        if self.vote is None:
-            return False
-        if (vote := _VOTES.get(str(column(record, self.vote)).strip().lower())) is None:
-            raise BadRow(f"{self.vote!r} must be true or false", f", not {column(record, self.vote)!r:.60}.")
+        given = column(record, self.vote or "")
+        if (vote := _VOTES.get(str(given).strip().lower())) is None:
+            raise BadRow(f"{self.vote!r} must be true or false", f", not {given!r:.60}.")
         return not vote
 
     def used(self) -> set[str]:
-        """Their names in lower case, with those of the objects that they are in."""
-        keys = [key.lower() for name, key in vars(self).items() if key and name[0] != "_" and name != "summary"]
-        return {*keys, *(key.partition(".")[0] for key in keys)}
+        responses = self.response, self.rejected, self.vote
+        return _names(self.prompt, self.teacher_prompt, self.label, *responses) | self._additions
+
+    def add_to_prompt(self, record: Record) -> bool:
+        """Whether the record has any column that adds to its prompt. Most have none, and are checked faster for it."""
+        return not self._additions.isdisjoint(_folded(tuple(record)))
 
     def _summarize(self) -> str:
         prompt = (
@@ -124,6 +127,11 @@ class Columns:
 
     def _describe(self) -> str:
         return f"{self._name}, which has the columns {list(self._records[0])!s:.1000}"
+
+
+def _names(*keys: str | None) -> set[str]:
+    """The columns' names in lower case, with those of the objects that they are in."""
+    return {name.lower() for key in keys if key for name in (key, key.partition(".")[0])}
 
 
 def _roles(value: Any) -> list[str]:

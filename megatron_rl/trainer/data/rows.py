@@ -78,7 +78,7 @@ class RowReader:
     def read(self, record: Record) -> tuple[Prompt, Prompt | None, Any, Reply | None, tuple[Reply, Reply] | None]:
         """Return the prompt, the teacher's prompt, the label, the demonstration and the pair, or raise `BadRow`."""
         columns, pair, demonstration, teacher_prompt = self.columns, None, None, None
-        if columns.is_voted_down(record):
+        if columns.vote and columns.is_voted_down(record):
             raise NotImitated(f"the response is voted down by {columns.vote!r}")
         prompt = self._prompt(record, columns.prompt)
         if columns.response:
@@ -96,7 +96,9 @@ class RowReader:
 
     def _value(self, record: Record, key: str | None) -> Any:
         value = column(record, key) if key else None
-        return without_nulls(value) if self.source.pads_objects and value else value
+        if value != value:  # pandas writes NaN for a missing value
+            return None
+        return without_nulls(value) if self.source.pads_objects and isinstance(value, list | dict) else value
 
     def _prompt(self, record: Record, key: str) -> Prompt:
         value = self._value(record, key)
@@ -113,7 +115,7 @@ class RowReader:
         columns = self.columns
         if key == "chosen" and isinstance(text, str) and isinstance(other := column(record, "rejected"), str):
             return _shared_start(text, other)
-        if key == columns.prompt and isinstance(text, str | None):
+        if key == columns.prompt and columns.history and isinstance(text, str | None):
             if not is_blank(context := self._value(record, columns.context)):
                 text = str(context) if is_blank(text) else f"{text}\n{context}"
             if not is_blank(text) and (history := self._history(record)):
@@ -127,12 +129,14 @@ class RowReader:
         return text
 
     def _history(self, record: Record) -> list[Message]:
-        if is_blank(history := self._value(record, self.columns.history)):
+        history = self._value(record, self.columns.history)
+        if isinstance(history, str) and history.lstrip().startswith("["):
+            history = parse(history, "'history'")
+        if not isinstance(history, list):
             return []
-        history = parse(history, "'history'") if isinstance(history, str) else history
         if messages := read_messages(history):
             return messages
-        if not (isinstance(history, list) and all(_is_exchange(one) for one in history)):
+        if not all(map(_is_exchange, history)):
             raise BadRow("'history' must be a list of [question, answer] pairs", f", not {history!r:.60}.")
         roles = ("user", "assistant")
         return [{"role": role, "content": text} for one in history for role, text in zip(roles, one, strict=True)]
@@ -146,7 +150,7 @@ class RowReader:
 
     def _in_context(self, record: Record, prompt: Prompt) -> Prompt:
         """Add the row's system message, and its variables for the chat template."""
-        if isinstance(prompt, Verbatim):
+        if isinstance(prompt, Verbatim) or not self.columns.add_to_prompt(record):
             return prompt
         system = self._value(record, self.columns.system)
         if isinstance(system, str) and not is_blank(system) and as_messages(prompt)[0]["role"] != "system":
