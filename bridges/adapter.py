@@ -15,6 +15,7 @@ from megatron_rl.bridges.family import Family
 from megatron_rl.errors import InputError
 
 EMBEDDING, OUTPUT_LAYER = "embedding.word_embeddings.weight", "output_layer.weight"
+HF_EMBEDDING, HF_OUTPUT_LAYER = "model.embed_tokens.weight", "lm_head.weight"
 VALUE_HEAD = ("score.weight", "score.bias")
 _LAYER = "model.layers.{layer_number}."
 # Without Transformer Engine these norms are modules of their own, which mbridge does not know.
@@ -30,7 +31,7 @@ class Adapter:
             )
         self._stock = stock = _MODEL_REGISTRY[name]
         # The output layer is spelled out, because a tied Qwen bridge rewrites its entry for the whole process.
-        self._outside = {**stock._DIRECT_MAPPING, OUTPUT_LAYER: "lm_head.weight", **{name: name for name in VALUE_HEAD}}
+        self._outside = {**stock._DIRECT_MAPPING, OUTPUT_LAYER: HF_OUTPUT_LAYER, **{name: name for name in VALUE_HEAD}}
         ours = (_NORMS | family.weight_names).items()
         self._inside = [(keyword, [_LAYER + name for name in names]) for keyword, names in ours]
         for table in (stock._ATTENTION_MAPPING, stock._MLP_MAPPING, Bridge._MLP_MAPPING):  # a MoE may have dense layers

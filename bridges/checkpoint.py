@@ -1,17 +1,14 @@
-"""Find a Hugging Face checkpoint, and read slices of its tensors without loading the rest."""
+"""Find a Hugging Face checkpoint, and the weight files in it that transformers would load."""
 
+import glob
 import json
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import torch
-from safetensors import SafetensorError, safe_open
-from torch import Tensor
-
 from megatron_rl.bridges.inputs import Inputs
+from megatron_rl.bridges.reader import CheckpointReader, Stored
 from megatron_rl.errors import InputError
 
 INDEX_FILE = "model.safetensors.index.json"
@@ -26,7 +23,7 @@ COMPANION_FILES = (
     "tokenizer*",
     "vocab.*",
 )
-_SCALE = "_scale_inv"  # ends the name of an FP8 matrix's factors, one for each block
+_PREFERRED = ("model.safetensors", INDEX_FILE, "pytorch_model.bin", "pytorch_model.bin.index.json")  # as transformers
 
 
 def locate(path: str | os.PathLike[str], patterns: Sequence[str]) -> Path:
@@ -73,100 +70,65 @@ def fp8_block(folder: Path) -> list[int] | None:
     return options["weight_block_size"]
 
 
+def _weight_files(path: str, folder: Path) -> list[Path]:
+    """Many repositories hold their weights in several forms, so only the one that is used is downloaded."""
+
+    def fetch(names: Sequence[str]) -> list[Path]:
+        if not all((folder / name).is_file() for name in names):
+            locate(path, ["config.json", *map(glob.escape, names)])
+        return [folder / name for name in names]
+
+    named = read_json(folder / "config.json").get("transformers_weights")
+    if named is not None and not (
+        str(named).endswith((".safetensors", ".safetensors.index.json"))
+        and Path(os.path.normpath(folder / named)).is_relative_to(os.path.normpath(folder))
+    ):
+        raise InputError(f"transformers_weights={named!r} must name a safetensors file or index inside {folder}.")
+    choices = _PREFERRED if named is None else [named]
+    for name in choices:
+        file = folder / name if name in _PREFERRED[:2] else fetch([name])[0]  # those two came with the folder
+        if not file.is_file():
+            continue
+        if file.suffix != ".json":
+            return [file]
+        shards = read_json(file).get("weight_map")
+        if not isinstance(shards, dict) or not all(isinstance(shard, str) for shard in shards.values()):
+            raise InputError(f"{file} has no weight_map from tensors to files.")
+        return fetch(sorted(set(shards.values())))
+    raise InputError(f"{path} has no {' or '.join(choices)}.")
+
+
 class Checkpoint:
     """Attributes:
     name: Its hub name, or else its folder, for a reader who has another home or working folder.
+    files: Those that hold its weights.
     inputs: Its folder, and those of the adapter and the teachers that a worker loads beside it.
     """
 
     def __init__(self, path: str) -> None:
         self.folder = locate(path, ["config.json", *WEIGHT_FILES, *COMPANION_FILES])
         self.name = str(self.folder) if os.path.isdir(os.path.expanduser(path)) else path
-        self.inputs = Inputs()
-        self.inputs.add(self.folder, "the starting weights, which serve as the reference")
-        if (self.folder / "model.safetensors").is_file():  # transformers, too, prefers it to an index
-            self._files = [self.folder / "model.safetensors"]
-        elif (self.folder / INDEX_FILE).is_file():
-            if not isinstance(shards := read_json(self.folder / INDEX_FILE).get("weight_map"), dict):
-                raise InputError(f"{self.folder / INDEX_FILE} has no weight_map.")
-            self._files = [self.folder / name for name in sorted(set(shards.values()))]
-        else:
-            raise InputError(f"{path} has no model.safetensors or {INDEX_FILE}. Save the model as safetensors.")
+        self.files, self.inputs = _weight_files(path, self.folder), Inputs()
+        self.inputs.add(self.folder, "the starting weights, which serve as the reference", self.files)
         self._stamp, self.fp8_block = self._current_stamp(), fp8_block(self.folder)
 
-    def open(self) -> "CheckpointReader":
+    def open(self) -> dict[str, Stored]:
+        """Return the tensors under the names that the files have for them."""
         if self._current_stamp() != self._stamp:
             raise InputError(f"The weights in {self.folder} have changed since the worker started from them.")
-        return CheckpointReader(self._files, self.fp8_block)
+        return CheckpointReader(self.files, self.fp8_block).tensors()
+
+    def refuse_other_adapter(self, lora: object) -> None:
+        """transformers applies an adapter that lies beside a folder's weights, so they alone are another model."""
+        is_loaded = isinstance(lora, str) and os.path.isdir(lora) and self.folder.samefile(lora)
+        if os.path.isfile(os.path.join(self.name, "adapter_config.json")) and not is_loaded:
+            raise InputError(
+                f"{self.folder} holds an adapter beside its weights, which transformers would apply. "
+                "Give that folder as lora too, or move adapter_config.json away to load the weights alone."
+            )
 
     def _current_stamp(self) -> list[tuple[int, int]]:
         try:
-            return [(file.stat().st_size, file.stat().st_mtime_ns) for file in self._files]
+            return [(file.stat().st_size, file.stat().st_mtime_ns) for file in self.files]
         except OSError as error:
             raise InputError(f"A weight file of {self.folder} cannot be read: {error}") from error
-
-
-class CheckpointReader:
-    """The files are memory-mapped, so only the pages of a requested slice are read. FP8 tensors come out in fp32."""
-
-    def __init__(self, files: Sequence[Path], block: list[int] | None = None) -> None:
-        self.tensors: dict[str, Any] = {}
-        for file in files:
-            try:
-                file.open("rb").close()  # safetensors reports every file that it cannot open as missing
-                handle = safe_open(file, framework="pt")
-            except OSError as error:
-                raise InputError(f"{file} cannot be read: {error}") from error
-            except SafetensorError as error:
-                raise InputError(f"{file} is damaged or cut short: {error}") from error
-            self.tensors.update(dict.fromkeys(handle.keys(), handle))
-        self._block = block or []
-        self._scales = {name: self.tensors.pop(name) for name in list(self.tensors) if block and name.endswith(_SCALE)}
-
-    def stored(self, name: str) -> "Stored":
-        return Stored(self, name, tuple(map(range, self.tensors[name].get_slice(name).get_shape())))
-
-    def is_fp8(self, name: str) -> bool:
-        return self.tensors[name].get_slice(name).get_dtype().startswith("F8")
-
-    def read(self, name: str, box: Sequence[range] | None = None) -> Tensor:
-        box = self.stored(name).box if box is None else box
-        values = self.tensors[name].get_slice(name)[tuple(slice(axis.start, axis.stop) for axis in box)]
-        if not self.is_fp8(name):
-            return values
-        shape, scale_name = self.stored(name).shape, name + _SCALE
-        if scale_name not in self._scales:
-            raise InputError(f"{name} is FP8, which needs {scale_name} and a quantization_config in config.json.")
-        scales = self._scales[scale_name].get_tensor(scale_name).float()
-        if len(shape) != 2 or list(scales.shape) != [
-            -(-size // edge) for size, edge in zip(shape, self._block, strict=True)
-        ]:
-            raise InputError(f"{scale_name} has shape {list(scales.shape)}, for {shape} in blocks of {self._block}.")
-        rows, columns = (
-            torch.arange(axis.start, axis.stop) // edge for axis, edge in zip(box, self._block, strict=True)
-        )
-        return values.float().mul_(scales[rows][:, columns])
-
-
-@dataclass(frozen=True)
-class Stored:
-    """A box in a checkpoint's tensor, with a few of a tensor's methods. Nothing is read before `contiguous`."""
-
-    reader: CheckpointReader
-    name: str
-    box: tuple[range, ...]
-    dropped: int = 0  # leading axes
-
-    @property
-    def shape(self) -> list[int]:
-        return [len(axis) for axis in self.box[self.dropped :]]
-
-    def narrow(self, dim: int, start: int, length: int) -> "Stored":
-        at = dim + self.dropped
-        return replace(self, box=(*self.box[:at], self.box[at][start : start + length], *self.box[at + 1 :]))
-
-    def row(self, index: int) -> "Stored":
-        return replace(self.narrow(0, index, 1), dropped=self.dropped + 1)
-
-    def contiguous(self) -> Tensor:
-        return self.reader.read(self.name, self.box).reshape(self.shape)

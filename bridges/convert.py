@@ -7,11 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_rl.bridges.adapter import EMBEDDING, OUTPUT_LAYER, VALUE_HEAD, Adapter
-from megatron_rl.bridges.checkpoint import CheckpointReader
+from megatron_rl.bridges.adapter import EMBEDDING, HF_EMBEDDING, HF_OUTPUT_LAYER, OUTPUT_LAYER, VALUE_HEAD, Adapter
+from megatron_rl.bridges.checkpoint import Checkpoint
 from megatron_rl.bridges.family import Family
 from megatron_rl.bridges.fusion import cut, spans, whole_shapes
 from megatron_rl.bridges.pieces import Piece
+from megatron_rl.bridges.reader import Stored
+from megatron_rl.bridges.spellings import respell
 from megatron_rl.errors import InputError
 
 
@@ -42,48 +44,55 @@ class Converter:
     def __init__(self, family: Family) -> None:
         self.family, self.adapter = family, Adapter(family)
 
+    def open(self, checkpoint: Checkpoint) -> dict[str, Stored]:
+        """Return the checkpoint's tensors under the names of `hf_names`, however its files spell and stack them."""
+        return respell(checkpoint.open(), self.family, self.adapter)
+
     def hf_names(self, piece: Piece) -> list[str]:
         return self.adapter.hf_names(piece.name, piece.expert)
 
     def _is_stacked(self, piece: Piece) -> bool:
-        """Whether the checkpoint holds all of a layer's experts in one tensor."""
+        """Whether `save_pretrained` writes all of a layer's experts in one tensor."""
         return piece.expert is not None and self.hf_names(piece) == self.adapter.hf_names(piece.name, -1)
 
     def unit(self, piece: Piece) -> str:
         """Pieces of one unit travel in one bucket. SGLang fuses MLA's two down projections only within a call."""
         return self.hf_names(piece)[0].replace("q_a_proj", "kv_a_proj_with_mqa")
 
-    def untrained(self, reader: CheckpointReader) -> list[str]:
+    def untrained(self, tensors: Mapping[str, Stored]) -> list[str]:
         """Return the tensors of the multi-token-prediction layers."""
         first = self.family.hf.num_hidden_layers
         starts = tuple(f"model.layers.{first + ahead}." for ahead in range(self.family.prediction_layers))
-        return [name for name in reader.tensors if name.startswith(starts)]
+        return [name for name in tensors if name.startswith(starts)]
 
-    def check_names(self, reader: CheckpointReader, wanted: set[str]) -> None:
-        """Refuse a checkpoint whose tensors are not exactly `wanted`."""
-        if missing := sorted(wanted - set(reader.tensors) - set(VALUE_HEAD)):
-            raise InputError(f"The checkpoint lacks {len(missing)} tensors that its config implies: {missing[:4]}.")
-        unused = {name for name in set(reader.tensors) - wanted if not name.endswith("rotary_emb.inv_freq")}
-        unused.difference_update(self.untrained(reader))
-        if VALUE_HEAD[0] in wanted:
-            unused.discard("lm_head.weight")
-        if self.family.hf.tie_word_embeddings and "lm_head.weight" in unused:
-            unused.remove("lm_head.weight")
-            if not torch.equal(reader.read("lm_head.weight"), reader.read("model.embed_tokens.weight")):
-                raise InputError("tie_word_embeddings is true, but lm_head.weight differs from the embedding.")
+    def check_names(self, tensors: Mapping[str, Stored], wanted: set[str]) -> None:
+        """Refuse a checkpoint whose tensors are not exactly `wanted`, but for a head that the model has no use for."""
+        score, bias = VALUE_HEAD
+        if missing := sorted(wanted - set(tensors) - ({bias} if self.family.is_scorer else {score, bias})):
+            lone = missing in ([HF_EMBEDDING], [HF_OUTPUT_LAYER]) and not self.family.hf.tie_word_embeddings
+            raise InputError(
+                f"The checkpoint lacks {len(missing)} tensors that its config implies: {missing[:4]}."
+                + " If the embedding is also the output layer, set tie_word_embeddings to true in config.json." * lone
+            )
+        unused = set(tensors) - wanted - {HF_OUTPUT_LAYER, *self.untrained(tensors)}
+        if score not in wanted:
+            unused -= {"v_head.summary.weight", "v_head.summary.bias"}  # TRL's PPO saved these with a policy
+        elif score in tensors and len(shape := tensors[score].shape) == 2 and shape[0] != 1:
+            raise InputError(f"The checkpoint scores {shape[0]} labels. A critic starts from a model with one label.")
         if unused:
             raise InputError(f"The checkpoint has {len(unused)} tensors that would be ignored: {sorted(unused)[:4]}.")
 
-    def read(self, reader: CheckpointReader, piece: Piece) -> Tensor:
+    def read(self, tensors: Mapping[str, Stored], piece: Piece) -> Tensor:
         """Read one piece, and no more of the checkpoint than it needs."""
-        if piece.name in VALUE_HEAD and piece.name not in reader.tensors:
+        if piece.name in VALUE_HEAD and piece.name not in tensors:
             return torch.zeros(piece.shape, dtype=piece.dtype)  # a new critic predicts 0, in every layout
         names, expected = self.hf_names(piece), list(self.hf_shapes(piece).values())
-        stored, stacked = [reader.stored(name) for name in names], self._is_stacked(piece)
+        stored, stacked = [tensors[name] for name in names], self._is_stacked(piece)
         if (shapes := [tensor.shape for tensor in stored]) != expected:
-            raise InputError(f"{names} have shapes {shapes} in the checkpoint, but the config implies {expected}.")
+            given = [tensor.name for tensor in stored]
+            raise InputError(f"{given} have shapes {shapes} in the checkpoint, but the config implies {expected}.")
         if piece.name in (EMBEDDING, OUTPUT_LAYER):
-            return read_rows(reader, names[0], piece.index * piece.shape[0], piece.shape[0])
+            return read_rows(stored[0], piece.index * piece.shape[0], piece.shape[0])
         return cut(piece, [tensor.row(piece.expert or 0) for tensor in stored] if stacked else stored, self.family)
 
     def hf_shapes(self, piece: Piece) -> dict[str, list[int]]:
@@ -121,9 +130,8 @@ class Converter:
         return tensors
 
 
-def read_rows(reader: CheckpointReader, name: str, start: int, count: int) -> Tensor:
+def read_rows(matrix: Stored, start: int, count: int) -> Tensor:
     """Return `count` rows of a matrix, with zeros for those past its end."""
-    matrix = reader.stored(name)
     if (real := min(count, matrix.shape[0] - start)) <= 0:
         return torch.zeros(count, matrix.shape[1])
     return F.pad(matrix.narrow(0, start, real).contiguous(), (0, 0, 0, count - real))

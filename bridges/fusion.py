@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megatron_rl.bridges.checkpoint import Stored
 from megatron_rl.bridges.family import Family
 from megatron_rl.bridges.pieces import Piece
+from megatron_rl.bridges.reader import Stored
 
 
 def _is_fused(piece: Piece, linear: str) -> bool:

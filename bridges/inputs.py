@@ -1,6 +1,7 @@
 """The folders that a worker reads its models from, over which it must never write."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from megatron_rl.errors import InputError
@@ -10,9 +11,9 @@ class Inputs:
     def __init__(self) -> None:
         self._folders: dict[Path, str] = {}
 
-    def add(self, folder: Path, what: str) -> None:
-        """Where the folder's weights are links, the folders that they lead to count as well."""
-        for one in (folder.resolve(), *(file.resolve().parent for file in folder.glob("*.safetensors"))):
+    def add(self, folder: Path, what: str, files: Iterable[Path] = ()) -> None:
+        """Where the weights are links, or `files` lie elsewhere, the folders that really hold them count as well."""
+        for one in (folder.resolve(), *(file.resolve().parent for file in (*folder.glob("*.safetensors"), *files))):
             self._folders.setdefault(one, what)
 
     def refuse(self, target: Path) -> None:

@@ -44,14 +44,27 @@ def read_family(path: str, head: str = "lm") -> Family:
     fp8_block(folder)
     family = FAMILIES[model_type](AutoConfig.from_pretrained(folder, trust_remote_code=False))
 
-    critic = ([family.critic_architecture],) if head == "value" else ()
-    common = {"architectures": ([family.architecture], *critic, None), "rope_type": ROPE_TYPES}
+    _check_architecture(family, path, head)
     options = {**family.options, **family.hf.rope_parameters}
     problems = [
         f"{name}={options.get(name)!r} is not supported (supported: {', '.join(map(repr, values))})."
-        for name, values in {**common, **family.supported()}.items()
+        for name, values in {"rope_type": ROPE_TYPES, **family.supported()}.items()
         if options.get(name) not in values
     ]
     if problems:
         raise InputError(f"In the config.json of {path}: {' '.join(problems)}")
     return family
+
+
+def _check_architecture(family: Family, path: str, head: str) -> None:
+    saved = family.hf.architectures
+    if family.is_scorer and head != "value":
+        raise InputError(
+            f"{path} is a {saved[0]}, which gives scores and no tokens. It can only start a critic: "
+            "set model.head='value', or give it to the trainer as critic.path."
+        )
+    if saved and not (family.is_scorer or family.was_saved_as("ForCausalLM") or family.was_saved_as("Model")):
+        raise InputError(
+            f"In the config.json of {path}: architectures={saved!r} is not supported (supported: "
+            f"{family.architecture}, its base model, and for a critic its sequence and token classifiers)."
+        )

@@ -68,7 +68,7 @@ def checked_number(given: Any, value: Any) -> Any:
 
 class ModelConfig(Section):
     path: str = Field(min_length=1)
-    """A Hugging Face hub name, or a folder with config.json and safetensors weights."""
+    """A Hugging Face hub name, or a folder with config.json and the weights."""
     dtype: Literal["bfloat16", "float32"] = "bfloat16"
     """Of weights and activations. Gradients, master weights and log-probs are always fp32."""
     head: Literal["lm", "value"] = "lm"

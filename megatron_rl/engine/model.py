@@ -1,15 +1,18 @@
 """One model on this rank: its Megatron chunks, with weights read straight from a Hugging Face checkpoint."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from megatron.core import parallel_state as mpu
 from megatron.core.models.gpt import GPTModel
 from torch import Tensor
 
-from megatron_rl.bridges.checkpoint import Checkpoint
-from megatron_rl.bridges.convert import Converter
+from megatron_rl.bridges.adapter import HF_EMBEDDING, HF_OUTPUT_LAYER
+from megatron_rl.bridges.checkpoint import Checkpoint, read_json
+from megatron_rl.bridges.convert import Converter, read_rows
 from megatron_rl.bridges.family import Family, Multipliers
 from megatron_rl.bridges.pieces import Piece, Slot, find_pieces
 from megatron_rl.bridges.rope import rope_frequencies
@@ -51,6 +54,24 @@ def _scaled(tensor: Tensor, factor: float) -> Tensor:
     return tensor if factor == 1 else tensor * factor
 
 
+def _as_stored(family: Family, checkpoint: Checkpoint, dtype: torch.dtype) -> Family:
+    """Untie a tied model whose checkpoint has two different matrices, as transformers does. Ranks share the rows."""
+    same = True
+    with together():
+        tensors = Converter(family).open(checkpoint)
+        if HF_OUTPUT_LAYER in tensors:
+            both = tensors[HF_EMBEDDING], tensors[HF_OUTPUT_LAYER]
+            count = -(-family.hf.vocab_size // dist.get_world_size())
+            same = both[0].shape == both[1].shape and torch.equal(
+                *(read_rows(matrix, dist.get_rank() * count, count).to(dtype) for matrix in both)
+            )
+    if all(gather(same)):
+        return family
+    hf = copy.deepcopy(family.hf)
+    hf.tie_word_embeddings = False
+    return type(family)(hf)
+
+
 class Model:
     """Building one is a collective. It has no gradient buffers until an optimizer wraps it.
 
@@ -59,9 +80,11 @@ class Model:
     """
 
     def __init__(self, family: Family, checkpoint: Checkpoint, config: WorkerConfig, device: Device) -> None:
-        self.family, self.checkpoint, self.config, self.device = family, checkpoint, config, device
         self.dtype: torch.dtype = getattr(torch, config.model.dtype)
         self.is_critic = config.model.head == "value"
+        if family.hf.tie_word_embeddings and not self.is_critic:
+            family = _as_stored(family, checkpoint, self.dtype)
+        self.family, self.checkpoint, self.config, self.device = family, checkpoint, config, device
         self.kernels, self.converter = choose_kernels(config, device.place.type), Converter(family)
         frequencies, self._rope_factor = rope_frequencies(family)
         self._frequencies = frequencies.to(device.place)
@@ -98,13 +121,14 @@ class Model:
             names = {name for piece in self.slots for name in self.converter.hf_names(piece)}
         names = set().union(*gather(names))
         with together():
-            reader = self.checkpoint.open()
-            self._untrained = self.converter.untrained(reader)
-            if torch.distributed.get_rank() == 0:
-                self.converter.check_names(reader, names)
+            self.checkpoint.refuse_other_adapter(self.config.lora)
+            tensors = self.converter.open(self.checkpoint)
+            self._untrained = self.converter.untrained(tensors)
+            if dist.get_rank() == 0:
+                self.converter.check_names(tensors, names)
         with together():
             for piece, places in self.slots.items():
-                values = self.converter.read(reader, piece)
+                values = self.converter.read(tensors, piece)
                 for slot in places:
                     slot.data.copy_(values)
 
@@ -116,14 +140,23 @@ class Model:
     def untrained_tensors(self) -> Iterator[Mapping[str, Tensor]]:
         """Yield, one by one, the checkpoint's tensors that the model does not hold and a saved model must keep."""
         if self._untrained:
-            reader = self.checkpoint.open()
+            tensors = self.converter.open(self.checkpoint)
             for name in self._untrained:
-                yield {name: reader.read(name).to(self.dtype) if reader.is_fp8(name) else reader.read(name)}
+                stored = tensors[name]
+                values = stored.contiguous()  # a view of a file, in which tensors may share their memory
+                yield {name: values.to(self.dtype) if stored.reader.is_fp8(stored.name) else values.clone()}
 
     def hf_config_changes(self) -> dict[str, Any]:
         """How a saved config.json differs from the checkpoint's."""
-        critic = {"architectures": [self.family.critic_architecture], "id2label": {0: "value"}, "classifier_dropout": 0}
-        return {"dtype": self.config.model.dtype, **(critic | {"label2id": {"value": 0}} if self.is_critic else {})}
+        family, source = self.family, read_json(self.checkpoint.folder / "config.json")
+        changes: dict[str, Any] = {"dtype": self.config.model.dtype, "architectures": [family.architecture]}
+        if self.is_critic:
+            changes |= {"architectures": [family.critic_architecture], "classifier_dropout": 0}
+            changes |= {"id2label": {0: "value"}, "label2id": {"value": 0}}
+        if not family.hf.tie_word_embeddings:
+            changes["tie_word_embeddings"] = False
+        stale = {"transformers_weights": None, "token_classification_bias": True}
+        return changes | {name: value for name, value in stale.items() if name in source}
 
     def pack(self, samples: list[Sample], *, read_all: bool) -> Pack:
         parallel = self.config.parallel

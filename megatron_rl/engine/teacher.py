@@ -8,8 +8,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from megatron_rl.bridges.adapter import HF_EMBEDDING, HF_OUTPUT_LAYER
 from megatron_rl.bridges.checkpoint import Checkpoint
-from megatron_rl.bridges.convert import read_rows
+from megatron_rl.bridges.convert import Converter, read_rows
 from megatron_rl.bridges.layout import check_layout
 from megatron_rl.bridges.registry import read_family
 from megatron_rl.bridges.tokenizer import check_tokenizers
@@ -114,7 +115,7 @@ class LoadedTeacher(Teacher):
                 dense = {} if family.experts else {"ep": 1, "etp": 1}
                 check_layout(config.parallel.model_copy(update=dense), family)
             checkpoint = Checkpoint(path)
-            student.checkpoint.inputs.add(checkpoint.folder, "this worker's teacher")
+            student.checkpoint.inputs.add(checkpoint.folder, "this worker's teacher", checkpoint.files)
         self.width, self._own_vocab_size = family.hf.hidden_size, family.hf.vocab_size
         if self._own_vocab_size != self.vocab_size:  # one or both are padded, and padding is not compared
             self.vocab_size = min(self._own_vocab_size, self.vocab_size, tokens or self.vocab_size)
@@ -122,11 +123,13 @@ class LoadedTeacher(Teacher):
         with together():
             if student.chunks[-1].post_process:
                 # Read again by the student's ranges of ids, which differ from the teacher's own if their padding does.
-                ours, reader = student.head(), checkpoint.open()
-                name = "model.embed_tokens.weight" if family.hf.tie_word_embeddings else "lm_head.weight"
-                if name not in reader.tensors:
+                ours, tensors = student.head(), Converter(family).open(checkpoint)
+                tied = family.hf.tie_word_embeddings and HF_OUTPUT_LAYER not in tensors
+                if (name := HF_EMBEDDING if tied else HF_OUTPUT_LAYER) not in tensors:
                     raise InputError(f"The teacher {path} has no tensor {name}.")
-                self._weight = read_rows(reader, name, ours.first_id, len(ours.weight)).to(ours.weight)
+                if (shape := tensors[name].shape) != (implied := [self._own_vocab_size, self.width]):
+                    raise InputError(f"The teacher's {name} has shape {shape}, but its config implies {implied}.")
+                self._weight = read_rows(tensors[name], ours.first_id, len(ours.weight)).to(ours.weight)
 
         config = config if family.experts else config.model_copy(update={"moe": MoEConfig()})
         if not head_only:

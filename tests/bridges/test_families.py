@@ -1,5 +1,6 @@
 """What the large families' checkpoints hold besides plain weights, and families from elsewhere."""
 
+import itertools
 import json
 import runpy
 from pathlib import Path
@@ -99,6 +100,18 @@ def test_a_block_fp8_checkpoint_loads_and_saves_as_bf16(edited, tiny, tmp_path):
     assert "quantization_config" not in json.loads((tmp_path / "saved/config.json").read_text())
     with pytest.raises(InputError, match="is in FP8"):
         EmbeddedEngine(folder, device="cpu")
+
+
+def test_stacked_fp8_experts_each_keep_their_own_scales(edited, tiny):
+    stored, meant = quantized(tiny("moe"))
+    for layer, suffix in itertools.product(range(4), ("", "_scale_inv")):
+        start = f"model.layers.{layer}.mlp.experts"
+        for stack, parts in (("gate_up_proj", ("gate", "up")), ("down_proj", ("down",))):
+            names = [f"{start}.{expert}.{part}_proj.weight{suffix}" for expert in range(4) for part in parts]
+            stored[f"{start}.{stack}{suffix}"] = torch.cat([stored[name] for name in names]).unflatten(0, (4, -1))
+            stored |= dict.fromkeys(names)
+    with MegatronWorker(config(edited("moe", stored, quantization_config=FP8), model={"dtype": "bfloat16"})) as worker:
+        torch.testing.assert_close(weights(worker), meant, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,6 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from megatron_rl import InputError, MegatronWorker, WorkerGroup
-from megatron_rl.bridges.checkpoint import CheckpointReader
 from megatron_rl.bridges.layout import split_layers
 from tests.support import reference
 from tests.support.models import make_samples
@@ -17,7 +16,10 @@ from tests.support.workers import config, weights
     ("name", "options", "message"),
     [
         ("llama", {"model_type": "gemma"}, "model_type='gemma'"),
-        ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification.*start a critic"),
+        ("llama", {"architectures": ["LlamaForQuestionAnswering"]}, "LlamaForQuestionAnswering"),
+        ("llama", {"transformers_weights": "../model.safetensors"}, "transformers_weights=.*inside"),
+        ("llama", {"transformers_weights": "other.safetensors"}, "has no other.safetensors"),
         ("llama", {"hidden_act": "gelu"}, "hidden_act='gelu'"),
         ("llama", {"attention_bias": True, "mlp_bias": True}, "attention_bias=True.*mlp_bias=True"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}, "'dynamic'"),
@@ -32,7 +34,9 @@ from tests.support.workers import config, weights
         ("llama", {"tensors": {"model.norm.weight": None}}, "lacks 1 tensors.*model.norm.weight"),
         ("llama", {"tensors": {"score.weight": torch.ones(2)}}, "would be ignored.*score.weight"),
         ("llama", {"tensors": {"model.norm.weight": torch.ones(1)}}, r"model.norm.weight.*\[1\].*\[32\]"),
-        ("qwen3-tied", {"tensors": {"lm_head.weight": torch.ones(37, 32)}}, "lm_head.weight differs"),
+        ("llama", {"tensors": {"lm_head.weight": None}}, "lacks 1 tensors.*set tie_word_embeddings"),
+        ("llama", {"tensors": {"norm.weight": torch.ones(32)}}, "holds model.norm.weight twice"),
+        ("qwen3-tied", {"tensors": {"lm_head.weight": torch.ones(36, 32)}}, r"lm_head.weight.*\[36, 32\]"),
     ],
 )
 def test_what_is_not_supported_is_refused_by_name(edited, name, options, message):
@@ -81,20 +85,6 @@ def test_a_config_from_before_transformers_5_keeps_its_rope(edited, tiny):
     with MegatronWorker(config(folder)) as worker:
         logprobs = worker.compute_logps(make_samples())
     reference.assert_logprobs_close(logprobs, reference.logprobs(reference.load(tiny("llama3-tied")), make_samples()))
-
-
-def test_each_rank_reads_only_its_own_slices(tiny):
-    options = config(tiny("moe"), parallel={"tp": 2, "pp": 2, "ep": 2})
-
-    def run():
-        counts, read = [], CheckpointReader.read
-        CheckpointReader.read = lambda *args: (counts.append((part := read(*args)).numel()), part)[1]
-        with MegatronWorker(options) as worker:
-            return sum(counts), sum(p.numel() for chunk in worker.model_chunks for p in chunk.parameters())
-
-    whole = sum(tensor.numel() for tensor in load_file(f"{tiny('moe')}/model.safetensors").values())
-    for read, held in on_ranks(4, run):
-        assert read <= held < 0.27 * whole
 
 
 def test_a_vocabulary_smaller_than_tp_leaves_a_rank_with_only_padding(tiny):

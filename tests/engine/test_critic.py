@@ -1,15 +1,18 @@
 import pytest
 import torch
+import transformers
 
 from megatron_rl import InputError, MegatronWorker
 from megatron_rl.losses import GRPOLoss, ValueLoss
-from tests.support import reference
+from tests.support import forms, reference
 from tests.support.models import make_samples
 from tests.support.ranks import on_ranks
 from tests.support.workers import config, step_gradient, weights
 
 SAMPLES = [s.replace(returns=s.old_logprobs + 4, old_values=s.rollout_logprobs + 4) for s in make_samples()]
 CRITIC = {"head": "value"}
+SEQUENCES, TOKENS = transformers.AutoModelForSequenceClassification, transformers.AutoModelForTokenClassification
+WITH_BIAS = forms.with_tensors(lambda tensors: tensors | {"score.bias": torch.ones(1)})
 
 
 def values_of(model, sample):
@@ -69,6 +72,53 @@ def test_a_critic_starts_from_a_language_model_learns_and_saves(tiny, tmp_path, 
         worker.save_hf(tmp_path)
         assert_values_close(worker.compute_values(SAMPLES), tmp_path)
     assert losses[-1] < losses[0] / 2
+
+
+def reward_model(source, folder, kind, *changes, **options):
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        settings = transformers.AutoConfig.from_pretrained(source)
+        settings.update({"num_labels": 1} | options)
+        kind.from_pretrained(source, config=settings).save_pretrained(folder / "plain")
+    return forms.rewritten(folder / "plain", folder / "reward", *changes)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "changes", "options"),
+    [
+        ("qwen3-tied", SEQUENCES, [], {}),
+        ("mixtral", SEQUENCES, [forms.pickled], {}),
+        ("llama", SEQUENCES, [WITH_BIAS], {}),  # transformers leaves this bias out
+        ("llama", TOKENS, [WITH_BIAS], {}),
+        ("qwen2", TOKENS, [], {"token_classification_bias": False}),
+    ],
+)
+def test_a_critic_starts_from_a_reward_model_and_its_export_loads_again(tiny, tmp_path, name, kind, changes, options):
+    path = reward_model(tiny(name), tmp_path, kind, *changes, **options)
+    model, sample = kind.from_pretrained(path).requires_grad_(False), SAMPLES[0].replace(loss_mask=None)
+    texts = [torch.cat([sample.prompt, sample.response[:end]])[None] for end in range(len(sample.response))]
+    scores = torch.stack([model(text).logits.flatten()[-1] for text in texts])
+    with MegatronWorker(config(path, model=CRITIC, optimizer={"lr": 0.01})) as worker:
+        reference.assert_close({"values": worker.compute_values([sample])[0]}, {"values": scores})
+        worker.train_step(SAMPLES, ValueLoss())
+        worker.save_hf(tmp_path / "saved")
+        trained = worker.compute_values(SAMPLES)
+    assert_values_close(trained, tmp_path / "saved")
+    with MegatronWorker(config(tmp_path / "saved", model=CRITIC)) as worker:
+        torch.testing.assert_close(worker.compute_values(SAMPLES), trained, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("changes", "labels", "message"),
+    [
+        ([], 2, "scores 2 labels"),
+        ([forms.with_tensors(lambda found: dict(sorted(found.items())[:-1]))], 1, "lacks.*score"),
+    ],
+)
+def test_a_classifier_without_exactly_one_score_is_refused(tiny, tmp_path, changes, labels, message):
+    path = reward_model(tiny("llama"), tmp_path, SEQUENCES, *changes, num_labels=labels)
+    with pytest.raises(InputError, match=message):
+        MegatronWorker(config(path, model=CRITIC))
 
 
 def test_a_critic_and_a_policy_refuse_each_others_work(tiny):
