@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_rl.bridges.adapter import EMBEDDING, HF_EMBEDDING, HF_OUTPUT_LAYER, OUTPUT_LAYER, VALUE_HEAD, Adapter
+from megatron_rl.bridges.architectures import is_classifier
 from megatron_rl.bridges.checkpoint import Checkpoint
 from megatron_rl.bridges.family import Family
 from megatron_rl.bridges.fusion import cut, spans, whole_shapes
@@ -68,7 +69,7 @@ class Converter:
     def check_names(self, tensors: Mapping[str, Stored], wanted: set[str]) -> None:
         """Refuse a checkpoint whose tensors are not exactly `wanted`, but for a head that the model has no use for."""
         score, bias = VALUE_HEAD
-        if missing := sorted(wanted - set(tensors) - ({bias} if self.family.is_scorer else {score, bias})):
+        if missing := sorted(wanted - set(tensors) - ({bias} if is_classifier(self.family) else {score, bias})):
             lone = missing in ([HF_EMBEDDING], [HF_OUTPUT_LAYER]) and not self.family.hf.tie_word_embeddings
             raise InputError(
                 f"The checkpoint lacks {len(missing)} tensors that its config implies: {missing[:4]}."

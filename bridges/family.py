@@ -34,24 +34,6 @@ class Family:
         """The class under which transformers loads this family with a value head."""
         return self.architecture.replace("ForCausalLM", "ForTokenClassification")
 
-    def was_saved_as(self, kind: str) -> bool:
-        """Whether config.json names the family's class of that kind, such as `ForCausalLM` or the bare `Model`."""
-        name = self.architecture if kind == "ForCausalLM" else self.architecture.removesuffix("ForCausalLM") + kind
-        # FSDP renames the classes that it wraps, and the first Llama checkpoints say LLaMA.
-        return [one.removeprefix("FSDP").lower() for one in self.hf.architectures or ()] == [name.lower()]
-
-    @property
-    def is_scorer(self) -> bool:
-        """Whether the checkpoint is a reward model or a critic."""
-        return self.was_saved_as("ForSequenceClassification") or self.was_saved_as("ForTokenClassification")
-
-    @property
-    def reads_score_bias(self) -> bool:
-        """Whether transformers gives the checkpoint's value head a bias."""
-        return self.options.get("token_classification_bias", True) and not self.was_saved_as(
-            "ForSequenceClassification"
-        )
-
     @property
     def head_dim(self) -> int:
         return self.options.get("head_dim") or self.hf.hidden_size // self.hf.num_attention_heads

@@ -2,6 +2,7 @@
 
 from typing import TypeVar
 
+from megatron_rl.bridges.architectures import check_architecture
 from megatron_rl.bridges.checkpoint import fp8_block, locate, read_json
 from megatron_rl.bridges.deepseek_v3 import DeepSeekV3
 from megatron_rl.bridges.family import Family
@@ -44,7 +45,7 @@ def read_family(path: str, head: str = "lm") -> Family:
     fp8_block(folder)
     family = FAMILIES[model_type](AutoConfig.from_pretrained(folder, trust_remote_code=False))
 
-    _check_architecture(family, path, head)
+    check_architecture(family, path, head)
     options = {**family.options, **family.hf.rope_parameters}
     problems = [
         f"{name}={options.get(name)!r} is not supported (supported: {', '.join(map(repr, values))})."
@@ -54,17 +55,3 @@ def read_family(path: str, head: str = "lm") -> Family:
     if problems:
         raise InputError(f"In the config.json of {path}: {' '.join(problems)}")
     return family
-
-
-def _check_architecture(family: Family, path: str, head: str) -> None:
-    saved = family.hf.architectures
-    if family.is_scorer and head != "value":
-        raise InputError(
-            f"{path} is a {saved[0]}, which gives scores and no tokens. It can only start a critic: "
-            "set model.head='value', or give it to the trainer as critic.path."
-        )
-    if saved and not (family.is_scorer or family.was_saved_as("ForCausalLM") or family.was_saved_as("Model")):
-        raise InputError(
-            f"In the config.json of {path}: architectures={saved!r} is not supported (supported: "
-            f"{family.architecture}, its base model, and for a critic its sequence and token classifiers)."
-        )

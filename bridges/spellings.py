@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Mapping
 
 from megatron_rl.bridges.adapter import HF_EMBEDDING, HF_OUTPUT_LAYER, VALUE_HEAD, Adapter
+from megatron_rl.bridges.architectures import reads_score_bias
 from megatron_rl.bridges.family import Family
 from megatron_rl.bridges.reader import Stored
 from megatron_rl.errors import InputError
@@ -32,7 +33,7 @@ def respell(stored: Mapping[str, Stored], family: Family, adapter: Adapter) -> d
             tensors[name] = tensor
     if family.hf.tie_word_embeddings and HF_EMBEDDING not in tensors and HF_OUTPUT_LAYER in tensors:
         tensors[HF_EMBEDDING] = tensors.pop(HF_OUTPUT_LAYER)
-    if not family.reads_score_bias:
+    if not reads_score_bias(family):
         tensors.pop(VALUE_HEAD[1], None)
     return tensors
 

@@ -1,0 +1,34 @@
+"""Which of a family's classes saved a checkpoint: its language model, its base model, or a classifier."""
+
+from megatron_rl.bridges.family import Family
+from megatron_rl.errors import InputError
+
+
+def is_classifier(family: Family) -> bool:
+    """Reward models and critics are."""
+    return _saved_as(family, "ForSequenceClassification") or _saved_as(family, "ForTokenClassification")
+
+
+def reads_score_bias(family: Family) -> bool:
+    """Whether transformers gives the checkpoint's value head a bias."""
+    return family.options.get("token_classification_bias", True) and not _saved_as(family, "ForSequenceClassification")
+
+
+def check_architecture(family: Family, path: str, head: str) -> None:
+    saved = family.hf.architectures
+    if is_classifier(family) and head != "value":
+        raise InputError(
+            f"{path} is a {saved[0]}, which gives scores and no tokens. It can only start a critic: "
+            "set model.head='value', or give it to the trainer as critic.path."
+        )
+    if saved and not (is_classifier(family) or _saved_as(family, "ForCausalLM") or _saved_as(family, "Model")):
+        raise InputError(
+            f"In the config.json of {path}: architectures={saved!r} is not supported (supported: "
+            f"{family.architecture}, its base model, and for a critic its sequence and token classifiers)."
+        )
+
+
+def _saved_as(family: Family, kind: str) -> bool:
+    name = family.architecture if kind == "ForCausalLM" else family.architecture.removesuffix("ForCausalLM") + kind
+    # FSDP renames the classes that it wraps, and the first Llama checkpoints say LLaMA.
+    return [one.removeprefix("FSDP").lower() for one in family.hf.architectures or ()] == [name.lower()]
