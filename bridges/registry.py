@@ -2,6 +2,7 @@
 
 from typing import TypeVar
 
+from megatron_rl.bridges.architectures import check_architecture
 from megatron_rl.bridges.checkpoint import fp8_block, locate, read_json
 from megatron_rl.bridges.deepseek_v3 import DeepSeekV3
 from megatron_rl.bridges.family import Family
@@ -44,12 +45,11 @@ def read_family(path: str, head: str = "lm") -> Family:
     fp8_block(folder)
     family = FAMILIES[model_type](AutoConfig.from_pretrained(folder, trust_remote_code=False))
 
-    critic = ([family.critic_architecture],) if head == "value" else ()
-    common = {"architectures": ([family.architecture], *critic, None), "rope_type": ROPE_TYPES}
+    check_architecture(family, path, head)
     options = {**family.options, **family.hf.rope_parameters}
     problems = [
         f"{name}={options.get(name)!r} is not supported (supported: {', '.join(map(repr, values))})."
-        for name, values in {**common, **family.supported()}.items()
+        for name, values in {"rope_type": ROPE_TYPES, **family.supported()}.items()
         if options.get(name) not in values
     ]
     if problems:
