@@ -176,4 +176,5 @@ def _check_finite(where: str, values: np.ndarray, sample: Sample) -> None:
         raise InputError(f"{where} is {values}. It must be finite.")
     trained = sample.trained.numpy()
     if (bad := np.flatnonzero(~finite.reshape(len(trained), -1).all(1) & trained)).size:
-        raise InputError(f"{where}[{bad[0]}] is {values[bad[0]]} on a trained token. It must be finite.")
+        hint = " What is drawn under a Truncation cannot be trained on." if where.endswith("rollout_logprobs") else ""
+        raise InputError(f"{where}[{bad[0]}] is {values[bad[0]]} on a trained token. It must be finite.{hint}")

@@ -20,7 +20,7 @@ MAX_SAMPLES_PER_PROMPT = 65_536
 class Completion:
     """Attributes:
     tokens: Exactly what was sampled. A stop token is included if it was drawn, and never added.
-    logprobs: Of each token, under the distribution that it was drawn from.
+    logprobs: Of each token, under the distribution that it was drawn from. NaN under a `Truncation`.
     routed_experts: If asked for, the experts that the prompt and the response went to, as a `Sample` takes them.
     """
 
@@ -31,8 +31,34 @@ class Completion:
     routed_experts: Tensor | None = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class Truncation:
+    """Draw only from the likeliest tokens, for evaluation.
+
+    That would bias every ratio against the trainer's log-probs. So the completions' log-probs are NaN, and a worker
+    refuses a sample that carries them.
+
+    Attributes:
+        top_k: How many tokens are kept. 1 is greedy decoding, and 0 or -1 keeps all.
+        top_p: The least probability that the kept tokens have together, after the temperature.
+    """
+
+    top_k: int = 0
+    top_p: float = 1.0
+
+    def __post_init__(self) -> None:
+        check_count("top_k", self.top_k, least=-1)
+        if not 0 < self.top_p <= 1:
+            raise InputError(f"top_p={self.top_p} must be above 0 and at most 1.")
+
+
+def truncation_option(truncation: Truncation | None) -> dict[str, Any]:
+    """An engine that is never asked to truncate need not know the keyword."""
+    return {"truncation": truncation} if truncation else {}
+
+
 class RolloutEngine(ABC):
-    """Samples from the whole distribution. Top-k or top-p would bias every ratio against the trainer's log-probs.
+    """Samples from the whole distribution, unless a call brings a `Truncation`.
 
     Attributes:
         temperature: For calls that give none. `update_weights` sets it to the worker's.
@@ -50,6 +76,7 @@ class RolloutEngine(ABC):
         temperature: float | None = None,
         stop_token_ids: Sequence[int] | None = None,
         return_routes: bool = False,
+        truncation: Truncation | None = None,
     ) -> list[list[Completion]]:
         """Return a list of completions for each prompt. The stop tokens default to the model's own."""
 
@@ -62,6 +89,7 @@ class RolloutEngine(ABC):
         stop_token_ids: Sequence[int] | None = None,
         return_routes: bool = False,
         affinity: int | None = None,
+        truncation: Truncation | None = None,
     ) -> Completion:
         """One completion, for a coroutine. Unless an engine does better, these run one at a time.
 
@@ -74,6 +102,7 @@ class RolloutEngine(ABC):
             temperature=self._or_default(temperature),
             stop_token_ids=stop_token_ids,
             return_routes=return_routes,
+            **truncation_option(truncation),
         )[0][0]
 
     def _or_default(self, temperature: float | None) -> float:
@@ -107,7 +136,7 @@ def check_request(
     """Return each prompt's limit of new tokens."""
     check_count("samples_per_prompt", samples_per_prompt, MAX_SAMPLES_PER_PROMPT)
     if not 0 < temperature < math.inf:
-        raise InputError(f"temperature={temperature} must be positive.")
+        raise InputError(f"temperature={temperature} must be positive. To be greedy, pass Truncation(top_k=1).")
     for index, prompt in enumerate(prompts):
         ids = np.asarray(prompt.cpu() if isinstance(prompt, Tensor) else prompt)
         if ids.ndim != 1 or not ids.size or ids.dtype.kind not in "iuf" or not 0 <= ids.min() <= ids.max() < vocab_size:

@@ -1,6 +1,7 @@
 """A rollout engine on transformers, in the caller's process: no server and no extra dependency, for small models."""
 
 import inspect
+import math
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
@@ -13,7 +14,7 @@ from torch import Tensor
 from megatron_rl.bridges.checkpoint import Checkpoint
 from megatron_rl.device import resolve
 from megatron_rl.errors import InputError, RolloutError
-from megatron_rl.rollout.base import Completion, RolloutEngine, check_count, check_request
+from megatron_rl.rollout.base import Completion, RolloutEngine, Truncation, check_count, check_request
 from megatron_rl.rollout.routes import RouteRecorder
 from megatron_rl.rollout.slots import checkpoint_slots
 
@@ -98,6 +99,7 @@ class EmbeddedEngine(RolloutEngine):
         temperature: float | None = None,
         stop_token_ids: Sequence[int] | None = None,
         return_routes: bool = False,
+        truncation: Truncation | None = None,
     ) -> list[list[Completion]]:
         if self._version is None:
             raise InputError("The last weight update did not finish, so the weights are mixed. Update them again.")
@@ -110,7 +112,7 @@ class EmbeddedEngine(RolloutEngine):
         with RouteRecorder(self._model) if return_routes else nullcontext() as recorder:
             for start in range(0, len(rows), self._batch_size):
                 batch = slice(start, start + self._batch_size)
-                self._decode(rows[batch], replies[batch], temperature, stops, recorder)
+                self._decode(rows[batch], replies[batch], temperature, truncation, stops, recorder)
         flat = [
             Completion(
                 tokens=reply.tokens,
@@ -134,6 +136,7 @@ class EmbeddedEngine(RolloutEngine):
         prompts: Sequence[tuple[int, ...]],
         replies: list[_Reply],
         temperature: float,
+        truncation: Truncation | None,
         stops: set[int],
         recorder: RouteRecorder | None,
     ) -> None:
@@ -158,10 +161,8 @@ class EmbeddedEngine(RolloutEngine):
             if step == 0:
                 cache.batch_select_indices(self._tensor(sources))
                 logits, mask = logits[sources], mask[sources]
-            logprobs = (logits.float() / temperature).log_softmax(-1)
-            inputs = torch.multinomial(logprobs.exp(), 1, generator=self.generator)
-            drawn = zip(active, inputs[:, 0].tolist(), logprobs.gather(1, inputs)[:, 0].tolist(), strict=True)
-            for reply, token, logprob in drawn:
+            inputs, logprobs = self._draw(logits.float(), temperature, truncation)
+            for reply, token, logprob in zip(active, inputs[:, 0].tolist(), logprobs, strict=True):
                 reply.tokens.append(token)
                 reply.logprobs.append(logprob)
             going = [row for row, one in enumerate(active) if one.tokens[-1] not in stops and step + 1 < one.limit]
@@ -171,6 +172,24 @@ class EmbeddedEngine(RolloutEngine):
                 cache.batch_select_indices(self._tensor(going))
                 active, inputs, mask = [active[row] for row in going], inputs[going], mask[going]
             sources, mask = list(range(len(active))), torch.nn.functional.pad(mask, (0, 1), value=1)
+
+    def _draw(self, logits: Tensor, temperature: float, truncation: Truncation | None) -> tuple[Tensor, list[float]]:
+        """Return each row's next token, `[rows, 1]`, and its log-prob."""
+        from transformers import TopKLogitsWarper, TopPLogitsWarper
+
+        if truncation is None:
+            logprobs = (logits / temperature).log_softmax(-1)
+            tokens = torch.multinomial(logprobs.exp(), 1, generator=self.generator)
+            return tokens, logprobs.gather(1, tokens)[:, 0].tolist()
+        unknown = [math.nan] * len(logits)
+        if truncation.top_k == 1:  # the warper would keep every token that ties for the first place
+            return logits.argmax(-1, keepdim=True), unknown
+        warpers: list[Any] = [TopKLogitsWarper(int(truncation.top_k))] if truncation.top_k > 0 else []
+        warpers += [TopPLogitsWarper(truncation.top_p)] if truncation.top_p < 1 else []
+        logits = logits / temperature
+        for warper in warpers:
+            logits = warper(None, logits)
+        return torch.multinomial(logits.softmax(-1), 1, generator=self.generator), unknown
 
     def load_weights(self, buckets: Iterable[Mapping[str, Tensor]], *, version: int) -> None:
         slots, self._version = checkpoint_slots(self._model), None

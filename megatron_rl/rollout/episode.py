@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from megatron_rl.errors import InputError
-from megatron_rl.rollout.base import Completion, RolloutEngine
+from megatron_rl.rollout.base import Completion, RolloutEngine, Truncation, truncation_option
 from megatron_rl.sample import Sample
 
 
@@ -21,6 +21,7 @@ class Episode:
     group: The sample's. Episodes of one group go to one replica.
     temperature: Defaults to the engine's.
     stop_token_ids: The default of each turn.
+    truncation: Of every turn. The sample then cannot be trained on.
     """
 
     def __init__(
@@ -33,9 +34,11 @@ class Episode:
         temperature: float | None = None,
         stop_token_ids: Sequence[int] | None = None,
         return_routes: bool = False,
+        truncation: Truncation | None = None,
     ) -> None:
         self._engine, self._prompt, self._limit, self._group = engine, list(map(int, prompt)), max_new_tokens, group
         self._temperature, self._stops, self._return_routes = temperature, stop_token_ids, return_routes
+        self._truncation = truncation
         self._tokens: list[int] = []
         self._logprobs: list[float | None] = []  # None where a token was observed
         self._turns: list[Completion] = []  # without their routes
@@ -73,6 +76,7 @@ class Episode:
             "temperature": self._engine.temperature if self._temperature is None else self._temperature,
             "stop_token_ids": self._stops if stop_token_ids is None else stop_token_ids,
             "affinity": self._group,
+            **truncation_option(self._truncation),
         }
         self._waiting += 1
         try:

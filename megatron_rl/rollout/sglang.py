@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from torch import Tensor
 
 from megatron_rl.errors import InputError, RolloutError
-from megatron_rl.rollout.base import Completion, RolloutEngine, check_request
+from megatron_rl.rollout.base import Completion, RolloutEngine, Truncation, check_request
 from megatron_rl.rollout.completions import fresh_seed, read_completion, sampling_params
 from megatron_rl.rollout.flags import check_records_routes, records_routes
 from megatron_rl.rollout.quantization import with_quantization
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 _FAILED = "The last weight update failed, so the servers are paused."
 _MEMORY = {"weights", "kv_cache", "cuda_graph"}
-_GREEDY = 1e-6  # below this temperature SGLang takes the likeliest token, and reports log-probs at temperature 1
+GREEDY_BELOW = 1e-6  # at a lower temperature SGLang takes the likeliest token, and reports log-probs at temperature 1
 
 
 class EngineOptions(SyncOptions, RequestOptions):
@@ -142,8 +142,10 @@ class SGLangEngine(RolloutEngine, ServedEngine):
         temperature: float | None = None,
         stop_token_ids: Sequence[int] | None = None,
         return_routes: bool = False,
+        truncation: Truncation | None = None,
     ) -> list[list[Completion]]:
-        asks = self._asks(prompts, samples_per_prompt, max_new_tokens, temperature, stop_token_ids, return_routes)
+        sampling = max_new_tokens, temperature, truncation, stop_token_ids
+        asks = self._asks(prompts, samples_per_prompt, *sampling, return_routes)
         drawn = [completion for found in self._replicas.ask_all(asks) for completion in found]
         return [drawn[start : start + samples_per_prompt] for start in range(0, len(drawn), samples_per_prompt)]
 
@@ -156,14 +158,20 @@ class SGLangEngine(RolloutEngine, ServedEngine):
         stop_token_ids: Sequence[int] | None = None,
         return_routes: bool = False,
         affinity: int | None = None,
+        truncation: Truncation | None = None,
     ) -> Completion:
-        asks = self._asks([prompt], 1, max_new_tokens, temperature, stop_token_ids, return_routes)
+        asks = self._asks([prompt], 1, max_new_tokens, temperature, truncation, stop_token_ids, return_routes)
         return (await asyncio.wrap_future(self._replicas.submit(asks, affinity)))[0][0]
 
     async def _complete_with_later_routes(self, prompt: Sequence[int], known: int, **options: Any) -> Completion:
         if type(self).complete is not SGLangEngine.complete:  # a subclass's own must see every turn
             return await super()._complete_with_later_routes(prompt, known, **options)
-        sampling = options["max_new_tokens"], options["temperature"], options["stop_token_ids"]
+        sampling = (
+            options["max_new_tokens"],
+            options["temperature"],
+            options.get("truncation"),
+            options["stop_token_ids"],
+        )
         asks = self._asks([prompt], 1, *sampling, return_routes=True, known_routes=known)
         return (await asyncio.wrap_future(self._replicas.submit(asks, options["affinity"])))[0][0]
 
@@ -173,6 +181,7 @@ class SGLangEngine(RolloutEngine, ServedEngine):
         count: int,
         max_new_tokens: int | Sequence[int],
         temperature: float | None,
+        truncation: Truncation | None,
         stop_token_ids: Sequence[int] | None,
         return_routes: bool,
         known_routes: int = 0,
@@ -182,8 +191,10 @@ class SGLangEngine(RolloutEngine, ServedEngine):
         stops = list(map(int, self.stop_token_ids if stop_token_ids is None else stop_token_ids))
         temperature = self._or_default(temperature)
         limits = check_request(prompts, config.vocab_size, count, max_new_tokens, temperature)
-        if temperature < _GREEDY or not all(0 <= token < config.vocab_size for token in stops):
-            raise InputError(f"temperature must be at least {_GREEDY}, and stop_token_ids below {config.vocab_size}.")
+        if temperature < GREEDY_BELOW or not all(0 <= token < config.vocab_size for token in stops):
+            raise InputError(
+                f"temperature must be at least {GREEDY_BELOW}, and stop_token_ids below {config.vocab_size}."
+            )
         for server in servers if return_routes else ():
             check_records_routes(server.facts, server.url)
         routes = self._model.routes_shape if return_routes else None
@@ -197,8 +208,9 @@ class SGLangEngine(RolloutEngine, ServedEngine):
         def ask_for(index: int, prompt: list[int]) -> Ask[list[Completion]]:
             if len(prompt) > longest:
                 raise InputError(f"prompts[{index}] has {len(prompt)} tokens, but the servers take at most {longest}.")
-            params = sampling_params(each_draws, min(limits[index], longest + 1 - len(prompt)), temperature, stops)
-            body = {"input_ids": prompt, "return_logprob": True}
+            limit = min(limits[index], longest + 1 - len(prompt))
+            params = sampling_params(each_draws, limit, temperature, truncation, stops)
+            body = {"input_ids": prompt, "return_logprob": truncation is None}
             body |= {"return_routed_experts": return_routes, "routed_experts_start_len": known_routes}
 
             async def ask(server: Server) -> list[Completion]:
@@ -213,7 +225,8 @@ class SGLangEngine(RolloutEngine, ServedEngine):
                         f"{server.url} sampled at weight version {server.quote(min(versions))}, not {self._version}. "
                         "It has restarted, or someone else updates it."
                     )
-                return [read_completion(server, reply, len(prompt) - known_routes, routes) for reply in replies]
+                routed = len(prompt) - known_routes
+                return [read_completion(server, one, routed, routes, is_truncated=bool(truncation)) for one in replies]
 
             return ask
 

@@ -25,6 +25,26 @@ def distribution(model, sample, temperature=1.0):
     return (logits[len(sample.prompt) - 1 : -1] / temperature).log_softmax(-1)
 
 
+def greedy(model, prompt, count, **options):
+    return model.generate(torch.tensor([prompt]), max_new_tokens=count, do_sample=False, **options)[0, len(prompt) :]
+
+
+def truncated(model, prompt, temperature=1.0, top_k=0, top_p=1.0):
+    """The probabilities that `generate` draws the next token from."""
+    options = {"do_sample": True, "temperature": temperature, "top_k": max(top_k, 0), "top_p": top_p}
+    output = model.generate(
+        torch.tensor([prompt]), max_new_tokens=1, output_scores=True, return_dict_in_generate=True, **options
+    )
+    return output.scores[0][0].softmax(-1)
+
+
+def assert_drawn_from(tokens, wanted):
+    """Each token's count is within five deviations, and no other token is drawn."""
+    counts, expected = torch.bincount(torch.tensor(tokens), minlength=len(wanted)), len(tokens) * wanted
+    assert torch.equal(counts > 0, wanted > 0)
+    assert ((counts - expected).abs() <= 5 * expected.sqrt()).all()
+
+
 def chosen(logprobs, sample):
     return logprobs.gather(1, sample.response[:, None])[:, 0]
 
