@@ -66,12 +66,12 @@ def test_every_make_target_that_is_named_exists():
 
 
 def options(section, prefix=""):
-    """Yield each option's key and default. A section of the worker that a teacher or a critic reuses is one option."""
+    """Yield each option's key and default. A reused section of the worker, or a mapping, is one option."""
     for name, field in section.model_fields.items():
         default = "required" if field.is_required() else field.get_default(call_default_factory=True)
         kinds = (field.annotation, *typing.get_args(field.annotation))
         inner = next((kind for kind in kinds if inspect.isclass(kind) and issubclass(kind, BaseModel)), None)
-        if inner is None:
+        if inner is None or typing.get_origin(field.annotation) is dict:
             yield prefix + name, list(default) if isinstance(default, tuple) else default
         elif prefix and name in WorkerConfig.model_fields:
             yield prefix + name, default and default.model_dump(exclude_defaults=True)

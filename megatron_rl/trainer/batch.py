@@ -1,7 +1,8 @@
 """The attempts of one rollout or evaluation, and what is reported about them."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
@@ -93,3 +94,15 @@ def means(responses: Sequence[Response]) -> dict[str, float]:
         "response/ready_made_fraction": [response.stopped is None for response in usable],
     }
     return {name: fmean(values) for name, values in columns.items() if values}
+
+
+def pass_rates(responses: Sequence[Response], ks: Iterable[int], threshold: float) -> dict[str, float]:
+    """The chance that one of k attempts passes, by the unbiased estimator of Chen et al. (2021). No failure passes."""
+    attempts = Counter(response.group for response in responses)
+    least = threshold - 1e-6  # a reward may be a sum that rounds down
+    passed = Counter(one.group for one in responses if one.samples and one.reward is not None and one.reward >= least)
+    return {
+        f"pass@{k}": fmean(1 - math.comb(n - passed[group], k) / math.comb(n, k) for group, n in attempts.items())
+        for k in ks
+        if attempts
+    }

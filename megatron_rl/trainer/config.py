@@ -9,7 +9,6 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    ValidationError,
     field_serializer,
     model_validator,
 )
@@ -17,9 +16,10 @@ from pydantic import (
 from megatron_rl.config import MoEConfig, OptimizerConfig, ParallelConfig, Section, WorkerConfig
 from megatron_rl.terminal import without_passwords
 from megatron_rl.trainer.data import DataConfig
+from megatron_rl.trainer.eval_config import EvalConfig, EvalSet
 from megatron_rl.trainer.monitors import LogConfig
 from megatron_rl.trainer.rewards import RewardConfig
-from megatron_rl.trainer.rollout_config import MAX_SAMPLES, GroupSize, RolloutConfig, ServedTeacherConfig
+from megatron_rl.trainer.rollout_config import MAX_SAMPLES, RolloutConfig, ServedTeacherConfig
 
 _MAX_STEPS = 10**9
 _EPISODE_SECONDS = 3600.0
@@ -86,26 +86,12 @@ class CriticConfig(Section):
     """In the first steps, train only the critic."""
 
 
-class EvalConfig(Section):
-    data: dict[str, Any] = Field(min_length=1)
-    """The options in which the held-out data differs from the run's `data`, such as `path` or `split`."""
-    every: PositiveInt | None = None
-    """Steps between evaluations. There is always one before the first step, and one after the last."""
-    samples_per_prompt: GroupSize = 1
-    temperature: PositiveFloat | None = None
-    """Defaults to the run's."""
-
-    def data_config(self, training: DataConfig) -> DataConfig:
-        own = {"response_key", "teacher_prompt_key", "split", *(("subset",) if "path" in self.data else ())}
-        return DataConfig.model_validate(training.model_dump(exclude=own) | self.data)
-
-
 class CheckpointConfig(Section):
     every: PositiveInt | None = None
     """Steps between checkpoints. There is also one after the last step, and the ones that every run saves."""
     keep_last: PositiveInt = 2
     keep_best: bool = False
-    """Also save at each evaluation, and keep the checkpoint with the highest `eval/reward/mean`."""
+    """Also save at each evaluation, and keep the checkpoint with the highest held-out reward."""
     max_restarts: NonNegativeInt = 3
     """How many times one call of `train` rebuilds the workers after a rank is lost."""
 
@@ -151,12 +137,7 @@ class RunConfig(WorkerConfig):
         if self.checkpoint and self.checkpoint.keep_best and self.eval is None:
             raise ValueError("checkpoint.keep_best needs an eval section.")
         if self.eval:
-            try:
-                self.eval.data_config(self.data)
-            except ValidationError as error:
-                first = error.errors()[0]
-                where = ".".join(map(str, ("eval.data", *first["loc"])))
-                raise ValueError(f"{where}: {first['msg'].removeprefix('Value error, ')}") from None
+            self.eval.check_against(self.data, self.reward)
         if self.updates_per_rollout > self.rollout.prompts_per_step:
             raise ValueError("updates_per_rollout is above rollout.prompts_per_step. Each update needs a whole group.")
         if (self.critic is None) == (self.advantage.name == "gae"):
@@ -199,6 +180,15 @@ class RunConfig(WorkerConfig):
     @property
     def max_response_tokens(self) -> int:
         return self.rollout.max_new_tokens or self.token_budget - 1
+
+    @property
+    def eval_sets(self) -> dict[str, EvalSet]:
+        return self.eval.all_sets() if self.eval else {}
+
+    @property
+    def max_generated_tokens(self) -> int:
+        """Of the longest response that the engine is asked for, in a rollout or in an evaluation."""
+        return max([self.max_response_tokens, *(one.max_new_tokens or 0 for one in self.eval_sets.values())])
 
     @property
     def episode_timeout(self) -> float | None:

@@ -51,7 +51,9 @@ def apply_overrides(tree: dict[str, Any], overrides: Sequence[str]) -> None:
 def _types(keys: list[str]) -> set[Any]:
     """Return the types that an option takes. Inside a free mapping, such as `loss`, none is known."""
     types: set[Any] = {RunConfig}
-    for key in keys[1:] if keys[:2] == ["eval", "data"] else keys:
+    if keys[:2] == ["eval", "sets"] and len(keys) > 3:  # a set has the options of its section
+        keys = ["eval", *keys[3:]]
+    for key in keys[1:] if keys[:2] in (["eval", "data"], ["eval", "reward"]) else keys:
         sections = [one for one in types if isinstance(one, type) and issubclass(one, BaseModel)]
         if not sections or key not in sections[0].model_fields:
             return set()

@@ -8,14 +8,18 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
+from statistics import fmean
 
 from megatron_rl import InputError
-from megatron_rl.trainer.batch import means
+from megatron_rl.rollout import EmbeddedEngine, Truncation
+from megatron_rl.trainer.background import in_background
+from megatron_rl.trainer.batch import Batch, means, pass_rates
 from megatron_rl.trainer.config import RunConfig
 from megatron_rl.trainer.data import PromptFile
-from megatron_rl.trainer.episodes import RolloutFunction
+from megatron_rl.trainer.eval_config import SCORE, TRAINING_ONLY, option_of
 from megatron_rl.trainer.rollouts import Rollouts
-from megatron_rl.trainer.sampler import Sampler
+from megatron_rl.trainer.sampler import Engine, Sampler
 
 
 class Evaluation:
@@ -24,34 +28,17 @@ class Evaluation:
     """
 
     def __init__(
-        self,
-        config: RunConfig,
-        training: PromptFile,
-        function: RolloutFunction | None,
-        cleanup: ExitStack,
-        say: Callable[[str], None],
+        self, config: RunConfig, training: PromptFile, sampler: Sampler, cleanup: ExitStack, say: Callable[[str], None]
     ) -> None:
         assert config.eval
-        options, self._say = config.eval, say
-        self._every, self._last = options.every, config.total_steps
-        data_config = options.data_config(config.data)
-        self._data = data = PromptFile(data_config, reward=config.reward.name, held_out=True)
-        changes = {"samples_per_prompt": options.samples_per_prompt, "on_policy_fraction": 1.0, "replay_routes": False}
-        rollout, temperature = config.rollout.model_copy(update=changes), options.temperature or config.temperature
-        config = config.model_copy(update={"rollout": rollout, "temperature": temperature})
-        self._sampler = Sampler(config, data, function, cleanup, held_out=True)
-        if not self._sampler.has_reward:
-            raise InputError("The eval section needs a reward. Give its rows labels, or set reward.name.")
-        self._rows = dict(enumerate(data.rows))
-        self._seen = {at for at, row in self._rows.items() if config.total_steps and training.has_prompt(row)}
-        say(f"Held out: {data}")
-        if len(self._seen) == len(self._rows) and config.checkpoint and config.checkpoint.keep_best:
-            raise InputError("checkpoint.keep_best has no score to go by: all of eval.data is in the training data.")
-        if self._seen:
-            say(f"{len(self._seen)} of the held-out prompts are in the training data too. They go under eval/seen/.")
-        rows = data.fingerprint, data_config.model_dump(exclude={"path"}), sorted(self._seen)
-        drawing = temperature, rollout.samples_per_prompt, config.max_response_tokens, rollout.function
-        self.setting = hashlib.sha256(repr((rows, drawing, config.reward.name)).encode()).hexdigest()[:16]
+        self._every, self._last, self._has_names = config.eval.every, config.total_steps, bool(config.eval.sets)
+        self._sets = [_HeldOut(name, config, training, sampler, cleanup, say) for name in config.eval_sets]
+        if config.checkpoint and config.checkpoint.keep_best and all(one.is_all_seen for one in self._sets):
+            where = "eval.sets" if self._has_names else "eval.data"
+            raise InputError(f"checkpoint.keep_best has no score to go by: all of {where} is in the training data.")
+        settings = sorted(one.setting for one in self._sets)
+        self.setting = settings[0] if len(settings) == 1 else _digest(settings)
+        self._overlaps = len(self._sets) > 1 and all(one.can_overlap for one in self._sets)
 
     def is_due(self, step: int) -> bool:
         return step == self._last or (self._every is not None and step % self._every == 0)
@@ -59,22 +46,107 @@ class Evaluation:
     def run(self, rollouts: Rollouts) -> dict[str, float]:
         started = time.perf_counter()
         with rollouts.aside() as engine:
-            usable = {at: row for at, row in self._rows.items() if self._sampler.can_sample(row, engine)}
-            if len(usable) < len(self._rows):
-                self._rows = usable
-                self._say(f"Held out: {self._data}")
-            batch = self._sampler.sample(engine, self._rows)
+            draws = [one.prepare(engine) for one in self._sets]
+            if self._overlaps:  # the servers need not idle while one set's longest response ends
+                draws = [in_background(draw).result for draw in draws]
+            batches = [draw() for draw in draws]
+        found: dict[str, float] = {}
+        for one, batch in zip(self._sets, batches, strict=True):
+            found |= one.metrics(batch)
+        scores = [found[name] for one in self._sets if (name := f"{one.prefix}/reward/mean") in found]
+        if self._has_names and scores:
+            found[SCORE] = fmean(scores)
+        return found | {"time/eval": time.perf_counter() - started}
+
+
+class _HeldOut:
+    """One set.
+
+    Attributes:
+        can_overlap: Whether it may be drawn in a thread, beside other sets. The user's own code then runs elsewhere.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        config: RunConfig,
+        training: PromptFile,
+        sampler: Sampler,
+        cleanup: ExitStack,
+        say: Callable[[str], None],
+    ) -> None:
+        options, self._say, self._seed = config.eval_sets[name], say, config.seed
+        self._option, self.prefix = option_of(name), f"eval/{name}" if name else "eval"
+        self._title = f"Held out as {name}" if name else "Held out"
+        data_config, reward = options.data_config(config.data), options.reward_config(config.reward)
+        self._data = data = PromptFile(data_config, reward=reward.name, held_out=True)
+        say(f"{self._title}: {data}")
+
+        truncation, count = options.truncation, options.samples_per_prompt or 1
+        is_greedy = truncation == Truncation(top_k=1)
+        if is_greedy and count > 1 and not sampler.function:  # a function's tools may be random
+            say(f"Greedy responses are all alike, so each prompt gets one in place of {count}.")
+            count = 1
+        ks = options.pass_at or (count, *(2**power for power in range(count.bit_length())))
+        self._ks, self._threshold = sorted({k for k in ks if k <= count}), options.pass_threshold or 0.0
+        self._unchecked_limit = options.max_new_tokens
+        sizes = {"samples_per_prompt": count, "max_new_tokens": options.max_new_tokens or config.rollout.max_new_tokens}
+        rollout = config.rollout.model_copy(update={**sizes, "on_policy_fraction": 1.0, "replay_routes": False})
+        temperature = 1.0 if is_greedy else options.temperature or config.temperature
+        config = config.model_copy(update={"rollout": rollout, "temperature": temperature, "reward": reward})
+        self._sampler = Sampler(config, data, sampler.function, cleanup, held_out_from=sampler, truncation=truncation)
+        if not self._sampler.has_reward:
+            raise InputError(f"The {self._option} section needs a reward. Give its rows labels, or set reward.name.")
+        self.can_overlap = bool(rollout.sglang and not rollout.function and reward.deadline)
+
+        self._rows = dict(enumerate(data.rows))
+        self._seen = {at for at, row in self._rows.items() if config.total_steps and training.has_prompt(row)}
+        self.is_all_seen = len(self._seen) == len(self._rows)
+        if self._seen:
+            where = f"{self.prefix}/seen/"
+            say(f"{len(self._seen)} of the held-out prompts are in the training data too. They go under {where}.")
+        # Checkpoints store the setting, so an option that is not in use must leave it as it was.
+        unused = {"path", *TRAINING_ONLY}
+        rows = data.fingerprint, data_config.model_dump(exclude=unused), sorted(self._seen)
+        drawing = temperature, count, config.max_response_tokens, rollout.function, *filter(None, [truncation])
+        self.setting = _digest((rows, drawing, reward.name))
+
+    def prepare(self, engine: Engine) -> Callable[[], Batch]:
+        """Leave out the rows that the engine has no room for, and return what draws the others."""
+        usable = {at: row for at, row in self._rows.items() if self._sampler.can_sample(row, engine)}
+        if len(usable) < len(self._rows):
+            self._rows = usable
+            self._say(f"{self._title}: {self._data}")
+        limit, self._unchecked_limit = self._unchecked_limit, None
+        if limit and limit >= engine.context_tokens:
+            self._say(
+                f"Warning: {self._option} has max_new_tokens={limit}, but the engine's context ends a prompt and its "
+                f"response at {engine.context_tokens} tokens."
+            )
+        return partial(self._draw, engine)
+
+    def _draw(self, engine: Engine) -> Batch:
+        if isinstance(engine, EmbeddedEngine):  # so no set's score depends on the sets before it
+            engine.generator.manual_seed(self._seed)
+        return self._sampler.sample(engine, self._rows)
+
+    def metrics(self, batch: Batch) -> dict[str, float]:
         if any(response.samples and response.reward is None for response in batch.responses):
             raise InputError("A held-out sample has no reward. Set reward.name, or return episode.sample(reward=...).")
         lowest = min(0.0, *(response.reward or 0.0 for response in batch.responses))
         for warning in batch.warnings:
             self._say(f"Warning, in the evaluation, where a failure scores {lowest:g}: {warning}")
         scored = [one if one.samples else replace(one, reward=lowest) for one in batch.responses]
-        found = {f"eval/{name}": value for name, value in batch.totals.items() if name.startswith("reward/")}
-        for prefix, is_seen in (("eval", False), ("eval/seen", True)):
+        found = {name: value for name, value in batch.totals.items() if name.startswith("reward/")}
+        for prefix, is_seen in (("", False), ("seen/", True)):
             part = [response for response in scored if (response.group in self._seen) == is_seen]
-            found |= {f"{prefix}/{name}": value for name, value in means(part).items() if "ready_made" not in name}
+            own = means(part) | pass_rates(part, self._ks, self._threshold)
+            found |= {prefix + name: value for name, value in own.items() if "ready_made" not in name}
             if part or not is_seen:
-                found[f"{prefix}/data/rows"] = len({response.group for response in part})
-        found["eval/data/dropped"] = sum(self._data.dropped.values())
-        return found | {"time/eval": time.perf_counter() - started}
+                found[f"{prefix}data/rows"] = len({response.group for response in part})
+        found["data/dropped"] = sum(self._data.dropped.values())
+        return {f"{self.prefix}/{name}": value for name, value in found.items()}
+
+
+def _digest(setting: object) -> str:
+    return hashlib.sha256(repr(setting).encode()).hexdigest()[:16]

@@ -25,8 +25,6 @@ from megatron_rl.trainer.monitors import LogConfig, Monitor, make_monitors
 FORMAT_VERSION = 1
 _SHOWN = {
     "reward/mean": "reward",
-    "eval/reward/mean": "held-out reward",
-    "eval/seen/reward/mean": "reward on seen prompts",
     "divergence": "divergence",
     "loss": "loss",
     "critic/loss": "critic loss",
@@ -55,7 +53,8 @@ class RunLog:
         self._open: list[Monitor] = []
         written = [(self.folder / name).resolve() for name in (*_OUTPUTS, *self._marked())]
         models = [part.path for part in (config.model, config.teacher, config.critic) if part]
-        for path in (source, config.lora, *models, config.data.path, config.eval and config.eval.data.get("path")):
+        data = [config.data, *(one.data_config(config.data) for one in config.eval_sets.values())]
+        for path in (source, config.lora, *models, *(one.path for one in data)):
             if isinstance(path, str | Path) and any(map(Path(path).expanduser().resolve().is_relative_to, written)):
                 raise InputError(f"This run reads {path} and would also write there. Choose another output_dir.")
         self._lock = ExitStack()
@@ -148,7 +147,8 @@ class RunLog:
             monitor.write(step, metrics)
         steps, elapsed = self._steps, now - self._started
         parts = [f"{phase} step {step:>{len(str(steps))}}/{steps}"]
-        parts += [f"{label} {metrics[name]:.3g}" for name, label in _SHOWN.items() if name in metrics]
+        shown = _SHOWN | _held_out_labels(self._config, metrics)
+        parts += [f"{label} {metrics[name]:.3g}" for name, label in shown.items() if name in metrics]
         if metrics.get("skipped_step"):
             parts.append("SKIPPED: the gradient is not finite")
         if done := step - self._first_step:
@@ -173,6 +173,19 @@ class RunLog:
     def _append(self, name: str, line: Mapping[str, Any]) -> None:
         with (self.folder / name).open("a", encoding="utf-8") as file:
             file.write(json.dumps({"version": FORMAT_VERSION, **line}, default=str) + "\n")
+
+
+def _held_out_labels(config: RunConfig, metrics: Mapping[str, float]) -> dict[str, str]:
+    """Each set shows its mean, and its pass@k for the largest k above 1."""
+    labels = {}
+    for name in config.eval_sets:
+        prefix, title = (f"eval/{name}/", f"{name} ") if name else ("eval/", "")
+        labels[f"{prefix}reward/mean"] = f"{name or 'held-out'} reward"
+        ks = [int(key.rpartition("@")[2]) for key in metrics if key.startswith(f"{prefix}pass@")]
+        if (k := max(ks, default=1)) > 1:
+            labels[f"{prefix}pass@{k}"] = f"{title}pass@{k}"
+        labels[f"{prefix}seen/reward/mean"] = f"{title}reward on seen prompts"
+    return labels
 
 
 def _new_folder_aside(folder: Path) -> Path:

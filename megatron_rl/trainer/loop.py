@@ -60,7 +60,7 @@ def _run(
         sampler = Sampler(config, data, function, cleanup)
         if config.steps:
             check_signals(config, loss, has_reward=sampler.has_reward)
-        evaluation = Evaluation(config, data, function, cleanup, log.say) if config.eval else None
+        evaluation = Evaluation(config, data, sampler, cleanup, log.say) if config.eval else None
         learner = Learner(config, loss, cleanup)
         cleanup.enter_context(recovery.guarding(learner))
         rollouts = Rollouts(config, sampler, learner.actor, cleanup, log.say) if config.steps or evaluation else None

@@ -16,6 +16,7 @@ from megatron_rl.config import Section
 from megatron_rl.trainer.checkpoints import Checkpoints, Saved
 from megatron_rl.trainer.config import CheckpointConfig, RunConfig
 from megatron_rl.trainer.data import PromptFile
+from megatron_rl.trainer.eval_config import SCORE
 from megatron_rl.trainer.learner import Learner
 from megatron_rl.trainer.log import RunLog
 from megatron_rl.trainer.rollouts import Rollouts
@@ -136,7 +137,7 @@ class Recovery:
         options, now, last = self._options, time.monotonic(), step == self._config.total_steps
         assert self._unsaved
         self._unsaved.state["evaluated"] = "time/eval" in metrics
-        score = metrics.get("eval/reward/mean") if options.keep_best else None
+        score = metrics.get(SCORE, metrics.get("eval/reward/mean")) if options.keep_best else None
         next_chance, self._step_ended_at = 2 * now - self._step_ended_at, now
         stops = self.stopping and not last
         if last:

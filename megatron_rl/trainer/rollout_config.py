@@ -15,6 +15,7 @@ from megatron_rl.rollout.teacher import TeacherOptions
 _FOR_LAUNCHING = ("replicas", "tp", "colocate", "flags", "python")
 MAX_SAMPLES = 1 << 20  # in one step
 GroupSize = Annotated[int, Field(gt=0, le=MAX_SAMPLES_PER_PROMPT)]
+ResponseTokens = Annotated[int, Field(gt=0, le=1 << 27)]
 
 
 class SGLangConfig(EngineOptions):
@@ -61,7 +62,7 @@ class ServedTeacherConfig(TeacherOptions):
 class RolloutConfig(Section):
     prompts_per_step: PositiveInt = 8
     samples_per_prompt: GroupSize = 8
-    max_new_tokens: int | None = Field(default=None, gt=0, le=1 << 27)
+    max_new_tokens: ResponseTokens | None = None
     """None is what each prompt leaves of the token budget. The engine's context bounds it too."""
     batch_size: PositiveInt = 64
     """How many responses the embedded engine decodes at once."""

@@ -111,7 +111,6 @@ class Rollouts:
         with self._turn(), ExitStack() as borrowed:
             if generator := self._generator:
                 borrowed.callback(generator.set_state, generator.get_state())
-                generator.manual_seed(self._config.seed)
             yield self.engine
 
     def _drop_ahead(self, engine: EmbeddedEngine) -> None:

@@ -9,23 +9,32 @@ from statistics import fmean
 from typing import Any, cast
 
 from megatron_rl import InputError, Sample
+from megatron_rl.bridges import Family
 from megatron_rl.bridges.registry import read_family
 from megatron_rl.packing.validate import check_samples
-from megatron_rl.rollout import Completion, EmbeddedEngine, Episode, SGLangEngine
+from megatron_rl.rollout import Completion, EmbeddedEngine, Episode, SGLangEngine, Truncation
+from megatron_rl.rollout.base import truncation_option
+from megatron_rl.sample import TOKEN_FIELDS
 from megatron_rl.trainer.batch import Batch, Response
 from megatron_rl.trainer.config import RunConfig
 from megatron_rl.trainer.data import PromptFile, Row
 from megatron_rl.trainer.episodes import Failure, RolloutFunction, Task
 from megatron_rl.trainer.grader import Grader
 from megatron_rl.trainer.reward_script import Outcome, checked
-from megatron_rl.trainer.rewards import Attempt
+from megatron_rl.trainer.rewards import Attempt, RewardConfig
 from megatron_rl.trainer.turns import model_turns
 
 Engine = EmbeddedEngine | SGLangEngine
 
 
 class Sampler:
-    """Starts the grader, which `cleanup` stops. Samples that are `held_out` need not fit in a micro-batch."""
+    """Starts the grader, which `cleanup` stops.
+
+    Args:
+        held_out_from: The sampler of the training data, whose tokenizer and graders this one shares. Held-out samples
+            need not fit in a micro-batch.
+        truncation: For held-out samples.
+    """
 
     def __init__(
         self,
@@ -34,15 +43,22 @@ class Sampler:
         function: RolloutFunction | None,
         cleanup: ExitStack,
         *,
-        held_out: bool = False,
+        held_out_from: "Sampler | None" = None,
+        truncation: Truncation | None = None,
     ) -> None:
         from transformers import AutoTokenizer
 
+        shared, held_out = held_out_from, held_out_from is not None
         self._config, self._data, self.function, self._held_out = config, data, function, held_out
-        self._grader = cleanup.enter_context(Grader(config.reward, has_labels=data.label_key is not None))
+        self._truncation = truncation
+        self._graders: dict[tuple[RewardConfig, bool], Grader] = shared._graders if shared else {}
+        has_labels = data.label_key is not None
+        if (key := (config.reward, has_labels or ":" in config.reward.name)) not in self._graders:
+            self._graders[key] = cleanup.enter_context(Grader(config.reward, has_labels=has_labels))
+        self._grader = self._graders[key]
         self.has_reward = self._grader.name != "none" or function is not None
-        self.family = read_family(config.model.path)
-        self.tokenizer = AutoTokenizer.from_pretrained(config.model.path)
+        self.family: Family = shared.family if shared else read_family(config.model.path)
+        self.tokenizer: Any = shared.tokenizer if shared else AutoTokenizer.from_pretrained(config.model.path)
         self._random, self._draws = random.Random(config.seed), data.draws(config.seed, tokenizer=self.tokenizer)
         # `fits` raises if no row does, and that should come before the model loads.
         if config.sft and not held_out:
@@ -125,6 +141,7 @@ class Sampler:
         limits = {group: self._response_limit(start, engine) for group, start in starts.items()}
         routes = self.replays(engine)
         options: dict[str, Any] = {"temperature": self._config.temperature, "return_routes": routes}
+        options |= truncation_option(self._truncation)
         options["stop_token_ids"] = sorted(self._stops(engine))
         if self.function is None:
             count, each = rollout.samples_per_prompt, list(limits.values())
@@ -154,6 +171,8 @@ class Sampler:
 
     def _problem(self, samples: list[Sample], start: Sample, needs_routes: bool) -> str | None:
         """Say why a rollout function's samples cannot be used. The workers could not name the row."""
+        if self._truncation:  # the log-probs are NaN, and so is whatever was made from them
+            samples = [sample.replace(**dict.fromkeys(TOKEN_FIELDS)) for sample in samples]
         try:
             check_samples(samples, self.family.hf.vocab_size)
         except InputError as error:

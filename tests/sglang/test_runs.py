@@ -1,11 +1,13 @@
 """The trainer on SGLang, by its config alone."""
 
 import itertools
+import threading
 from pathlib import Path
 from statistics import fmean
 
 import psutil
 import pytest
+import transformers
 
 from megatron_rl import RolloutError
 from megatron_rl.compat.ray import loopback_ray
@@ -14,9 +16,10 @@ from megatron_rl.trainer.checkpoints import Checkpoints
 from megatron_rl.trainer.config_file import read_config
 from megatron_rl.trainer.grader import Grader
 from megatron_rl.trainer.loop import train
+from tests.support import reference
 from tests.support.models import save_model
 from tests.support.runs import in_this_process, make_run_folder, read_metrics, save_tokenizer
-from tests.support.servers import KEYS, sglang_python
+from tests.support.servers import KEYS, proxy, sglang_python
 
 pytestmark = pytest.mark.sglang
 ROOT = Path(__file__).parents[2]
@@ -87,6 +90,28 @@ def test_the_next_rollout_is_drawn_during_training_and_is_one_step_old(run, serv
     assert metrics["logprob_gap/max"][0] < 1e-4 < metrics["logprob_gap/max"][1]
     assert metrics["ratio"][1] != 1
     assert fmean(metrics["reward/mean"][-3:]) > metrics["reward/mean"][0] + 0.3
+
+
+def test_sets_are_drawn_together_each_with_its_settings_and_training_with_none(run, served):
+    server, asked, both = served("llama3-tied"), set(), threading.Barrier(2, timeout=30)
+
+    def meet(route, body):
+        if route == "/generate" and (params := body["sampling_params"])["max_new_tokens"]:
+            asked.add(tuple(params[name] for name in ("temperature", "top_k", "top_p", "max_new_tokens", "n")))
+            if not body["return_logprob"]:
+                both.wait()
+
+    Path("held_out.jsonl").write_text('{"prompt": "say 7"}')
+    options = ["eval={temperature: 0.6, top_p: 0.95, top_k: 20, samples_per_prompt: 3}", "packing.max_tokens=16"]
+    options += ["eval.sets.a={data: {path: held_out.jsonl}, temperature: 0, max_new_tokens: 40}"]
+    options += ["eval.sets.b.data.path=held_out.jsonl", "rollout.samples_per_prompt=8", "steps=1"]
+    with proxy(server.url, meet) as (url, _), in_this_process():
+        metrics = run("demo.yaml", server.model, REWARD, f"rollout.sglang={{urls: ['{url}']}}", *options)
+    assert asked == {(1, 1, 1, 40, 1), (0.6, 20, 0.95, 4, 3), (1, -1, 1, 4, 8)}
+    tokenizer = transformers.AutoTokenizer.from_pretrained(server.model)
+    tokens = reference.greedy(reference.load("out/model"), tokenizer.encode("user say 7 assistant"), 40)
+    small = sum(word.isdigit() and int(word) < 10 for word in tokenizer.decode(tokens).split())
+    assert (metrics["eval/a/reward/mean"], metrics["eval/a/response/mean_tokens"]) == ([small / 4], [len(tokens)])
 
 
 def test_a_tools_output_is_read_and_routed_but_not_trained_on(run, served, monkeypatch):
