@@ -67,7 +67,8 @@ def _value(text: str, types: set[Any]) -> Any:
     """YAML would fold lines, cut at ` #` and make a mapping of `Answer: 4`, so it gets only what is meant for it."""
     if _QUOTED.fullmatch(text):
         return bounded_yaml.load(text)
-    if types and types <= {str, Path, NoneType}:
+    is_one_path = Path in types and not text.lstrip().startswith("[")
+    if is_one_path or (types and types <= {str, Path, NoneType}):
         return None if text in _NULL and (text != "~" or NoneType in types) else text
     is_collection = text.lstrip().startswith(("[", "{"))
     if re.search(r"(^|\s)#", text) and "\n" not in text and not (is_collection and text.rstrip().endswith(("]", "}"))):

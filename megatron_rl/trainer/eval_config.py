@@ -13,7 +13,7 @@ from megatron_rl.trainer.rewards import RewardConfig
 from megatron_rl.trainer.rollout_config import GroupSize, ResponseTokens
 
 SCORE = "eval/score"
-TRAINING_ONLY = {"train_on", "chosen_key", "rejected_key"}
+_NOT_INHERITED = {"split", "response_key", "rejected_key", "teacher_prompt_key", "train_on"}
 _METRIC_NAMES = ("data", "response", "reward", "score", "seen")  # what follows eval/
 
 
@@ -49,8 +49,9 @@ class EvalSet(_Settings):
         return None if truncation == Truncation() else truncation
 
     def data_config(self, training: DataConfig) -> DataConfig:
-        own = {"response_key", "teacher_prompt_key", "split", *(("subset",) if "path" in self.data else ())}
-        return DataConfig.model_validate(training.model_dump(exclude=own | TRAINING_ONLY) | self.data)
+        own = _NOT_INHERITED | ({"subset"} if "path" in self.data else set())
+        own |= {"chat_template_kwargs"} if self.data.get("chat_template") is False else set()
+        return DataConfig.model_validate(training.model_dump(exclude=own) | self.data)
 
     def reward_config(self, training: RewardConfig) -> RewardConfig:
         return RewardConfig.model_validate(training.model_dump() | self.reward)

@@ -17,9 +17,13 @@ from megatron_rl.trainer.background import in_background
 from megatron_rl.trainer.batch import Batch, means, pass_rates
 from megatron_rl.trainer.config import RunConfig
 from megatron_rl.trainer.data import PromptFile
-from megatron_rl.trainer.eval_config import SCORE, TRAINING_ONLY, option_of
+from megatron_rl.trainer.eval_config import SCORE, option_of
 from megatron_rl.trainer.rollouts import Rollouts
 from megatron_rl.trainer.sampler import Engine, Sampler
+
+# Checkpoints store the setting, so any other data option counts only where it differs from its default.
+_ALWAYS_IN_SETTING = {"subset", "split", "prompt_key", "label_key", "response_key", "teacher_prompt_key"}
+_ALWAYS_IN_SETTING |= {"system_prompt", "chat_template", "drop_bad_rows", "max_prompt_tokens"}
 
 
 class Evaluation:
@@ -105,9 +109,8 @@ class _HeldOut:
         if self._seen:
             where = f"{self.prefix}/seen/"
             say(f"{len(self._seen)} of the held-out prompts are in the training data too. They go under {where}.")
-        # Checkpoints store the setting, so an option that is not in use must leave it as it was.
-        unused = {"path", *TRAINING_ONLY}
-        rows = data.fingerprint, data_config.model_dump(exclude=unused), sorted(self._seen)
+        changed = data_config.model_dump(exclude={"path"}, exclude_defaults=True)
+        rows = data.fingerprint, data_config.model_dump(include=_ALWAYS_IN_SETTING) | changed, sorted(self._seen)
         drawing = temperature, count, config.max_response_tokens, rollout.function, *filter(None, [truncation])
         self.setting = _digest((rows, drawing, reward.name))
 

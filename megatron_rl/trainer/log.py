@@ -54,8 +54,9 @@ class RunLog:
         written = [(self.folder / name).resolve() for name in (*_OUTPUTS, *self._marked())]
         models = [part.path for part in (config.model, config.teacher, config.critic) if part]
         data = [config.data, *(one.data_config(config.data) for one in config.eval_sets.values())]
-        for path in (source, config.lora, *models, *(one.path for one in data)):
-            if isinstance(path, str | Path) and any(map(Path(path).expanduser().resolve().is_relative_to, written)):
+        for path in (source, config.lora, *models, *(path for one in data for path in one.paths)):
+            read = isinstance(path, str | Path) and Path(path).expanduser().resolve()  # perhaps a glob
+            if read and any(read.is_relative_to(one) or one.match(str(read)) for one in written):
                 raise InputError(f"This run reads {path} and would also write there. Choose another output_dir.")
         self._lock = ExitStack()
         self._lock.enter_context(locked(self.folder, "output_dir"))

@@ -188,7 +188,7 @@ class Recovery:
             say(f"Changed since that checkpoint: {', '.join(changed)}.")
         source = state["source"]
         if other_data := state["data"] != self._data.fingerprint:
-            say(f"Warning: {config.data.path} is not the data of that checkpoint, so it is drawn from its beginning.")
+            say(f"Warning: {config.data.name} is not the data of that checkpoint, so it is drawn from its beginning.")
             source = source | {"position": 0}
         self._learner.restore(state["learner"])
         self._source.restore(source)
@@ -218,10 +218,13 @@ class Recovery:
 
 
 def _changes(section: Section, earlier: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
-    """Yield the options that differ. One that an earlier release did not have has not changed."""
+    """Yield the options that differ. One that an earlier release did not have has changed unless it is the default."""
     dumped = section.model_dump(mode="json")
     for name, value in section:
         if isinstance(value, Section) and isinstance(earlier.get(name), dict):
             yield from _changes(value, earlier[name], f"{prefix}{name}.")
-        elif earlier.get(name, dumped[name]) != dumped[name]:
+        elif name not in earlier:
+            if value != type(section).model_fields[name].get_default(call_default_factory=True):
+                yield prefix + name
+        elif earlier[name] != dumped[name]:
             yield prefix + name

@@ -183,7 +183,16 @@ def test_the_setting_changes_with_what_changes_the_score_and_with_nothing_else(t
     second = "eval.sets.b.data.path=held_out.jsonl"
     changes = [["eval.temperature=0"], ["eval.top_k=5"], ["eval.top_p=0.5"], ["eval.max_new_tokens=5"], [second]]
     changes += [[second, "eval.sets.b.top_k=5"], [f"eval.reward.name={__name__}:length"]]
+    changes += [["data.chat_template_kwargs.enable_thinking=false"]]
     assert len({stored, *(setting(*change) for change in changes)}) == 1 + len(changes)
+
+
+def test_a_stored_run_goes_on_with_a_new_set_and_names_that_change_alone(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "stored"))
+    shutil.copy("out/run.yaml", "run.yaml")
+    line = train_here("eval.sets.b.data.path=held_out.jsonl", "steps=3")[-1]
+    assert line["eval/b/reward/mean"] == line["eval/reward/mean"]
+    assert "Changed since that checkpoint: eval.sets, steps." in capsys.readouterr().out
 
 
 def test_a_run_with_sets_reads_back_from_its_run_yaml_and_an_override_removes_a_set():
@@ -200,6 +209,21 @@ def test_a_run_with_sets_reads_back_from_its_run_yaml_and_an_override_removes_a_
     assert config == read_config(Path("run.yaml"), options)
     assert config.eval_sets["b"].data["system_prompt"] == "7"
     assert list(read_config(Path("out/run.yaml"), ["eval.sets.a=null"]).eval_sets) == ["b"]
+
+
+@pytest.mark.parametrize(("text", "paths"), [("*.jsonl", ["*.jsonl"]), ("007", ["007"]), ("[a, b]", ["a", "b"])])
+def test_an_override_gives_one_path_as_typed_or_a_list(text, paths):
+    config = read_config(Path("run.yaml"), [f"data.path={text}", f"eval.sets.a.data.path={text}"])
+    assert config.data.paths == config.eval_sets["a"].data_config(config.data).paths == list(map(Path, paths))
+
+
+def test_a_set_inherits_the_templates_variables_but_no_option_of_training():
+    options = ["data.chat_template_kwargs.enable_thinking=false", "data.train_on=all_turns", "data.rejected_key=worse"]
+    config = read_config(Path("run.yaml"), [SETS, *options, "eval.sets.b.data.chat_template=false"])
+    assert [one.data_config(config.data).model_dump(exclude_defaults=True) for one in config.eval_sets.values()] == [
+        {"path": Path("a.jsonl"), "chat_template_kwargs": {"enable_thinking": False}},
+        {"path": Path("b.jsonl"), "chat_template": False},
+    ]
 
 
 def test_a_limit_that_the_context_cannot_give_is_named_once(capsys):
@@ -222,6 +246,7 @@ def test_a_limit_that_the_context_cannot_give_is_named_once(capsys):
         ([SETS, "eval.sets.a.data.pth=x"], r"eval\.sets\.a\.data: Unknown key 'pth'"),
         ([SETS, "eval.sets.a.reward.workers=0"], r"eval\.sets\.a\.reward\.workers"),
         ([SETS, "eval.sets.b.data.path=out/model/b.jsonl"], "would also write there"),
+        ([SETS, "eval.sets.b.data.path=[b.jsonl, 'out/*.jsonl']"], "would also write there"),
         ([SETS, "eval.data.system_prompt=Be brief"], "Named sets do not inherit it"),
         ([SETS, "eval.pass_at=[8]"], "samples_per_prompt must be at least 8"),
         ([SETS, "eval.top_p=95"], r"eval\.top_p"),
