@@ -6,10 +6,13 @@ from megatron_rl.bridges.checkpoint import COMPANION_FILES, locate, read_json
 from megatron_rl.errors import InputError
 
 
-def check_tokenizers(student: str | os.PathLike[str], teacher: str | os.PathLike[str]) -> int | None:
+def check_tokenizers(
+    student: str | os.PathLike[str], teacher: str | os.PathLike[str], *, may_add: bool = False
+) -> int | None:
     """Refuse two models whose token-to-id maps differ, and return how many ids those maps span.
 
     Return None if either model has no tokenizer files. If only one has them, the vocabularies must be equally large.
+    With `may_add`, the second model may have further tokens, as a reward model often has one for padding.
     """
     ours, theirs = _vocabulary(os.fspath(student)), _vocabulary(os.fspath(teacher))
     if (ours is None) != (theirs is None):
@@ -23,11 +26,12 @@ def check_tokenizers(student: str | os.PathLike[str], teacher: str | os.PathLike
             )
     if ours is None or theirs is None:
         return None
-    if differing := sorted(set(ours.items()) ^ set(theirs.items()), key=lambda item: item[::-1]):
+    added = set() if may_add else theirs.items() - ours.items()
+    if differing := sorted(ours.items() - theirs.items() | added, key=lambda item: item[::-1]):
         token = differing[0][0]
         raise InputError(
             f"The tokenizers of {student} and {teacher} differ: {token!r} is id {ours.get(token)} in the first and "
-            f"{theirs.get(token)} in the second. Distillation compares token ids, so it needs one tokenizer."
+            f"{theirs.get(token)} in the second. Both read the same token ids, so they need one tokenizer."
         )
     return max(ours.values()) + 1
 

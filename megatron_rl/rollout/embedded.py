@@ -54,7 +54,13 @@ class EmbeddedEngine(RolloutEngine):
         self._device = torch.device(resolve(device, has_gpu=torch.cuda.is_available()))
         if (checkpoint := Checkpoint(str(path))).fp8_block:
             raise InputError(f"{path} is in FP8, which the embedded engine does not run. Convert it with save_hf.")
-        model = AutoModelForCausalLM.from_pretrained(checkpoint.folder, dtype=getattr(torch, dtype))
+        checkpoint.open()  # names a damaged file, or a pickle that is not plain weights
+        model, loading = AutoModelForCausalLM.from_pretrained(
+            checkpoint.folder, dtype=getattr(torch, dtype), output_loading_info=True
+        )
+        if missing := sorted(loading["missing_keys"]):
+            raise InputError(f"{path} lacks {len(missing)} tensors, which would be random: {missing[:4]}.")
+        model._weight_conversions = None  # updates have the family's usual names, however these files spell them
         self._model = model.to(self._device).eval().requires_grad_(False)
         # transformers has renamed this argument. Its older releases ignore the new name, and its newer warn of the old.
         self._cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"

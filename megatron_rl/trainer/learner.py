@@ -30,7 +30,7 @@ class Learner:
         teacher, critic, estimator = config.teacher, config.critic, config.advantage
         for other in (teacher, critic):
             if other and other.path:
-                check_tokenizers(config.model.path, other.path)
+                check_tokenizers(config.model.path, other.path, may_add=other is critic)
         self._penalty = advantages.KLPenalty(
             coef=estimator.kl_coef, target=estimator.kl_target, horizon=estimator.kl_horizon
         )

@@ -10,10 +10,11 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from megatron_rl import InputError, MegatronWorker
+from megatron_rl import InputError, MegatronWorker, Sample
 from megatron_rl.bridges.checkpoint import Checkpoint
 from megatron_rl.bridges.reader import CheckpointReader
 from megatron_rl.losses import GKDLoss, GRPOLoss
+from megatron_rl.rollout import EmbeddedEngine
 from tests.support import forms, reference
 from tests.support.adapters import random_adapter
 from tests.support.forms import rewritten, with_config, with_tensors
@@ -127,6 +128,24 @@ def test_a_teacher_and_its_head_alone_load_from_a_form(tiny, tmp_path, form):
         student.init_teacher_model(path, head_only=True)
         taught = [sample.replace(teacher_hidden=states) for sample, states in zip(SAMPLES, hidden, strict=True)]
         assert student.forward_backward(taught, GKDLoss())["loss"] == pytest.approx(0, abs=1e-6)
+
+
+@pytest.mark.parametrize("form", ["stacked-bin", "head-only", "two-matrices", "base-model", "named-in-config"])
+def test_the_embedded_engine_starts_from_a_form_and_takes_an_update(tiny, tmp_path, form):
+    name, *changes = FORMS[form]
+    path = rewritten(tiny(name), tmp_path / "source", *changes)
+    engine = EmbeddedEngine(path, dtype="float32", device="cpu")
+    with MegatronWorker(config(path, optimizer={"lr": 0.01})) as worker:
+        worker.train_step(SAMPLES, GRPOLoss())
+        worker.update_weights(engine)
+        ((drawn,),) = engine.generate([[3, 4]], max_new_tokens=6, stop_token_ids=[])
+        logprobs = worker.compute_logps([Sample(prompt=[3, 4], response=drawn.tokens)])
+    reference.assert_logprobs_close(logprobs, [torch.as_tensor(drawn.logprobs)])
+
+
+def test_the_embedded_engine_refuses_to_make_up_an_output_layer(tiny):
+    with pytest.raises(InputError, match=r"would be random.*lm_head"):
+        EmbeddedEngine(tiny("llama", critic=True), device="cpu")
 
 
 def test_prediction_layers_that_share_memory_in_a_pickle_are_saved(tiny, tmp_path):

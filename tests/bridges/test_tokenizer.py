@@ -28,3 +28,15 @@ def test_paths_may_start_at_home_or_here_and_bad_ones_are_named(tiny, tmp_path, 
     (tmp_path / "ours" / "tokenizer.json").write_text("{")
     with pytest.raises(InputError, match="tokenizer of ours cannot be loaded"):
         check_tokenizers("ours", "ours")
+
+
+def test_a_critic_may_add_tokens_but_not_move_any(tmp_path):
+    save_tokenizer(tmp_path / "policy")
+    save_tokenizer(tmp_path / "swapped", swap=True)
+    padded = save_tokenizer(tmp_path / "reward")
+    padded.add_special_tokens({"pad_token": "[PAD]"})
+    padded.save_pretrained(tmp_path / "reward")
+    assert check_tokenizers(tmp_path / "policy", tmp_path / "reward", may_add=True) == VOCAB
+    for *pair, may_add in (("policy", "reward", False), ("reward", "policy", True), ("policy", "swapped", True)):
+        with pytest.raises(InputError, match="differ"):
+            check_tokenizers(*(tmp_path / name for name in pair), may_add=may_add)
