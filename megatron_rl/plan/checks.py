@@ -23,7 +23,7 @@ def problems(job: Job) -> Iterator[str]:
     for group in job.groups:
         yield from layout_problems(job, group)
     yield from _server_problems(job)
-    yield from _engine_problems(run)
+    yield from _engine_problems(run) if job.samples else ()
     yield from _lines(lambda: check_budget(run))
     if not job.policy.model.family.experts and (run.rollout.replay_routes is True or run.moe != MoEConfig()):
         yield f"{run.model.path} has no experts. Remove rollout.replay_routes and the moe options."

@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from megatron_rl.plan.activations import element_bytes
 from megatron_rl.plan.groups import Group
 from megatron_rl.trainer.config import RunConfig
+from megatron_rl.trainer.plugins import build_loss
+from megatron_rl.trainer.signals import needs_engine
 from megatron_rl.weights.export import BUCKET_BYTES
 
 GIB = 1 << 30
@@ -41,6 +44,11 @@ class Job:
     def policy(self) -> Group:
         return self.groups[0]
 
+    @cached_property
+    def samples(self) -> bool:
+        """Whether the run starts a rollout engine."""
+        return needs_engine(self.run, build_loss(self.run.loss))
+
     @property
     def gpus(self) -> int:
         servers = self.run.rollout.sglang
@@ -67,6 +75,9 @@ class Job:
         host = ranks * peak(group.on_host)
         if group.name != "policy":
             yield Phase(f"{group.name}'s group", max(map(sum, held)), host)
+            return
+        if not self.samples:
+            yield Phase("train", max(map(sum, held)), host)
             return
         servers, resident = self.run.rollout.sglang, max(memory.resident for memory in held)
         # The embedded engine keeps the whole model on the driver's GPU, which a rank uses too.
@@ -98,5 +109,5 @@ class Job:
     def _cache_bytes(self) -> int:
         family = self.policy.model.family
         width = family.attention_width * family.hf.num_key_value_heads // family.hf.num_attention_heads
-        tokens = self.run.rollout.batch_size * self.run.max_response_tokens
+        tokens = self.run.rollout.batch_size * self.run.max_generated_tokens
         return element_bytes(self.run) * width * family.hf.num_hidden_layers * tokens

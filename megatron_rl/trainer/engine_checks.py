@@ -15,8 +15,6 @@ def check_engine(config: RunConfig, timeout: float | None = None) -> None:
     Args:
         timeout: For their replies, in place of the config's.
     """
-    if not (config.steps or config.eval):  # no engine starts
-        return
     served = config.rollout.sglang
     if served and served.urls:
         for server in connect(served.urls, None, None, timeout or served.timeout):
@@ -37,7 +35,7 @@ def check_engine(config: RunConfig, timeout: float | None = None) -> None:
 def check_server_interpreter(config: RunConfig) -> None:
     """The servers are launched only once the model has loaded, which is late to learn that they cannot work."""
     served = config.rollout.sglang
-    if served is None or served.urls or not (config.steps or config.eval):
+    if served is None or served.urls:
         return
     from megatron_rl.rollout.preflight import check_interpreter  # it loads Ray
 

@@ -14,7 +14,7 @@ from megatron_rl.trainer.rollout_config import GroupSize, ResponseTokens
 
 SCORE = "eval/score"
 _NOT_INHERITED = {"split", "response_key", "rejected_key", "teacher_prompt_key", "train_on"}
-_METRIC_NAMES = ("data", "response", "reward", "score", "seen")  # what follows eval/
+_METRIC_NAMES = ("accuracy", "data", "loss", "margin", "response", "reward", "score", "seen")  # what follows eval/
 
 
 class _Settings(Section):
@@ -48,8 +48,9 @@ class EvalSet(_Settings):
         truncation = Truncation(top_k=max(self.top_k or 0, 0), top_p=self.top_p or 1.0)
         return None if truncation == Truncation() else truncation
 
-    def data_config(self, training: DataConfig) -> DataConfig:
+    def data_config(self, training: DataConfig, *, pairs: bool = False) -> DataConfig:
         own = _NOT_INHERITED | ({"subset"} if "path" in self.data else set())
+        own -= {"response_key", "rejected_key"} if pairs else set()
         own |= {"chat_template_kwargs"} if self.data.get("chat_template") is False else set()
         return DataConfig.model_validate(training.model_dump(exclude=own) | self.data)
 

@@ -11,15 +11,18 @@ from dataclasses import replace
 from functools import partial
 from statistics import fmean
 
-from megatron_rl import InputError
+from megatron_rl import InputError, WorkerGroup
+from megatron_rl.losses import LossBase
 from megatron_rl.rollout import EmbeddedEngine, Truncation
 from megatron_rl.trainer.background import in_background
 from megatron_rl.trainer.batch import Batch, means, pass_rates
 from megatron_rl.trainer.config import RunConfig
 from megatron_rl.trainer.data import PromptFile
 from megatron_rl.trainer.eval_config import SCORE, option_of
+from megatron_rl.trainer.held_out_pairs import HeldOutPairs
 from megatron_rl.trainer.rollouts import Rollouts
 from megatron_rl.trainer.sampler import Engine, Sampler
+from megatron_rl.trainer.signals import sampled_sets
 
 # Checkpoints store the setting, so any other data option counts only where it differs from its default.
 _ALWAYS_IN_SETTING = {"subset", "split", "prompt_key", "label_key", "response_key", "teacher_prompt_key"}
@@ -32,23 +35,43 @@ class Evaluation:
     """
 
     def __init__(
-        self, config: RunConfig, training: PromptFile, sampler: Sampler, cleanup: ExitStack, say: Callable[[str], None]
+        self,
+        config: RunConfig,
+        loss: LossBase,
+        training: PromptFile,
+        sampler: Sampler,
+        cleanup: ExitStack,
+        say: Callable[[str], None],
     ) -> None:
         assert config.eval
         self._every, self._last, self._has_names = config.eval.every, config.total_steps, bool(config.eval.sets)
-        self._sets = [_HeldOut(name, config, training, sampler, cleanup, say) for name in config.eval_sets]
-        if config.checkpoint and config.checkpoint.keep_best and all(one.is_all_seen for one in self._sets):
+        self._loss, self._supervised, sampled = loss, range(1, config.sft_steps + 1), sampled_sets(config, loss)
+        self._sets = [_HeldOut(name, config, training, sampler, cleanup, say) for name in sampled]
+        paired = [name for name in config.eval_sets if name not in sampled]
+        self._pairs = [HeldOutPairs(name, config, training, sampler.tokenizer, say) for name in paired]
+        scored = self._sets or self._pairs
+        if config.checkpoint and config.checkpoint.keep_best and all(one.is_all_seen for one in scored):
             where = "eval.sets" if self._has_names else "eval.data"
             raise InputError(f"checkpoint.keep_best has no score to go by: all of {where} is in the training data.")
-        settings = sorted(one.setting for one in self._sets)
+        settings = sorted(one.setting for one in self._sets) or sorted(_digest(one.setting) for one in self._pairs)
         self.setting = settings[0] if len(settings) == 1 else _digest(settings)
         self._overlaps = len(self._sets) > 1 and all(one.can_overlap for one in self._sets)
 
     def is_due(self, step: int) -> bool:
         return step == self._last or (self._every is not None and step % self._every == 0)
 
-    def run(self, rollouts: Rollouts) -> dict[str, float]:
+    def run(self, step: int, actor: WorkerGroup, rollouts: Rollouts | None) -> dict[str, float]:
         started = time.perf_counter()
+        found = self._sample(rollouts) if rollouts and self._sets else {}
+        # The supervised phase ends by replacing the reference, so a loss from within it could not be compared.
+        for one in self._pairs if step not in self._supervised else ():
+            found |= one.metrics(actor, self._loss)
+        losses = [found[name] for one in self._pairs if (name := f"{one.prefix}/loss") in found]
+        if losses and not self._sets:
+            found[SCORE] = -fmean(losses)
+        return found | {"time/eval": time.perf_counter() - started}
+
+    def _sample(self, rollouts: Rollouts) -> dict[str, float]:
         with rollouts.aside() as engine:
             draws = [one.prepare(engine) for one in self._sets]
             if self._overlaps:  # the servers need not idle while one set's longest response ends
@@ -60,7 +83,7 @@ class Evaluation:
         scores = [found[name] for one in self._sets if (name := f"{one.prefix}/reward/mean") in found]
         if self._has_names and scores:
             found[SCORE] = fmean(scores)
-        return found | {"time/eval": time.perf_counter() - started}
+        return found
 
 
 class _HeldOut:

@@ -89,8 +89,15 @@ class Learner:
             )
 
     def imitate(self, samples: list[Sample], lr: float | None) -> dict[str, float]:
+        return self._step_on(samples, SFTLoss(), lr)
+
+    def prefer(self, pairs: list[Sample]) -> dict[str, float]:
+        self._rollouts += 1
+        return self._step_on(pairs, self._loss, None)
+
+    def _step_on(self, samples: list[Sample], loss: LossBase, lr: float | None) -> dict[str, float]:
         started = time.perf_counter()
-        self.actor.forward_backward(samples, loss := SFTLoss())
+        self.actor.forward_backward(samples, loss)
         metrics, seconds = self.actor.optimizer_step(lr), time.perf_counter() - started
         self._count_skipped("actor", metrics)
         return metrics | self._speed.of_update(samples, loss, metrics, seconds) | {"time/train": seconds}

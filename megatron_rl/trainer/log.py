@@ -27,6 +27,7 @@ _SHOWN = {
     "reward/mean": "reward",
     "divergence": "divergence",
     "loss": "loss",
+    "accuracy": "accuracy",
     "critic/loss": "critic loss",
     "grad_norm": "grad norm",
     "logprob_gap/mean": "sampler gap",
@@ -182,6 +183,7 @@ def _held_out_labels(config: RunConfig, metrics: Mapping[str, float]) -> dict[st
     for name in config.eval_sets:
         prefix, title = (f"eval/{name}/", f"{name} ") if name else ("eval/", "")
         labels[f"{prefix}reward/mean"] = f"{name or 'held-out'} reward"
+        labels |= {prefix + metric: f"{name or 'held-out'} {metric}" for metric in ("loss", "accuracy")}
         ks = [int(key.rpartition("@")[2]) for key in metrics if key.startswith(f"{prefix}pass@")]
         if (k := max(ks, default=1)) > 1:
             labels[f"{prefix}pass@{k}"] = f"{title}pass@{k}"

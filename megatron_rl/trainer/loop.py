@@ -20,7 +20,13 @@ from megatron_rl.trainer.plugins import build_loss, find
 from megatron_rl.trainer.recovery import Recovery
 from megatron_rl.trainer.rollouts import Rollouts
 from megatron_rl.trainer.sampler import Sampler
-from megatron_rl.trainer.signals import check_budget, check_signals, compares_within_groups
+from megatron_rl.trainer.signals import (
+    check_budget,
+    check_signals,
+    compares_within_groups,
+    learns_from_pairs,
+    needs_engine,
+)
 
 
 def train(config: RunConfig, source: Path | None = None) -> None:
@@ -29,13 +35,17 @@ def train(config: RunConfig, source: Path | None = None) -> None:
         register_family(find("families", name, {}))
     loss = build_loss(config.loss)
     check_budget(config)
+    if pairs := learns_from_pairs(config, loss):
+        check_signals(config, loss, has_reward=False)
     data = PromptFile(
         config.data,
         with_responses=config.sft is not None or config.rollout.on_policy_fraction < 1,
-        reward=config.reward.name if config.steps or config.reward.name != "auto" else "none",
+        with_pairs=pairs,
+        reward=config.reward.name if config.steps and not pairs else None,
     )
-    check_engine(config)
-    check_server_interpreter(config)
+    if needs_engine(config, loss):
+        check_engine(config)
+        check_server_interpreter(config)
     with ExitStack() as cleanup:
         function = None
         if config.rollout.function:
@@ -58,17 +68,18 @@ def _run(
     with ExitStack() as cleanup:
         reported = set(data.dropped)
         sampler = Sampler(config, data, function, cleanup)
-        if config.steps:
+        if config.steps and not data.has_pairs:
             check_signals(config, loss, has_reward=sampler.has_reward)
-        evaluation = Evaluation(config, data, sampler, cleanup, log.say) if config.eval else None
+        evaluation = Evaluation(config, loss, data, sampler, cleanup, log.say) if config.eval else None
         learner = Learner(config, loss, cleanup)
         cleanup.enter_context(recovery.guarding(learner))
-        rollouts = Rollouts(config, sampler, learner.actor, cleanup, log.say) if config.steps or evaluation else None
+        rollouts = Rollouts(config, sampler, learner.actor, cleanup, log.say) if needs_engine(config, loss) else None
         done = recovery.begin(rollouts or sampler)
 
-        if evaluation and rollouts and (not done or recovery.owes_evaluation):
-            log.write("eval", evaluation.run(rollouts), advance=False)
-        for step, (batch, metrics) in enumerate(_steps(config, done, sampler, rollouts, learner, recovery), done + 1):
+        if evaluation and (not done or recovery.owes_evaluation):
+            log.write("eval", evaluation.run(done, learner.actor, rollouts), advance=False)
+        steps = _steps(config, done, sampler, None if data.has_pairs else rollouts, learner, recovery)
+        for step, (batch, metrics) in enumerate(steps, done + 1):
             metrics |= {"data/rows": len(data.rows), "data/dropped": sum(data.dropped.values())}
             try:
                 if batch and rollouts and (fault := gap_fault(config, batch.samples, metrics, rollouts.engine.dtype)):
@@ -77,10 +88,10 @@ def _run(
                 recovery.reach(step)
                 learner.check_finite()
                 hurried = recovery.stopping and step < config.total_steps
-                if evaluation and rollouts and evaluation.is_due(step) and not hurried:
-                    metrics |= evaluation.run(rollouts)
+                if evaluation and evaluation.is_due(step) and not hurried:
+                    metrics |= evaluation.run(step, learner.actor, rollouts)
             finally:
-                log.write("rl" if batch else "sft", metrics)
+                log.write(recovery.phase_of(step), metrics)
                 if batch:
                     _report(batch, log, needs_variance=compares_within_groups(config, loss))
             if reported != (reported := set(data.dropped)):
@@ -102,14 +113,24 @@ def _run(
 def _steps(
     config: RunConfig, done: int, sampler: Sampler, rollouts: Rollouts | None, learner: Learner, recovery: Recovery
 ) -> Iterator[tuple[Batch | None, dict[str, float]]]:
-    """Take each step after the first `done`, and yield its rollout, if it has one, and its metrics."""
+    """Take each step after the first `done`, and yield its rollout, if it has one, and its metrics.
+
+    With no `rollouts`, the steps after the supervised phase are on pairs.
+    """
     if config.sft and done <= config.sft.steps:
         for _ in range(done, config.sft.steps):
             with recovery.protected():
                 metrics = learner.imitate(sampler.demonstrations(config.sft.batch_size), config.sft.lr)
             yield None, metrics
         learner.begin_new_phase()
-    for batch, sync in rollouts.batches(min(config.steps, config.total_steps - done)) if rollouts else ():
+    left = min(config.steps, config.total_steps - done)
+    if rollouts is None:
+        for _ in range(left):
+            with recovery.protected():
+                metrics = learner.prefer(sampler.pairs())
+            yield None, metrics
+        return
+    for batch, sync in rollouts.batches(left):
         with recovery.protected():
             metrics = learner.learn(batch.samples, batch.episodes)
         yield batch, metrics | sync | batch.metrics

@@ -88,6 +88,9 @@ class Recovery:
                     self._rescue(self._unsaved)
                 raise
 
+    def phase_of(self, step: int) -> str:
+        return "sft" if step <= self._config.sft_steps else "dpo" if self._data.has_pairs else "rl"
+
     def begin(self, source: Rollouts | Sampler) -> int:
         """Load the latest checkpoint if the run resumes, open the log, and return how many steps are done."""
         self._source, self._lost = source, False
@@ -166,7 +169,7 @@ class Recovery:
             with self.protected():
                 if self._learner.versions() != reached.versions:  # the next step ends with the updates that it took
                     reached = self._reached(reached.step + 1)
-                    self._log.write("rl" if reached.step > self._config.sft_steps else "sft", {"cut_short": 1})
+                    self._log.write(self.phase_of(reached.step), {"cut_short": 1})
                 say(f"Saving step {reached.step} before the run ends.")
                 self._learner.actor.reload_to_gpu()
                 self._save(reached, prune=False)

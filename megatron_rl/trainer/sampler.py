@@ -52,19 +52,20 @@ class Sampler:
         self._config, self._data, self.function, self._held_out = config, data, function, held_out
         self._truncation = truncation
         self._graders: dict[tuple[RewardConfig, bool], Grader] = shared._graders if shared else {}
-        has_labels = data.label_key is not None
-        if (key := (config.reward, has_labels or ":" in config.reward.name)) not in self._graders:
-            self._graders[key] = cleanup.enter_context(Grader(config.reward, has_labels=has_labels))
+        reward, has_labels = config.reward if data.reads_labels else RewardConfig(name="none"), bool(data.label_key)
+        if (key := (reward, has_labels or ":" in reward.name)) not in self._graders:
+            self._graders[key] = cleanup.enter_context(Grader(reward, has_labels=has_labels))
         self._grader = self._graders[key]
         self.has_reward = self._grader.name != "none" or function is not None
         self.family: Family = shared.family if shared else read_family(config.model.path)
         self.tokenizer: Any = shared.tokenizer if shared else AutoTokenizer.from_pretrained(config.model.path)
+        self.end_token_ids = data.end_token_ids(self.tokenizer)
         self._random, self._draws = random.Random(config.seed), data.draws(config.seed, tokenizer=self.tokenizer)
         # `fits` raises if no row does, and that should come before the model loads.
         if config.sft and not held_out:
             any(map(self._can_imitate, data.rows))
         if config.steps and not held_out:
-            any(map(self.can_sample, data.rows))
+            any(map(self._can_pair if data.has_pairs else self.can_sample, data.rows))
 
     def state(self) -> dict[str, Any]:
         return {"position": self._draws.position, "random": list(self._random.getstate()[1])}
@@ -88,6 +89,10 @@ class Sampler:
     def _can_imitate(self, row: Row) -> bool:
         return self._data.fits(row, self.tokenizer, self._config.token_budget, with_response=True)
 
+    def _can_pair(self, row: Row) -> bool:
+        config = self._config
+        return self._data.pair_fits(row, self.tokenizer, config.token_budget, share=config.packing.share_prefixes)
+
     def _usable(self, fits: Callable[[Row], bool]) -> Iterator[Row]:
         while row := next(filter(fits, islice(self._draws, 2 * len(self._data.rows))), None):  # a whole pass at least
             yield row
@@ -96,6 +101,11 @@ class Sampler:
     def demonstrations(self, count: int) -> list[Sample]:
         """Draw rows for the supervised phase."""
         return [one for row in islice(self._usable(self._can_imitate), count) for one in self._ready_made(row, 0)]
+
+    def pairs(self) -> list[Sample]:
+        """Draw a step's pairs, each as a group."""
+        rows = enumerate(islice(self._usable(self._can_pair), self._config.rollout.prompts_per_step))
+        return [sample.replace(group=group) for group, row in rows for sample in self._data.pair(row, self.tokenizer)]
 
     def rollout(self, engine: Engine) -> Batch:
         """Draw a step's groups, and up to `max_resamples` times put new prompts in the place of the uniform ones."""
@@ -163,7 +173,7 @@ class Sampler:
             yield group, ("error", problem) if problem else result, episode
 
     def _stops(self, engine: Engine) -> set[int]:
-        return {*engine.stop_token_ids, self.tokenizer.eos_token_id} - {None}
+        return {*engine.stop_token_ids, *self.end_token_ids}
 
     def _response_limit(self, start: Sample, engine: Engine) -> int:
         wanted = self._config.rollout.max_new_tokens or self._config.token_budget - _prompt_tokens(start, start)

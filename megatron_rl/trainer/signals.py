@@ -7,6 +7,22 @@ from megatron_rl.trainer.config import RunConfig
 
 _AVAILABLE = {"advantages", "old_logprobs", "rollout_logprobs", "ref_logprobs", "returns", "old_values"}
 _AVAILABLE |= {"teacher", "group", "loss_mask", "reward", "stopped"}
+_ON_PAIRS = {"chosen", "group", "loss_mask", "ref_logprobs"}
+
+
+def learns_from_pairs(config: RunConfig, loss: LossBase) -> bool:
+    return bool(config.steps) and "chosen" in loss.requires
+
+
+def sampled_sets(config: RunConfig, loss: LossBase) -> list[str]:
+    """Name the held-out sets that are sampled. In a run on pairs, one with no named reward has pairs too."""
+    pairs = learns_from_pairs(config, loss)
+    sets = config.eval_sets.items()
+    return [name for name, one in sets if not pairs or one.reward_config(config.reward).name not in ("auto", "none")]
+
+
+def needs_engine(config: RunConfig, loss: LossBase) -> bool:
+    return bool((config.steps and not learns_from_pairs(config, loss)) or sampled_sets(config, loss))
 
 
 def check_budget(config: RunConfig) -> None:
@@ -21,11 +37,15 @@ def check_signals(config: RunConfig, loss: LossBase, has_reward: bool) -> None:
     """Refuse a run in which a part has no effect, or the loss has nothing to learn from."""
     teacher, estimator = config.teacher, config.advantage
     taught = bool(teacher and teacher.advantage_coef)
-    if loss.head != "lm" or (unknown := set(loss.requires) - _AVAILABLE):
+    pairs = learns_from_pairs(config, loss)
+    if loss.head != "lm" or (unknown := set(loss.requires) - (_ON_PAIRS if pairs else _AVAILABLE)):
         lacking = "a language model's head" if loss.head != "lm" else f"no {sorted(unknown)} on its samples"
         raise InputError(
             f"{type(loss).__name__} cannot run in this trainer, which has {lacking}. Use a loop of your own."
         )
+    if pairs:
+        _check_pairs(config, loss)
+        return
     if ("teacher" in loss.requires or taught) != (teacher is not None):
         raise InputError("A teacher section goes with a loss that distills, such as gkd, or teacher.advantage_coef.")
     if config.rollout.on_policy_fraction < 1 and (loss.uses_old_logprobs or "advantages" in loss.requires):
@@ -45,6 +65,26 @@ def check_signals(config: RunConfig, loss: LossBase, has_reward: bool) -> None:
         served_top_k(loss)
     if config.rollout.max_staleness and loss.uses_old_logprobs:
         corrects_by_ratio(loss)
+
+
+def _check_pairs(config: RunConfig, loss: LossBase) -> None:
+    rollout, sampled = config.rollout, sampled_sets(config, loss)
+    idle = {
+        "the teacher section": config.teacher,
+        "the advantage section": config.advantage != type(config.advantage)(),
+        "updates_per_rollout": config.updates_per_rollout > 1,
+        "rollout.max_resamples": rollout.max_resamples,
+        "rollout.max_staleness": rollout.max_staleness,
+        "rollout.on_policy_fraction": 0 < rollout.on_policy_fraction < 1,
+        "rollout.function": rollout.function and not sampled,
+        "rollout.sglang": rollout.sglang and not sampled,
+        "reward.name": config.reward.name not in ("auto", "none") and not sampled,
+    }
+    if names := [name for name, given in idle.items() if given]:
+        raise InputError(f"{type(loss).__name__} learns from the file's pairs, so {names[0]} has no effect. Remove it.")
+    for one in config.eval_sets.values():
+        if not sampled and (one.truncation or one.temperature or one.max_new_tokens):
+            raise InputError("Held-out pairs are not sampled. Remove eval's sampling options, or name a reward.")
 
 
 def check_rewarded(config: RunConfig, loss: LossBase, has_reward: bool) -> None:

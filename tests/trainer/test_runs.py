@@ -147,7 +147,7 @@ def test_other_objectives_learn_by_config_alone(run, options):
         (["advantage.lam=0.5"], "lam has no effect"),
         (["updates_per_rollout=5"], "Each update needs a whole group"),
         (["output_dir=."], "would also write there"),
-        (["loss={name: dpo}"], "DPOLoss cannot run in this trainer"),
+        (["loss={name: value}"], "ValueLoss cannot run in this trainer"),
         (["loss={name: value}"], "ValueLoss cannot run in this trainer"),
         ([REWARD, "rollout.max_new_tokens=9000"], "leaves no room for a prompt"),
         ([REWARD, "rollout.max_staleness=1", "loss.corrections=[]"], "Add opsm or importance_sampling"),

@@ -35,7 +35,7 @@ class Columns:
         *,
         with_responses: bool,
         with_pairs: bool,
-        reward: str,
+        reward: str | None,
     ) -> None:
         """Look for the columns in many `records`, so that a gap in the first is reported as one."""
         self._config, self._name, self._records = config, name, records
@@ -63,7 +63,8 @@ class Columns:
             has_answer = [self.prompt] * any("assistant" in one for one in roles)
             ranks = [chosen * with_pairs, _RESPONSE_KEYS, ends_in_answer, ["output"], chosen, has_answer]
             self.response = self._need("response_key", *ranks)
-        self._choose_label(reward, with_responses)
+        self._reads_labels = reward is not None
+        self._choose_label(reward or "none", with_responses)
         self._additions = _names(self.context, self.history, self.system, self.tools, self.variables)
         self.summary = self._summarize()
         del self._records  # there may be thousands of files
@@ -77,6 +78,8 @@ class Columns:
         is_vote |= bool(words) and words <= _VOTES.keys() and with_responses and is_kto and not required
         ranks = [[key for key in rank if not (is_vote and key == "label")] for rank in _LABEL_RANKS]
         last = ["solution"] if required else ["label"] if ":" in reward else []
+        if not self._reads_labels:  # so two candidates are no fault
+            ranks = [[key] for rank in ranks for key in rank]
         self.label = (self._need if required else self._choose)("label_key", *ranks, last)
         is_vote &= ":" in reward or (self._config.label_key or "").lower() != "label"
         self.vote = ("kto_tag" if self._has("kto_tag") else "label" if is_vote else None) if with_responses else None
@@ -99,7 +102,11 @@ class Columns:
         prompt = (
             f"{self.prompt!r} and {self.context!r}" if self.context and self._has(self.context) else repr(self.prompt)
         )
-        keys = {"system messages": self.system, "tools": self.tools, "labels": self.label}
+        keys: dict[str, Any] = {
+            "system messages": self.system,
+            "tools": self.tools,
+            "labels": self._reads_labels and self.label,
+        }
         keys |= {"responses": self.response, "rejected responses": self.rejected}
         found = [f"{what} in {key!r}" for what, key in keys.items() if key and self._has(key)]
         return ", ".join([f"prompts in {prompt}", *found])

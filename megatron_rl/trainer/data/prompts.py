@@ -35,6 +35,7 @@ class PromptFile:
         with_responses: Whether the rows need ready-made responses.
         with_pairs: Whether they need a chosen and a rejected response.
         reward: The run's `reward.name`. The labels that a shipped reward needs are checked with the rest of a row.
+            With None the run reads no label, so none is checked.
         held_out: Whether the rows are for evaluation, which changes the split that is read if none is named.
 
     Attributes:
@@ -48,10 +49,11 @@ class PromptFile:
         *,
         with_responses: bool = False,
         with_pairs: bool = False,
-        reward: str = "none",
+        reward: str | None = "none",
         held_out: bool = False,
     ) -> None:
         self._config, self._readers = config, list[RowReader]()
+        self.has_pairs, self.reads_labels = with_pairs, reward is not None
         self.dropped: dict[str, int] = {}
         self._first_dropped: dict[str, str] = {}
         self._unfit: dict[tuple[str, int | None], set[str]] = {_ANY_USE: set()}  # rows' places, by use and limit
@@ -65,7 +67,7 @@ class PromptFile:
         first = self._readers[0].columns
         self.prompt_key, self.label_key, self.response_key = first.prompt, first.label, first.response
         names = {reader.columns.label is not None: reader.source.name for reader in self._readers}
-        if len(names) > 1:
+        if len(names) > 1 and self.reads_labels:
             raise InputError(f"{names[True]} has labels and {names[False]} has none. Give both a label column.")
 
         hashes = array("q")
@@ -140,12 +142,13 @@ class PromptFile:
             return self._passes(row, ("response", limit), lambda: self._demonstration(row, tokenizer, limit))
         return self._passes(row, ("prompt", limit), lambda: self._check_prompts(row, tokenizer, limit))
 
-    def pair_fits(self, row: Row, tokenizer: Any, limit: int, *, share_prefixes: bool) -> bool:
-        """Like `fits`, for the two responses of a pair together, as they are packed into one micro-batch."""
+    def pair_fits(self, row: Row, tokenizer: Any, limit: int, *, together: bool = True, share: bool = True) -> bool:
+        """Like `fits`, for a pair. `together`, its samples must fit in one micro-batch, and may `share` a prefix."""
 
         def check() -> None:
+            self._check_prompts(row, tokenizer, limit)
             readings = [Reading.of(sample, read_all=True) for sample in self._pair(row, tokenizer, limit)]
-            if sum(one.length for one in readings) - sum(Tree(readings, share_prefixes).shared([0, 1])) > limit:
+            if together and sum(one.length for one in readings) - sum(Tree(readings, share).shared([0, 1])) > limit:
                 raise BadRow(f"the prompt and its two responses are over {limit} tokens")
 
         return self._passes(row, ("pair", limit), check)

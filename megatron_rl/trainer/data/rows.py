@@ -65,7 +65,7 @@ class Row:
 
 
 class RowReader:
-    def __init__(self, config: DataConfig, source: Source, columns: Columns, reward: str) -> None:
+    def __init__(self, config: DataConfig, source: Source, columns: Columns, reward: str | None) -> None:
         self._config, self.source, self.columns, self._reward = config, source, columns, reward
 
     def row(self, index: int) -> Row:
@@ -91,7 +91,7 @@ class RowReader:
             teacher_prompt = self._prompt(record, columns.teacher_prompt)
             if demonstration and len(demonstration.messages) > 1:
                 raise BadRow("a response of several turns cannot follow a teacher's prompt")
-        label = self._label(record, columns.label) if columns.label else None
+        label = self._label(record, columns.label) if columns.label and self._reward else None
         return prompt, teacher_prompt, label, demonstration, pair
 
     def _value(self, record: Record, key: str | None) -> Any:
