@@ -23,14 +23,17 @@ class PeftFormat:
     def target_names(self, piece: Piece) -> list[str]:
         """Return peft's names for the matrices of a linear layer, given its weight or one of its factors."""
         weight = piece.name.replace(".lora.a", ".weight").replace(".lora.b", ".weight")
+        weight, layer = weight.replace("shared_experts.weight", "shared_experts.gate_weight"), weight.split(".")[2]
+        if weight.endswith(".router.weight") and layer in self.peft.routers:
+            return [self.peft.routers[layer]]
         if piece.expert is None:
             return self._converter.hf_names(replace(piece, name=weight))
-        return [expert_target(weight.split(".")[2], "gate_up_proj" if "linear_fc1" in weight else "down_proj")]
+        return [expert_target(layer, "gate_up_proj" if "linear_fc1" in weight else "down_proj")]
 
     def targets(self, piece: Piece) -> list[Target | None]:
         return [self.peft.targets.get(name) for name in self.target_names(piece)]
 
-    def start(self, weight: Piece, saved: dict[str, Tensor] | None) -> tuple[Tensor, Tensor]:
+    def start(self, weight: Piece, saved: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
         """Return this rank's parts of A and B, for a piece of a weight."""
         factors = {target: self.peft.start(target, weight.expert, saved) for target in self.targets(weight) if target}
         a = torch.cat([a for a, _ in factors.values()])

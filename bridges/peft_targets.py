@@ -5,7 +5,6 @@ gate and up projections as one matrix.
 """
 
 import copy
-import json
 import os
 import re
 import warnings
@@ -16,16 +15,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor
 
 from megatron_rl.bridges.family import Family
+from megatron_rl.bridges.peft_folder import MERGE_INSTEAD, read_arguments, read_tensors
 from megatron_rl.errors import InputError
-from megatron_rl.lora_config import lora_arguments
 
-CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
-_ROUTER = re.compile(r"(^|\.)(gate|router|router\.layer|shared_expert_gate)(\.weight)?$")
+_GATE = re.compile(r"(^|\.)(gate|router|router\.layer|shared_expert_gate)(\.weight)?$")
+_FACTOR = re.compile(r"\.lora_[AB]\.weight$")
 _EXPERTS = ("experts.gate_up_proj", "experts.down_proj")
 
 
@@ -43,6 +40,11 @@ class Target:
     outputs: int
     experts: int
 
+    @property
+    def is_gate(self) -> bool:
+        """Whether it is a router, or the gate of a shared expert."""
+        return bool(_GATE.search(self.key))
+
     def shapes(self) -> dict[str, list[int]]:
         width = self.rank * max(self.experts, 1)
         return {f"{self.key}.lora_A.weight": [width, self.inputs], f"{self.key}.lora_B.weight": [self.outputs, width]}
@@ -55,6 +57,7 @@ def expert_target(layer: str, fused_name: str) -> str:
 class PeftTargets:
     """Attributes:
     targets: By the checkpoint's name of the matrix, or by `expert_target`.
+    routers: The names in `targets` of the adapted routers, by layer. A checkpoint may have other names for them.
     config: The `LoraConfig` to save, with which peft finds the same targets.
     folder: Where the saved adapter is, if there is one.
     """
@@ -65,22 +68,42 @@ class PeftTargets:
         self.folder: Path | None = None
         if isinstance(lora, str):
             self.folder = Path(os.path.expanduser(lora)).absolute()
-            arguments = _read_arguments(self.folder)
-        else:
-            arguments = lora
-        self._model = _adapted(family, LoraConfig(**arguments))
+            lora = read_arguments(self.folder)
+        self._model = _adapted(family, LoraConfig(**{key: value for key, value in lora.items() if value is not None}))
         self.config = self._model.peft_config["default"]
-        if arguments.get("target_modules") == "all-linear":
-            for names in (self.config.target_modules, self.config.target_parameters or set()):
-                names.difference_update([name for name in names if _ROUTER.search(name)])
-            if family.experts:  # peft finds them by itself in all families but Granite
-                self.config.target_parameters = self.config.target_parameters or set(_EXPERTS)
-            self._model = _adapted(family, self.config)
+        if lora.get("target_modules") == "all-linear":
+            self._settle_all_linear(family, lora.get("target_parameters") or [])
         elif self.folder is None:
-            self._refuse_unmatched(arguments)
+            self._refuse_unmatched(lora)
+        self._refuse_trained_base()
         self.targets = dict(_targets(self._model))
-        if routers := list(filter(_ROUTER.search, self.targets)):
-            raise InputError(f"LoRA on routers is not supported, but {routers[0]} is a target.")
+        routers = (name for name in self.targets if _GATE.search(name) and "shared_expert_gate" not in name)
+        self.routers = {name.split(".")[2]: name for name in routers}
+
+    def _settle_all_linear(self, family: Family, named: list[str]) -> None:
+        """A new adapter takes the experts, and only the gates that it names. A saved one takes those that it holds."""
+        if not family.experts:
+            return
+        held = {_FACTOR.sub("", key) for key in read_tensors(self.folder)} if self.folder else set()
+        kept = {*named, *(f"{key}.weight" for key in held), *held}
+        modules, parameters = (
+            {name for name in names or () if not _GATE.search(name) or any(key.endswith(name) for key in kept)}
+            for names in (self.config.target_modules, self.config.target_parameters)
+        )
+        # peft finds the experts by itself in all families but Granite.
+        if all(map(_GATE.search, parameters)) and (self.folder is None or any(".experts" in key for key in held)):
+            parameters.update(_EXPERTS)
+        self.config.target_modules, self.config.target_parameters = modules, parameters
+        self._model = _adapted(family, self.config)
+
+    def _refuse_trained_base(self) -> None:
+        for name, parameter in self._model.named_parameters():
+            if parameter.requires_grad and ".lora_" not in name:
+                option = "modules_to_save" if ".modules_to_save." in name else "bias"
+                raise InputError(
+                    f"LoRA with {option}={getattr(self.config, option)!r} is not supported, since it trains weights of "
+                    f"the base. {MERGE_INSTEAD if self.folder else 'Leave it out.'}"
+                )
 
     def _refuse_unmatched(self, arguments: dict[str, Any]) -> None:
         """peft ignores a listed name that matches nothing, so long as another one matches."""
@@ -92,33 +115,36 @@ class PeftTargets:
                 if name in kept and not any(path.endswith(f".{name}") for path in paths):
                     raise InputError(f"lora.{option} has {name!r}, which matches nothing in this model. Remove it.")
 
-    def load(self) -> dict[str, Tensor] | None:
-        """Return the saved factors, if the adapter came from a folder."""
+    def load(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """Return the saved factors, and the base's tensors that were saved with them. A new adapter has neither."""
         from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers
 
         if self.folder is None:
-            return None
-        file = self.folder / WEIGHTS_FILE
-        try:
-            file.open("rb").close()  # safetensors reports every file that it cannot open as missing
-            saved = load_file(file)
-        except (OSError, SafetensorError) as error:
-            raise InputError(f"{file} cannot be read: {error}") from error
+            return {}, {}
+        tensors = read_tensors(self.folder)
+        saved = {key: tensors.pop(key) for key in list(tensors) if ".lora_" in key}
         expected = {key: shape for target in self.targets.values() for key, shape in target.shapes().items()}
-        if saved.keys() != expected.keys():  # before transformers 5, each expert had factors of its own
-            saved = convert_peft_adapter_state_dict_for_transformers(self._model, self.config, saved)
+        if not saved.keys() <= expected.keys():  # before transformers 5, each expert had factors of its own
+            try:
+                saved = convert_peft_adapter_state_dict_for_transformers(self._model, self.config, saved)
+            except (ValueError, RuntimeError) as error:
+                raise InputError(f"peft cannot stack the experts' factors in {self.folder}: {error}") from error
+        if saved and self.config.init_lora_weights:
+            # Releases of peft differ on what a name matches. So a target that no layer has starts as a new one does.
+            roles = set(map(_role, saved))
+            expected = {key: shape for key, shape in expected.items() if _role(key) in roles}
         found = {key: list(tensor.shape) for key, tensor in saved.items()}
         for key in sorted(found.keys() | expected.keys()):
             if found.get(key) != expected.get(key):
                 raise InputError(
-                    f"In {file}, {key} has shape {found.get(key)}, but the configs imply {expected.get(key)}."
+                    f"In {self.folder}, {key} has shape {found.get(key)}, but the configs imply {expected.get(key)}."
                 )
-        return saved
+        return saved, {key.removeprefix("base_model.model."): tensor for key, tensor in tensors.items()}
 
-    def start(self, target: Target, expert: int | None, saved: dict[str, Tensor] | None) -> tuple[Tensor, Tensor]:
+    def start(self, target: Target, expert: int | None, saved: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
         """Return A and B as saved, or else drawn from peft's distributions, with a seed that no layout changes."""
         rank, at = target.rank, expert or 0
-        if saved is not None:
+        if target.shapes().keys() <= saved.keys():
             a, b = (saved[key] for key in target.shapes())
             return a[at * rank : (at + 1) * rank], b[:, at :: max(target.experts, 1)]
         generator = torch.Generator().manual_seed(zlib.crc32(f"{target.key} {at}".encode()))
@@ -130,14 +156,9 @@ class PeftTargets:
         return a, b
 
 
-def _read_arguments(folder: Path) -> dict[str, Any]:
-    try:
-        arguments = json.loads((folder / CONFIG_FILE).read_text(encoding="utf-8"))
-    except (OSError, ValueError) as error:
-        raise InputError(f"lora={str(folder)!r} is not a folder with a readable {CONFIG_FILE}: {error}") from error
-    if not isinstance(arguments, dict) or arguments.get("peft_type") != "LORA":
-        raise InputError(f"{folder / CONFIG_FILE} does not have peft_type 'LORA'.")
-    return lora_arguments(arguments | {"lora_dropout": 0.0})  # it changes no weight's meaning
+def _role(key: str) -> str:
+    """A factor's matrix, in whichever layer."""
+    return re.sub(r"\.\d+\.", ".", _FACTOR.sub("", key))
 
 
 def _adapted(family: Family, config: Any) -> Any:
@@ -148,7 +169,7 @@ def _adapted(family: Family, config: Any) -> Any:
         warnings.simplefilter("ignore")
         try:
             return get_peft_model(AutoModelForCausalLM.from_config(copy.deepcopy(family.hf)), copy.deepcopy(config))
-        except (ValueError, TypeError, re.error) as error:
+        except (ValueError, TypeError, NotImplementedError, re.error) as error:
             raise InputError(f"peft cannot apply the lora options to this model: {error}") from error
 
 

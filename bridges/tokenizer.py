@@ -1,9 +1,15 @@
-"""Whether two models mean the same thing by each token id."""
+"""What a model's token ids mean: whether they are another model's, and which one ends a text."""
 
 import os
+from pathlib import Path
+from typing import Any
 
-from megatron_rl.bridges.checkpoint import COMPANION_FILES, locate, read_json
+from megatron_rl.bridges.checkpoint import locate, read_json
+from megatron_rl.bridges.companions import TOKENIZER_CONFIG
 from megatron_rl.errors import InputError
+
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_LOADED = ("config.json", "tokenizer*", "vocab.*", "merges.txt", "added_tokens.json", "special_tokens_map.json")
 
 
 def check_tokenizers(student: str | os.PathLike[str], teacher: str | os.PathLike[str]) -> int | None:
@@ -32,13 +38,32 @@ def check_tokenizers(student: str | os.PathLike[str], teacher: str | os.PathLike
     return max(ours.values()) + 1
 
 
+def eos_token_id(folder: Path) -> int | None:
+    """Return the tokenizer's EOS. Most configs give its id, also where loading would need code or another package."""
+    config = read_json(folder / TOKENIZER_CONFIG) if (folder / TOKENIZER_CONFIG).is_file() else {}
+    eos = eos["content"] if isinstance(eos := config.get("eos_token"), dict) else eos
+    for index, token in (config.get("added_tokens_decoder") or {}).items():
+        if token["content"] == eos:
+            return int(index)
+    if (
+        tokenizer := _load(folder, "the model", (*_VOCABULARIES, "tekken.json", "tiktoken.model", "vocab.txt"))
+    ) is not None:
+        return tokenizer.eos_token_id
+    if eos is not None:
+        raise InputError(f"{TOKENIZER_CONFIG} gives no id for {eos!r}.")
+    return None
+
+
 def _vocabulary(path: str) -> dict[str, int] | None:
+    return None if (tokenizer := _load(locate(path, _LOADED), path)) is None else tokenizer.get_vocab()
+
+
+def _load(folder: Path, name: str, vocabularies: tuple[str, ...] = _VOCABULARIES) -> Any:
     from transformers import AutoTokenizer
 
-    folder = locate(path, ["config.json", *COMPANION_FILES])
-    if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+    if not any((folder / file).exists() for file in vocabularies):  # transformers may then make up an empty one
         return None
     try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False).get_vocab()
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # the tokenizers library raises this very class
-        raise InputError(f"The tokenizer of {path} cannot be loaded: {error}") from error
+        raise InputError(f"The tokenizer of {name} cannot be loaded: {error}") from error

@@ -10,13 +10,20 @@ _IMPLEMENTED = {
     *("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "init_lora_weights", "task_type"),
     *("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern"),
 }
-_LABELS = {"base_model_name_or_path", "revision", "inference_mode", "peft_version", "auto_mapping"}
+# Whether these train anything depends on the model, so `PeftTargets` refuses them where they do.
+_BY_MODEL = {"bias", "modules_to_save"}
+_NO_EFFECT = {
+    *("base_model_name_or_path", "revision", "inference_mode", "peft_version", "auto_mapping", "runtime_config"),
+    # These are for other kinds of layer, or for embeddings and initializations that are refused themselves.
+    *("fan_in_fan_out", "megatron_config", "megatron_core", "use_qalora", "qalora_group_size", "ensure_weight_tying"),
+    *("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"),
+}
 _MAX_RANK = 2**16
-_CHOICES = {"init_lora_weights": (True, False, "gaussian"), "task_type": ("CAUSAL_LM",)}
+_INITS = (True, False, "gaussian")
 
 
-def lora_arguments(given: Any) -> dict[str, Any]:
-    """From a `LoraConfig` or a dict of its arguments, return those that differ from peft's defaults."""
+def lora_arguments(given: Any, remedy: str | None = None) -> dict[str, Any]:
+    """From a `LoraConfig` or a dict of its arguments, return those that make a difference to peft's defaults."""
     from peft import LoraConfig
 
     if isinstance(given, dict):
@@ -24,17 +31,26 @@ def lora_arguments(given: Any) -> dict[str, Any]:
         if unknown := [str(key) for key in given if key not in known]:
             raise InputError(" ".join(f"Unknown key {key!r}. {suggest(key, known)}" for key in unknown))
         try:
-            given = LoraConfig(**given)
-        except (TypeError, AttributeError) as error:
+            given = LoraConfig(**{key: value for key, value in given.items() if key not in _NO_EFFECT})
+        except (TypeError, AttributeError, ValueError, ImportError) as error:
             raise InputError(f"peft refuses these LoRA options: {error}") from error
     if type(given) is not LoraConfig:
         raise InputError(f"Give a peft.LoraConfig, a dict of its arguments or a folder, not {type(given).__name__}.")
     defaults = LoraConfig().to_dict()
-    changed = {key: value for key, value in given.to_dict().items() if key not in _LABELS and value != defaults[key]}
+    changed = {
+        key: value
+        for key, value in given.to_dict().items()
+        if key not in _NO_EFFECT and value != defaults[key] and (value or key in _IMPLEMENTED)
+    }
+    if "task_type" in changed:  # it only chooses the class that wraps the model
+        changed["task_type"] = "CAUSAL_LM"
     for key, value in changed.items():
-        if key not in _IMPLEMENTED or value not in _CHOICES.get(key, [value]):
-            allowed = " or ".join(map(repr, _CHOICES.get(key, [defaults[key]])))
-            raise InputError(f"LoRA with {key}={value!r} is not supported. Use {key}={allowed}.")
+        allowed = (
+            _INITS if key == "init_lora_weights" else [value if key in _IMPLEMENTED | _BY_MODEL else defaults[key]]
+        )
+        if value not in allowed:
+            remedy = remedy or f"Use {key}={' or '.join(map(repr, allowed))}."
+            raise InputError(f"LoRA with {key}={value!r} is not supported. {remedy}")
     for rank in (given.r, *_values("rank_pattern", given.rank_pattern)):
         if isinstance(rank, bool) or not isinstance(rank, int) or not 0 < rank <= _MAX_RANK:
             raise InputError(f"LoRA's r={rank!r} must be a positive integer, of at most {_MAX_RANK:,}.")

@@ -208,9 +208,12 @@ class MegatronWorker:
         self._open_state.reload()
 
     @dispatch_collect("_path", "first")
-    def save_hf(self, path: str | os.PathLike[str]) -> None:
-        """Have rank 0 write a folder that transformers loads, in the worker's dtype and with the tokenizer files."""
-        self._outputs.save_hf(Path(path).expanduser())
+    def save_hf(self, path: str | os.PathLike[str], *, stop_token_ids: Sequence[int] = ()) -> None:
+        """Have rank 0 write a folder that transformers loads, in the worker's dtype and with the tokenizer files.
+
+        The saved model stops at the source's stop tokens, at its tokenizer's EOS, and at `stop_token_ids`.
+        """
+        self._outputs.save_hf(Path(path).expanduser(), stop_token_ids)
 
     @dispatch_collect("_path", "first")
     def save_adapter(self, path: str | os.PathLike[str]) -> None:

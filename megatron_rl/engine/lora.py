@@ -1,11 +1,14 @@
 """LoRA beside Megatron's parallel linear layers. The base weights are never written to.
 
 A column-parallel layer has a copy of A and a part of B on each TP rank, and a row-parallel one the reverse. Only the
-narrow product between the two factors is ever communicated.
+narrow product between the two factors is ever communicated. A router, and the gate of a shared expert, have a copy of
+both on each rank.
 """
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +17,8 @@ from megatron.core import parallel_state as mpu
 from megatron.core import tensor_parallel as tp
 from torch import Tensor
 
+from megatron_rl.bridges.adapter import EMBEDDING, OUTPUT_LAYER
+from megatron_rl.bridges.peft_folder import MERGE_INSTEAD
 from megatron_rl.bridges.peft_format import PeftFormat
 from megatron_rl.bridges.peft_targets import PeftTargets
 from megatron_rl.bridges.pieces import Piece, Slot
@@ -23,6 +28,7 @@ from megatron_rl.kernels.grouped import grouped_linear
 from megatron_rl.ranks import gather, together
 
 Factors = tuple[Tensor, Tensor]
+_ADAPTABLE = re.compile(r"\.(linear_\w+\.weight|router\.weight|shared_experts\.gate_weight)$")
 
 
 class _Lora(torch.nn.Module):
@@ -39,13 +45,30 @@ class _Lora(torch.nn.Module):
         self.dim, self.sequence_parallel = dim, sequence_parallel
         self.stand_in: tuple[Tensor, ...] | None = None
 
-    def add_to(self, layer: torch.nn.Module, inputs: tuple[Tensor, ...], output: tuple[Tensor, Any]) -> Any:
-        """A forward hook of the linear layer."""
+    def attach(self, layer: Any, weight: str) -> None:
+        layer.lora = self
+        if weight.endswith(".router.weight"):  # before the choice of experts, so replay and the balance loss see it
+            layer.gating = partial(self._router_logits, layer.gating)
+        elif weight.endswith(".gate_weight"):  # Megatron's own gate has no module to hook into
+            layer.use_shared_expert_gate = False
+            layer.register_forward_hook(self._gate_shared_expert)
+        else:
+            layer.register_forward_hook(self._after_linear)
+
+    def _after_linear(self, layer: torch.nn.Module, inputs: tuple[Tensor, ...], output: tuple[Tensor, Any]) -> Any:
+        return self._added(output[0], *inputs), output[1]
+
+    def _router_logits(self, gating: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+        return self._added(gating(hidden), hidden)
+
+    def _gate_shared_expert(self, layer: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+        return output * self._added(F.linear(inputs[0], layer.gate_weight), inputs[0]).sigmoid()
+
+    def _added(self, output: Tensor, *inputs: Tensor) -> Tensor:
         if not (factors := (self.a, self.b) if self.stand_in is None else self.stand_in):
             return output
         a, b = factors
-        delta = (self._of_experts if a.ndim == 3 else self._of_layer)(a, (b * self.scales).to(b.dtype), *inputs)
-        return output[0] + delta, output[1]
+        return output + (self._of_experts if a.ndim == 3 else self._of_layer)(a, (b * self.scales).to(b.dtype), *inputs)
 
     def _of_layer(self, a: Tensor, b: Tensor, hidden: Tensor) -> Tensor:
         narrow, group = F.linear(hidden, a), mpu.get_tensor_model_parallel_group()
@@ -79,30 +102,51 @@ class LoraAdapter:
         self._model, self.format = model, PeftFormat(peft, model.converter)
         layers: dict[torch.nn.Module, list[Piece]] = {}
         for piece, (slot, *_) in model.slots.items():
-            is_linear = ".linear_" in piece.name and piece.name.endswith(".weight")
-            if is_linear and any(self.format.targets(piece)):
+            if _ADAPTABLE.search(piece.name) and any(self.format.targets(piece)):
                 layers.setdefault(slot.module, []).append(piece)
         placed = gather({name for pieces in layers.values() for name in self.format.target_names(pieces[0])})
         if left := sorted(set(peft.targets).difference(*placed)):
-            raise InputError(f"LoRA is supported on attention, MLPs and experts, but {left[0]} is a target.")
+            raise InputError(f"LoRA is supported on attention, MLPs, experts and routers, but {left[0]} is a target.")
         with together():
-            saved = peft.load()
+            saved, of_base = peft.load()
             if peft.folder is not None:
                 model.checkpoint.inputs.add(peft.folder, "the adapter that this worker started from")
-        self.is_loaded = saved is not None or not peft.config.init_lora_weights
+        if of_base:
+            self._refuse_changed_base(of_base)
+        self.is_loaded = bool(saved) or not peft.config.init_lora_weights
 
         for chunk in model.chunks:
             chunk.requires_grad_(False)
         self._loras = [self._attach(layer, pieces, saved) for layer, pieces in layers.items()]
         self.slots = {piece: places for piece, places in model.find_slots().items() if piece not in model.slots}
 
-    def _attach(self, layer: torch.nn.Module, pieces: list[Piece], saved: dict[str, Tensor] | None) -> _Lora:
+    def _refuse_changed_base(self, tensors: dict[str, Tensor]) -> None:
+        """peft can save the embeddings and biases with an adapter, and loads them over the base's. A collective."""
+        model, verdicts = self._model, []
+        for piece, (slot, *_) in model.slots.items():
+            if piece.expert is None and (piece.dim is None or piece.name in (EMBEDDING, OUTPUT_LAYER)):
+                shapes = model.converter.hf_shapes(piece)
+                if piece.name == EMBEDDING and model.family.hf.tie_word_embeddings:
+                    shapes["lm_head.weight"] = next(iter(shapes.values()))
+                for name in shapes.keys() & tensors.keys():
+                    rows = tensors[name][piece.index * piece.shape[0] :][: piece.shape[0]].to(piece.dtype)
+                    fits = list(tensors[name].shape) == shapes[name]
+                    verdicts.append((name, fits and torch.equal(rows, slot.data[: len(rows)].cpu())))
+        found = {verdict for theirs in gather(verdicts) for verdict in theirs}
+        for name in tensors:
+            if (name, False) in found or (name, True) not in found:
+                raise InputError(
+                    f"{self.format.peft.folder} holds {name}, which is not a LoRA factor or a copy of the base's. "
+                    f"{MERGE_INSTEAD}"
+                )
+
+    def _attach(self, layer: torch.nn.Module, pieces: list[Piece], saved: dict[str, Tensor]) -> _Lora:
         model, first = self._model, pieces[0]
         starts = zip(*(self.format.start(piece, saved) for piece in pieces), strict=True)
         a, b = (each[0] if first.expert is None else torch.stack(each) for each in starts)
         a, b = (factor.to(model.dtype, copy=True).contiguous() for factor in (a, b))
-        layer.lora = lora = _Lora(a, b, self.format.scales(first), first.dim, model.sequence_parallel)
-        layer.register_forward_hook(lora.add_to)
+        lora = _Lora(a, b, self.format.scales(first), first.dim, model.sequence_parallel)
+        lora.attach(layer, first.name)
         return lora.to(model.device.place)
 
     def snapshot(self) -> dict[_Lora, Factors]:
@@ -129,7 +173,7 @@ class LoraAdapter:
     def merged(self, piece: Piece) -> Tensor:
         """Return a piece of the base with the adapter's change, rounded once."""
         slot = self._model.slots[piece][0]
-        if (lora := getattr(slot.module, "lora", None)) is None or slot.owner is not slot.module.weight:
+        if (lora := getattr(slot.module, "lora", None)) is None or not _ADAPTABLE.search(piece.name):
             return slot.data
         a, b = (factor.data if slot.row is None else factor.data[slot.row] for factor in (lora.a, lora.b))
         return torch.addmm(slot.data.float(), b * lora.scales, a.float()).to(piece.dtype)

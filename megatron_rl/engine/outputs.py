@@ -1,10 +1,11 @@
 """A model's weights on their way out: whole, with any adapter merged into a copy, or as the adapter alone."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Collection, Generator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain
+from numbers import Integral
 from pathlib import Path
 from typing import cast
 
@@ -52,19 +53,26 @@ class Outputs:
             raise InputError(f"bucket_bytes={bucket_bytes} must be positive.")
         return (self._factors if adapter_only else self._whole).stream(bucket_bytes, self._version)
 
-    def save_hf(self, folder: Path) -> None:
-        model = self._model
+    def save_hf(self, folder: Path, stop_token_ids: Sequence[int]) -> None:
+        model, stops = self._model, self._token_ids(stop_token_ids)
         self._refuse_inputs(folder, *[folder / ADAPTER_FOLDER] * (self._adapter is not None))
         adapter = None if self._adapter is None else self._gather_adapter()
         with together(), closing(self.stream(BUCKET_BYTES)) as buckets:
             if dist.get_rank() == 0:
                 everything, changes = chain(buckets, model.untrained_tensors()), model.hf_config_changes()
-                write_hf_folder(folder, everything, source=model.checkpoint.folder, changes=changes, adapter=adapter)
+                source = model.checkpoint.folder
+                write_hf_folder(folder, everything, source=source, changes=changes, adapter=adapter, stops=stops)
 
     def save_adapter(self, folder: Path) -> None:
         self._refuse_inputs(folder)
         adapter = self._gather_adapter()
         on_first_rank(lambda: write_adapter_folder(folder, adapter))
+
+    def _token_ids(self, given: Sequence[int]) -> list[int]:
+        size = self._model.family.hf.vocab_size
+        if not (isinstance(given, Collection) and all(isinstance(one, Integral) and 0 <= one < size for one in given)):
+            raise InputError(f"stop_token_ids={given!r} must be a list of integers from 0 to {size - 1}.")
+        return list(map(int, given))
 
     def _refuse_inputs(self, *targets: Path) -> None:
         with together():
@@ -88,7 +96,7 @@ class Outputs:
                 exporter=self._whole,
                 converter=model.converter,
                 ranks=world.ranks,
-                lora=self._adapter.format.peft.config if self._adapter else None,
+                lora=self._adapter.format.peft if self._adapter else None,
                 factors=lambda: self.stream(BUCKET_BYTES, adapter_only=True),
                 score=lambda tokens: self._score(tokens, world),
                 max_tokens=model.config.packing.max_tokens,

@@ -15,6 +15,7 @@ from typing import Any, Literal
 from torch import Tensor
 
 from megatron_rl.bridges.checkpoint import Checkpoint, locate
+from megatron_rl.bridges.companions import download_companions
 from megatron_rl.bridges.layout import check_layout
 from megatron_rl.bridges.peft_targets import PeftTargets
 from megatron_rl.bridges.registry import read_family
@@ -41,7 +42,7 @@ from megatron_rl.errors import InputError, LossError
 from megatron_rl.losses import LossBase, WeightedSum
 from megatron_rl.packing.plan import ModelCosts, Shard
 from megatron_rl.packing.validate import Routers
-from megatron_rl.ranks import together
+from megatron_rl.ranks import on_first_rank, together
 
 
 class RankState:
@@ -66,6 +67,7 @@ class RankState:
             self.info = cleanup.enter_context(joined(config.parallel, device))
             with together():
                 checkpoint = Checkpoint(config.model.path)
+            on_first_rank(lambda: download_companions(checkpoint.name, checkpoint.folder))  # for save_hf
             check_family(family, config, device)
             self.policy = Model(family, checkpoint, config, device)
             self.policy.load()

@@ -2,7 +2,7 @@
 
 import pickle
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
@@ -10,14 +10,23 @@ from megatron_rl.errors import InputError
 from megatron_rl.weights.server import Server
 from megatron_rl.weights.transports.http import encode
 
+if TYPE_CHECKING:
+    from megatron_rl.bridges.peft_targets import PeftTargets
 
-def check_adapter(config: Any, server: Server) -> None:
-    if config is None:
+
+def check_adapter(peft: "PeftTargets | None", server: Server) -> None:
+    if peft is None:
         raise InputError("adapter_only=True needs an adapter, but the worker's config has no lora.")
-    for option in ("target_parameters", "rank_pattern", "alpha_pattern", "use_rslora"):
-        if getattr(config, option):
-            what = "adapts routed experts" if option == "target_parameters" else f"has {option}"
-            raise InputError(f"SGLang cannot load an adapter that {what}. Leave out adapter_only, to send it merged.")
+    config, targets = peft.config, peft.targets.values()
+    faults = {
+        "adapts routed experts": any(target.experts for target in targets),
+        "adapts a router or a shared expert's gate": any(target.is_gate for target in targets),
+        "has rank_pattern, alpha_pattern or use_rslora": any(
+            (target.rank, target.scale) != (config.r, config.lora_alpha / config.r) for target in targets
+        ),
+    }
+    if what := next(filter(faults.get, faults), None):
+        raise InputError(f"SGLang cannot load an adapter that {what}. Leave out adapter_only, to send it merged.")
     if not server.facts["enable_lora"]:
         raise InputError(f"adapter_only=True needs {server.url} to be started with --enable-lora.")
 

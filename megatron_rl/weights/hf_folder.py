@@ -4,7 +4,7 @@ import copy
 import json
 import re
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,19 +12,21 @@ from typing import Any, NamedTuple
 from safetensors.torch import save_file
 from torch import Tensor
 
-from megatron_rl.bridges.checkpoint import COMPANION_FILES, INDEX_FILE
-from megatron_rl.bridges.peft_targets import CONFIG_FILE, WEIGHTS_FILE
+from megatron_rl.bridges.checkpoint import INDEX_FILE
+from megatron_rl.bridges.companions import NAMED_TEMPLATES, TOKENIZER_CONFIG, companions
+from megatron_rl.bridges.peft_folder import CONFIG_FILE, WEIGHTS_FILE
 from megatron_rl.errors import InputError
 from megatron_rl.weights.export_folder import exported, exporting, is_weights, record
+from megatron_rl.weights.stop_tokens import add_stop_tokens
 
 SHARD_BYTES = 4 << 30
 ADAPTER_FOLDER = "adapter"
 # The files that transformers or peft would find, by their whole names. A `model_best.safetensors` is none of them.
 _MODEL = re.compile(r"(model|pytorch_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
 _ADAPTER = re.compile(r"adapter_config\.json|adapter_model\.(safetensors|bin)")
-_WITH_MODEL = re.compile(
-    r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|chat_template)\.json"
-    r"|chat_template\.jinja|merges\.txt|tokenizer\.model"
+_TOKENIZER = re.compile(
+    r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|tekken|chat_template)\.json"
+    r"|chat_template\.jinja|(merges|vocab)\.txt|(tokenizer|tiktoken)\.model(\.v\w+)?"
 )
 
 
@@ -43,23 +45,26 @@ def write_hf_folder(
     source: Path,
     changes: dict[str, Any],
     adapter: SavedAdapter | None = None,
+    stops: Sequence[int] = (),
     shard_bytes: int = SHARD_BYTES,
 ) -> None:
-    """Write the weights, with the tokenizer and generation config of `source`, and its config with `changes`.
+    """Write the weights, with the companions of `source`, its config with `changes`, and `stops` as more stop tokens.
 
     The `adapter` that was merged into them goes in a subfolder. Beside them, transformers would apply it again.
     """
-    with exporting(folder, "model", partial(_other_model, folder)) as staging:
-        _write_shards(staging, buckets, shard_bytes)
+    with exporting(folder, "model", partial(_other_model, folder, source)) as staging:
         config = json.loads((source / "config.json").read_text(encoding="utf-8"))
         config.pop("torch_dtype", None)  # the older name of "dtype"
         config.pop("quantization_config", None)  # FP8 weights are saved as they were trained
         config.pop("auto_map", None)  # it names code that is not copied; transformers has the family built in
+        config.pop("transformers_weights", None)  # it names the source's weight file
         config.update(changes)
         (staging / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
-        for pattern in COMPANION_FILES:
-            for file in filter(Path.is_file, source.glob(pattern)):
-                shutil.copyfile(file, staging / file.name)
+        for file in companions(source):
+            (copied := staging / file.relative_to(source)).parent.mkdir(exist_ok=True)
+            shutil.copyfile(file, copied)
+        add_stop_tokens(staging, stops)
+        _write_shards(staging, buckets, shard_bytes)
         if adapter is not None:
             _write_adapter(staging / ADAPTER_FOLDER, adapter)
             record(staging / ADAPTER_FOLDER, "adapter")
@@ -82,13 +87,15 @@ def _write_adapter(folder: Path, adapter: SavedAdapter) -> None:
     save_file(adapter.factors, folder / WEIGHTS_FILE, metadata={"format": "pt"})
 
 
-def _other_model(folder: Path, earlier: set[Path]) -> set[Path]:
+def _other_model(folder: Path, source: Path, earlier: set[Path]) -> set[Path]:
     """Return what transformers would load in place of the new weights, or with them."""
     weights = _named(folder, _MODEL)
     if folder / INDEX_FILE in weights - earlier:
         weights |= _indexed(folder)
-    companions = _named(folder, _WITH_MODEL) if any(map(is_weights, weights - earlier)) else set()
-    return weights | companions | _named(folder, _ADAPTER)
+    # Two tokenizers would be read as one. For example, a chat_template.jinja overrides the template in a config.
+    if any(map(is_weights, weights - earlier)) or (source / TOKENIZER_CONFIG).is_file():
+        weights |= _named(folder, _TOKENIZER) | set(folder.glob(NAMED_TEMPLATES))
+    return weights | _named(folder, _ADAPTER)
 
 
 def _indexed(folder: Path) -> set[Path]:

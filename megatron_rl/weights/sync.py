@@ -38,7 +38,7 @@ class Source:
     """The trainer's side. The two functions are collectives.
 
     Attributes:
-        lora: The adapter's `LoraConfig`, if there is one. `factors` streams its tensors.
+        lora: The adapter's `PeftTargets`, if there is one. `factors` streams its tensors.
         score: From token ids to the log-probs of all but the first, at temperature 1.
     """
 
@@ -167,7 +167,7 @@ class ServerSync:
         factors = {key: tensor.cpu() for bucket in self._source.factors() for key, tensor in bucket.items()}
         self._unload_adapters(servers)
         self._adapters |= {server.url: name for server in servers}
-        _order(servers, lambda server: load_adapter(server, name, self._source.lora, factors))
+        _order(servers, lambda server: load_adapter(server, name, self._source.lora.config, factors))
         return sum(tensor.nbytes for tensor in factors.values())
 
     def _unload_adapters(self, servers: list[Server]) -> None:

@@ -4,6 +4,7 @@ import functools
 import itertools
 import json
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,11 +12,15 @@ from peft import LoraConfig, PeftModel
 from safetensors.torch import load_file
 
 from megatron_rl import InputError, MegatronWorker, WorkerConfig
+from megatron_rl.bridges.peft_targets import PeftTargets
+from megatron_rl.bridges.registry import read_family
 from megatron_rl.losses import GKDLoss, GRPOLoss
+from megatron_rl.weights.adapter import check_adapter
 from tests.support import reference
-from tests.support.adapters import factors, peft_gradient, random_adapter
+from tests.support.adapters import factors, peft_gradient, random_adapter, saved_by_peft
 from tests.support.models import make_samples
 from tests.support.ranks import on_ranks
+from tests.support.routes import routed_distribution, with_random_routes
 from tests.support.workers import PROBE_LR, config, weights
 
 SAMPLES = make_samples()
@@ -25,6 +30,7 @@ MLP = ["gate_proj", "up_proj", "down_proj"]
 EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
 DENSE = {"target_modules": ATTENTION + MLP}
 SPARSE = {"target_modules": ATTENTION, "target_parameters": EXPERTS}
+ALL = {"target_modules": "all-linear"}  # for peft, that includes the routers
 UNEVEN = {"target_modules": ["q_proj", "v_proj", "up_proj"], "rank_pattern": {"v_proj": 5}, "use_rslora": True}
 
 CASES = {
@@ -39,6 +45,11 @@ CASES = {
     "experts-alone": ("granite", {"target_modules": [], "target_parameters": EXPERTS}, {"tp": 2, "pp": 2, "ep": 2}),
     "mla": ("deepseek", {"target_modules": MLA, "target_parameters": EXPERTS}, {"tp": 2, "ep": 2}),
     "shared-experts": ("qwen2-moe", {"target_modules": r".*shared_expert\..*_proj"}, {"tp": 2}),
+    "routers-alone": ("granite", {"target_modules": [], "target_parameters": ["router.weight"]}, {"tp": 2, "cp": 2}),
+    "routers-mixtral": ("mixtral", ALL, {}),
+    "routers-and-shared-gate": ("qwen2-moe", ALL, {"tp": 2, "dp": 2, "ep": 4}),
+    "routers-glm": ("glm", ALL, {"pp": 2, "dp": 2, "ep": 2}),
+    "routers-deepseek": ("deepseek", ALL, {"tp": 2, "etp": 2}),
 }
 
 
@@ -119,6 +130,82 @@ def test_asking_for_every_matrix_adapts_every_matrix(tiny, tmp_path, name, targe
     reference.assert_logprobs_close(logprobs, reference.logprobs(adapted, SAMPLES))
 
 
+def test_adapted_routers_learn_under_replay_and_the_balance_loss(tiny, tmp_path):
+    model, start = random_adapter(tiny("moe"), tmp_path, ALL)
+    samples, terms = with_random_routes([sample.replace(loss_mask=None) for sample in SAMPLES]), []
+
+    def balance(router, _, output):
+        terms.append(output[0][:-1].softmax(1).mean(0))
+
+    for layer in model.get_base_model().model.layers:
+        layer.mlp.gate.register_forward_hook(balance)
+        layer.mlp.gate.norm_topk_prob = True  # peft's wrapper hides it
+    losses = []
+    for sample in samples:
+        terms.clear()
+        loss = reference.clipped_surrogate(routed_distribution(model.get_base_model(), sample), sample)
+        shares = [4 * one.flatten().bincount(minlength=4) / one.numel() for one in sample.routed_experts.unbind(1)]
+        losses.append(loss + 0.5 * (torch.stack(shares) * torch.stack(terms)).sum())
+    reference.reduce(losses, samples, "token_mean").backward()
+    for parameter in filter(lambda one: one.requires_grad, model.parameters()):
+        parameter.data = parameter.grad
+    sections = {"parallel": {"tp": 2, "ep": 2}, "moe": {"aux_loss_coef": 0.5}, "model": {"recompute": "full"}}
+    options = config(tiny("moe"), lora=tmp_path, **sections)
+
+    def run():
+        with MegatronWorker(options) as worker:
+            worker.train_step(samples, GRPOLoss())
+            return {key: (start[key] - after) / PROBE_LR for key, after in factors(worker).items()}
+
+    reference.assert_close(on_ranks(2, run)[0], saved_by_peft(model))
+
+
+def test_adapted_gates_are_off_in_the_reference_and_survive_a_checkpoint_and_a_save(tiny, tmp_path):
+    path, lora = tiny("qwen2-moe"), {"r": 2, "target_modules": ["gate", "shared_expert_gate"]}
+    options = functools.partial(config, path, lora=lora, optimizer={"lr": 0.02})
+
+    def train():
+        with MegatronWorker(options(parallel={"tp": 2, "ep": 2})) as worker:
+            for _ in range(2):
+                worker.train_step(SAMPLES, GRPOLoss())
+            worker.save_checkpoint(tmp_path / "checkpoint")
+            return worker.compute_logps(SAMPLES), worker.compute_ref_logps(SAMPLES)
+
+    logprobs, of_reference = on_ranks(2, train)[0]
+    reference.assert_logprobs_close(of_reference, reference.logprobs(reference.load(path), SAMPLES))
+    with MegatronWorker(options()) as worker:
+        worker.load_checkpoint(tmp_path / "checkpoint")
+        assert [factor.any() for factor in factors(worker).values()] == [True] * 16
+        worker.save_hf(tmp_path / "merged")
+    adapted = PeftModel.from_pretrained(reference.load(path), tmp_path / "merged" / "adapter")
+    for model in (adapted, reference.load(tmp_path / "merged")):
+        reference.assert_logprobs_close(logprobs, reference.logprobs(model, SAMPLES))
+
+
+@pytest.mark.parametrize("name", ["moe", "granite"])
+def test_a_new_all_linear_adapter_takes_the_routers_that_it_names(tiny, name):
+    family, router = read_family(tiny(name), "lm"), "gate.weight" if name == "moe" else "router.weight"
+    plain, named = (PeftTargets(ALL | more, family) for more in ({}, {"target_parameters": [router]}))
+    assert (len(plain.routers), len(named.routers)) == (0, 4)
+    assert named.targets.keys() == plain.targets.keys() | set(named.routers.values())
+
+
+@pytest.mark.parametrize(
+    ("lora", "message"),
+    [
+        ({"target_modules": ["q_proj", "gate"]}, "adapts a router"),
+        ({"target_modules": ["q_proj", "shared_expert_gate"]}, "adapts a router or a shared expert's gate"),
+        (SPARSE, "adapts routed experts"),
+        ({"target_modules": ATTENTION, "alpha_pattern": {"q_proj": 3}}, "has rank_pattern, alpha_pattern"),
+        ({"target_modules": ATTENTION, "rank_pattern": {"nothing": 3}}, "--enable-lora"),
+    ],
+)
+def test_an_adapter_that_sglang_would_not_apply_is_not_sent_alone(tiny, lora, message):
+    server = SimpleNamespace(url="server", facts={"enable_lora": False})
+    with pytest.raises(InputError, match=message):
+        check_adapter(PeftTargets(lora, read_family(tiny("qwen2-moe"), "lm")), server)
+
+
 def test_exports_never_touch_the_base(tiny):
     lora = {"r": 2, "lora_alpha": 0.1, "init_lora_weights": False, **DENSE}
     with MegatronWorker(config(tiny("llama"), model={"dtype": "bfloat16"}, lora=lora)) as worker:
@@ -153,7 +240,8 @@ def test_the_base_is_teacher_and_earlier_factors_are_the_reference_with_no_secon
         ({"target_modules": ["nothing"]}, "peft cannot apply.*nothing"),
         ({"target_modules": ["q_proj", "lm_head"]}, "lm_head.weight is a target"),
         ({"target_modules": ["embed_tokens"]}, "embed_tokens.weight is a target"),
-        ({"target_modules": [], "target_parameters": ["gate.weight"]}, "routers is not supported"),
+        ({"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]}, r"modules_to_save=\['lm_head'\] is not"),
+        ({"init_lora_weights": "eva"}, "init_lora_weights='eva' is not supported"),
         ({"target_modules": ["q_proj", "v_prj"]}, "'v_prj', which matches nothing"),
         ({"target_modules": ["q_proj"], "target_parameters": ["experts.up"]}, "'experts.up', which matches nothing"),
         ({"target_modules": "*q_proj"}, "peft cannot apply"),

@@ -59,6 +59,19 @@ def test_a_filler_micro_batch_and_ranks_whose_experts_get_no_token(tiny, dispatc
     assert largest_error(found[0], training.reference_gradient(path, samples))[0] <= MODEL["bfloat16"]
 
 
+def test_an_adapter_on_the_gates_trains_and_merges(tiny):
+    lora = {"r": 2, "target_modules": ["gate", "shared_expert_gate"], "init_lora_weights": False}
+    options = on_cuda(tiny("qwen2-moe"), {"tp": 2, "ep": 2}, lora=lora, optimizer={"lr": 0.01})
+
+    def run(gpu):
+        with MegatronWorker(options) as worker:
+            before = weights(worker)
+            worker.train_step(ON_POLICY, GRPOLoss(kl_coef=0.1))
+            return {name.split(".")[-2] for name, one in weights(worker).items() if not torch.equal(one, before[name])}
+
+    assert on_pretend_gpus(2, run) == [{"gate", "shared_expert_gate"}] * 2
+
+
 def test_teachers_checkpoints_exports_and_critics_run(tiny, tmp_path):
     path, teacher, parallel = tiny("moe"), tiny("qwen3"), {"tp": 2, "pp": 2, "ep": 2}
 
