@@ -168,7 +168,8 @@ def test_a_private_cluster_stays_on_loopback_and_ends_with_its_last_group(tiny, 
             actor.missing()
 
         monkeypatch.chdir(tmp_path)
-        actor.save_hf("saved")
+        actor.save_hf("saved", stop_token_ids=[7])
+        assert reference.load("saved").generation_config.eos_token_id == [1, 7]
         reference.assert_logprobs_close(
             actor.compute_logps(SAMPLES), reference.logprobs(reference.load("saved"), SAMPLES)
         )
