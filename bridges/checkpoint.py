@@ -13,16 +13,6 @@ from megatron_rl.errors import InputError
 
 INDEX_FILE = "model.safetensors.index.json"
 WEIGHT_FILES = ("model*.safetensors", INDEX_FILE)
-# What travels with the weights, so that a saved model loads and generates as the original did.
-COMPANION_FILES = (
-    "added_tokens.json",
-    "chat_template.*",
-    "generation_config.json",
-    "merges.txt",
-    "special_tokens_map.json",
-    "tokenizer*",
-    "vocab.*",
-)
 _PREFERRED = ("model.safetensors", INDEX_FILE, "pytorch_model.bin", "pytorch_model.bin.index.json")  # as transformers
 
 
@@ -106,7 +96,7 @@ class Checkpoint:
     """
 
     def __init__(self, path: str) -> None:
-        self.folder = locate(path, ["config.json", *WEIGHT_FILES, *COMPANION_FILES])
+        self.folder = locate(path, ["config.json", *WEIGHT_FILES])
         self.name = str(self.folder) if os.path.isdir(os.path.expanduser(path)) else path
         self.files, self.inputs = _weight_files(path, self.folder), Inputs()
         self.inputs.add(self.folder, "the starting weights, which serve as the reference", self.files)

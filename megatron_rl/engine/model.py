@@ -155,8 +155,7 @@ class Model:
             changes |= {"id2label": {0: "value"}, "label2id": {"value": 0}}
         if not family.hf.tie_word_embeddings:
             changes["tie_word_embeddings"] = False
-        stale = {"transformers_weights": None, "token_classification_bias": True}
-        return changes | {name: value for name, value in stale.items() if name in source}
+        return changes | ({"token_classification_bias": True} if "token_classification_bias" in source else {})
 
     def pack(self, samples: list[Sample], *, read_all: bool) -> Pack:
         parallel = self.config.parallel

@@ -104,7 +104,9 @@ def _run(
 
         if config.total_steps:
             with recovery.protected():
-                learner.actor.save_hf(log.model_folder)
+                learner.actor.save_hf(
+                    log.model_folder, stop_token_ids=sampler.stop_tokens(rollouts and rollouts.engine)
+                )
                 if config.lora is not None:
                     learner.actor.save_adapter(log.adapter_folder)
             log.say(f"Saved the model in {log.model_folder}.")

@@ -59,7 +59,7 @@ class Sampler:
         self.has_reward = self._grader.name != "none" or function is not None
         self.family: Family = shared.family if shared else read_family(config.model.path)
         self.tokenizer: Any = shared.tokenizer if shared else AutoTokenizer.from_pretrained(config.model.path)
-        self.end_token_ids = data.end_token_ids(self.tokenizer)
+        self._end_tokens = data.end_token_ids(self.tokenizer)
         self._random, self._draws = random.Random(config.seed), data.draws(config.seed, tokenizer=self.tokenizer)
         # `fits` raises if no row does, and that should come before the model loads.
         if config.sft and not held_out:
@@ -127,7 +127,7 @@ class Sampler:
         ]
         drawn = list(self._draw(engine, starts, rows))
         generated = time.perf_counter()
-        stops = self._stops(engine)
+        stops = set(self.stop_tokens(engine))
         responses = [self._response(rows[at], starts[at], result, episode, stops) for at, result, episode in drawn]
         failures, warnings = self._grade(responses, [result for _, result, _ in drawn])
         totals = {"time/generate": generated - started, "time/reward": time.perf_counter() - generated, **failures}
@@ -152,7 +152,7 @@ class Sampler:
         routes = self.replays(engine)
         options: dict[str, Any] = {"temperature": self._config.temperature, "return_routes": routes}
         options |= truncation_option(self._truncation)
-        options["stop_token_ids"] = sorted(self._stops(engine))
+        options["stop_token_ids"] = self.stop_tokens(engine)
         if self.function is None:
             count, each = rollout.samples_per_prompt, list(limits.values())
             replies = engine.generate(list(prompts.values()), samples_per_prompt=count, max_new_tokens=each, **options)
@@ -172,8 +172,10 @@ class Sampler:
             problem = self._problem(result, starts[group], routes) if isinstance(result, list) else None
             yield group, ("error", problem) if problem else result, episode
 
-    def _stops(self, engine: Engine) -> set[int]:
-        return {*engine.stop_token_ids, *self.end_token_ids}
+    def stop_tokens(self, engine: Engine | None) -> list[int]:
+        """The model's own, and those that end a ready-made response."""
+        stops = self._end_tokens.union(engine.stop_token_ids if engine else ())
+        return sorted(token for token in stops if token < self.family.hf.vocab_size)
 
     def _response_limit(self, start: Sample, engine: Engine) -> int:
         wanted = self._config.rollout.max_new_tokens or self._config.token_budget - _prompt_tokens(start, start)

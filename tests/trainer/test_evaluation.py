@@ -13,6 +13,7 @@ import transformers
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from megatron_rl import InputError
+from megatron_rl.losses import GRPOLoss
 from megatron_rl.trainer.checkpoints import Checkpoints
 from megatron_rl.trainer.config_file import read_config
 from megatron_rl.trainer.data import PromptFile
@@ -161,7 +162,7 @@ def test_sets_share_the_tokenizer_and_a_grader_unless_one_has_a_reward_of_its_ow
         sampler = Sampler(config, data := PromptFile(config.data), None, cleanup)
         with monkeypatch.context() as patch:
             patch.delattr(transformers.AutoTokenizer, "from_pretrained")
-            Evaluation(config, data, sampler, cleanup, print)
+            Evaluation(config, GRPOLoss(), data, sampler, cleanup, print)
     assert started == [f"{__name__}:record", f"{__name__}:length"]
     [line] = train_here(reward(record), SETS, *ALONE, own)
     assert line["eval/reward/mean"] == line["eval/a/reward/mean"] == 0 < line["eval/b/reward/mean"]
@@ -174,7 +175,7 @@ def test_the_setting_changes_with_what_changes_the_score_and_with_nothing_else(t
         config = read_config(Path("config.yaml"), ["reward.timeout=null", *overrides])
         with ExitStack() as cleanup:
             data = PromptFile(config.data)
-            return Evaluation(config, data, Sampler(config, data, None, cleanup), cleanup, print).setting
+            return Evaluation(config, GRPOLoss(), data, Sampler(config, data, None, cleanup), cleanup, print).setting
 
     stored = "20cf4866c9a00eb1"  # in checkpoints from before eval had top_k or sets
     assert (

@@ -7,6 +7,7 @@ from statistics import fmean
 from unittest import mock
 
 import pytest
+import transformers
 from safetensors.torch import load_file
 
 from megatron_rl import InputError
@@ -14,6 +15,7 @@ from megatron_rl.bridges.registry import FAMILIES
 from megatron_rl.compat.ray import loopback_ray
 from megatron_rl.trainer.config_file import read_config
 from megatron_rl.trainer.loop import train
+from tests.support import reference
 from tests.support.models import save_model
 from tests.support.runs import in_this_process, make_run_folder, read_metrics, save_tokenizer
 
@@ -148,7 +150,6 @@ def test_other_objectives_learn_by_config_alone(run, options):
         (["updates_per_rollout=5"], "Each update needs a whole group"),
         (["output_dir=."], "would also write there"),
         (["loss={name: value}"], "ValueLoss cannot run in this trainer"),
-        (["loss={name: value}"], "ValueLoss cannot run in this trainer"),
         ([REWARD, "rollout.max_new_tokens=9000"], "leaves no room for a prompt"),
         ([REWARD, "rollout.max_staleness=1", "loss.corrections=[]"], "Add opsm or importance_sampling"),
         (["rollout.max_staleness=1", "rollout.sglang.colocate=true"], "needs servers with GPUs of their own"),
@@ -192,3 +193,18 @@ def test_an_importance_weight_covers_a_stale_rollout_once(run):
     assert column(lines, "rollout/staleness") == [0, 1, 1]
     assert column(lines, "ratio") == pytest.approx([1, 1, 1])
     assert [abs(line["is_weight"] - 1) > 1e-3 for line in lines] == [False, True, True]
+
+
+def test_a_base_model_stops_at_the_templates_end_token_in_the_run_and_in_transformers(run):
+    tokenizer = save_tokenizer(Path("model"))
+    vocabulary = json.loads(Path("model/tokenizer.json").read_text())
+    vocabulary["model"]["vocab"]["<end>"] = vocabulary["model"]["vocab"].pop("9")
+    Path("model/tokenizer.json").write_text(json.dumps(vocabulary))
+    Path("model/chat_template.jinja").write_text(tokenizer.chat_template.replace("{% endfor", "<end> {% endfor"))
+    Path("prompts.jsonl").write_text(json.dumps({"prompt": "say 1", "response": "2", "answer": 2}))
+    options = ["sft={steps: 20, batch_size: 1, lr: 0.01}", "steps=0", "eval={data: {path: prompts.jsonl}, top_k: 1}"]
+    *_, last = run("sft_then_grpo.yaml", *options, "data.system_prompt=null", "reward.name=last_number")
+    assert (last["eval/seen/reward/mean"], last["eval/seen/response/mean_tokens"]) == (1, 2)
+    saved = transformers.AutoTokenizer.from_pretrained("out/model")
+    prompt = saved.apply_chat_template([{"role": "user", "content": "say 1"}], add_generation_prompt=True)["input_ids"]
+    assert saved.convert_ids_to_tokens(reference.greedy(reference.load("out/model"), prompt, 6)) == ["2", "<end>"]
