@@ -16,6 +16,7 @@ from megatron_rl.config import Section
 from megatron_rl.trainer.checkpoints import Checkpoints, Saved
 from megatron_rl.trainer.config import CheckpointConfig, RunConfig
 from megatron_rl.trainer.data import PromptFile
+from megatron_rl.trainer.eval_config import SCORE
 from megatron_rl.trainer.learner import Learner
 from megatron_rl.trainer.log import RunLog
 from megatron_rl.trainer.rollouts import Rollouts
@@ -87,6 +88,9 @@ class Recovery:
                     self._rescue(self._unsaved)
                 raise
 
+    def phase_of(self, step: int) -> str:
+        return "sft" if step <= self._config.sft_steps else "dpo" if self._data.has_pairs else "rl"
+
     def begin(self, source: Rollouts | Sampler) -> int:
         """Load the latest checkpoint if the run resumes, open the log, and return how many steps are done."""
         self._source, self._lost = source, False
@@ -136,7 +140,7 @@ class Recovery:
         options, now, last = self._options, time.monotonic(), step == self._config.total_steps
         assert self._unsaved
         self._unsaved.state["evaluated"] = "time/eval" in metrics
-        score = metrics.get("eval/reward/mean") if options.keep_best else None
+        score = metrics.get(SCORE, metrics.get("eval/reward/mean")) if options.keep_best else None
         next_chance, self._step_ended_at = 2 * now - self._step_ended_at, now
         stops = self.stopping and not last
         if last:
@@ -165,7 +169,7 @@ class Recovery:
             with self.protected():
                 if self._learner.versions() != reached.versions:  # the next step ends with the updates that it took
                     reached = self._reached(reached.step + 1)
-                    self._log.write("rl" if reached.step > self._config.sft_steps else "sft", {"cut_short": 1})
+                    self._log.write(self.phase_of(reached.step), {"cut_short": 1})
                 say(f"Saving step {reached.step} before the run ends.")
                 self._learner.actor.reload_to_gpu()
                 self._save(reached, prune=False)
@@ -187,7 +191,7 @@ class Recovery:
             say(f"Changed since that checkpoint: {', '.join(changed)}.")
         source = state["source"]
         if other_data := state["data"] != self._data.fingerprint:
-            say(f"Warning: {config.data.path} is not the data of that checkpoint, so it is drawn from its beginning.")
+            say(f"Warning: {config.data.name} is not the data of that checkpoint, so it is drawn from its beginning.")
             source = source | {"position": 0}
         self._learner.restore(state["learner"])
         self._source.restore(source)
@@ -217,10 +221,13 @@ class Recovery:
 
 
 def _changes(section: Section, earlier: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
-    """Yield the options that differ. One that an earlier release did not have has not changed."""
+    """Yield the options that differ. One that an earlier release did not have has changed unless it is the default."""
     dumped = section.model_dump(mode="json")
     for name, value in section:
         if isinstance(value, Section) and isinstance(earlier.get(name), dict):
             yield from _changes(value, earlier[name], f"{prefix}{name}.")
-        elif earlier.get(name, dumped[name]) != dumped[name]:
+        elif name not in earlier:
+            if value != type(section).model_fields[name].get_default(call_default_factory=True):
+                yield prefix + name
+        elif earlier[name] != dumped[name]:
             yield prefix + name

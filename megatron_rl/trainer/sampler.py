@@ -9,23 +9,32 @@ from statistics import fmean
 from typing import Any, cast
 
 from megatron_rl import InputError, Sample
+from megatron_rl.bridges import Family
 from megatron_rl.bridges.registry import read_family
 from megatron_rl.packing.validate import check_samples
-from megatron_rl.rollout import Completion, EmbeddedEngine, Episode, SGLangEngine
+from megatron_rl.rollout import Completion, EmbeddedEngine, Episode, SGLangEngine, Truncation
+from megatron_rl.rollout.base import truncation_option
+from megatron_rl.sample import TOKEN_FIELDS
 from megatron_rl.trainer.batch import Batch, Response
 from megatron_rl.trainer.config import RunConfig
 from megatron_rl.trainer.data import PromptFile, Row
 from megatron_rl.trainer.episodes import Failure, RolloutFunction, Task
 from megatron_rl.trainer.grader import Grader
 from megatron_rl.trainer.reward_script import Outcome, checked
-from megatron_rl.trainer.rewards import Attempt
+from megatron_rl.trainer.rewards import Attempt, RewardConfig
 from megatron_rl.trainer.turns import model_turns
 
 Engine = EmbeddedEngine | SGLangEngine
 
 
 class Sampler:
-    """Starts the grader, which `cleanup` stops. Samples that are `held_out` need not fit in a micro-batch."""
+    """Starts the grader, which `cleanup` stops.
+
+    Args:
+        held_out_from: The sampler of the training data, whose tokenizer and graders this one shares. Held-out samples
+            need not fit in a micro-batch.
+        truncation: For held-out samples.
+    """
 
     def __init__(
         self,
@@ -34,21 +43,29 @@ class Sampler:
         function: RolloutFunction | None,
         cleanup: ExitStack,
         *,
-        held_out: bool = False,
+        held_out_from: "Sampler | None" = None,
+        truncation: Truncation | None = None,
     ) -> None:
         from transformers import AutoTokenizer
 
+        shared, held_out = held_out_from, held_out_from is not None
         self._config, self._data, self.function, self._held_out = config, data, function, held_out
-        self._grader = cleanup.enter_context(Grader(config.reward, has_labels=data.label_key is not None))
+        self._truncation = truncation
+        self._graders: dict[tuple[RewardConfig, bool], Grader] = shared._graders if shared else {}
+        reward, has_labels = config.reward if data.reads_labels else RewardConfig(name="none"), bool(data.label_key)
+        if (key := (reward, has_labels or ":" in reward.name)) not in self._graders:
+            self._graders[key] = cleanup.enter_context(Grader(reward, has_labels=has_labels))
+        self._grader = self._graders[key]
         self.has_reward = self._grader.name != "none" or function is not None
-        self.family = read_family(config.model.path)
-        self.tokenizer = AutoTokenizer.from_pretrained(config.model.path)
+        self.family: Family = shared.family if shared else read_family(config.model.path)
+        self.tokenizer: Any = shared.tokenizer if shared else AutoTokenizer.from_pretrained(config.model.path)
+        self._end_tokens = data.end_token_ids(self.tokenizer)
         self._random, self._draws = random.Random(config.seed), data.draws(config.seed, tokenizer=self.tokenizer)
         # `fits` raises if no row does, and that should come before the model loads.
         if config.sft and not held_out:
             any(map(self._can_imitate, data.rows))
         if config.steps and not held_out:
-            any(map(self.can_sample, data.rows))
+            any(map(self._can_pair if data.has_pairs else self.can_sample, data.rows))
 
     def state(self) -> dict[str, Any]:
         return {"position": self._draws.position, "random": list(self._random.getstate()[1])}
@@ -72,6 +89,10 @@ class Sampler:
     def _can_imitate(self, row: Row) -> bool:
         return self._data.fits(row, self.tokenizer, self._config.token_budget, with_response=True)
 
+    def _can_pair(self, row: Row) -> bool:
+        config = self._config
+        return self._data.pair_fits(row, self.tokenizer, config.token_budget, share=config.packing.share_prefixes)
+
     def _usable(self, fits: Callable[[Row], bool]) -> Iterator[Row]:
         while row := next(filter(fits, islice(self._draws, 2 * len(self._data.rows))), None):  # a whole pass at least
             yield row
@@ -80,6 +101,11 @@ class Sampler:
     def demonstrations(self, count: int) -> list[Sample]:
         """Draw rows for the supervised phase."""
         return [one for row in islice(self._usable(self._can_imitate), count) for one in self._ready_made(row, 0)]
+
+    def pairs(self) -> list[Sample]:
+        """Draw a step's pairs, each as a group."""
+        rows = enumerate(islice(self._usable(self._can_pair), self._config.rollout.prompts_per_step))
+        return [sample.replace(group=group) for group, row in rows for sample in self._data.pair(row, self.tokenizer)]
 
     def rollout(self, engine: Engine) -> Batch:
         """Draw a step's groups, and up to `max_resamples` times put new prompts in the place of the uniform ones."""
@@ -101,7 +127,7 @@ class Sampler:
         ]
         drawn = list(self._draw(engine, starts, rows))
         generated = time.perf_counter()
-        stops = self._stops(engine)
+        stops = set(self.stop_tokens(engine))
         responses = [self._response(rows[at], starts[at], result, episode, stops) for at, result, episode in drawn]
         failures, warnings = self._grade(responses, [result for _, result, _ in drawn])
         totals = {"time/generate": generated - started, "time/reward": time.perf_counter() - generated, **failures}
@@ -125,7 +151,8 @@ class Sampler:
         limits = {group: self._response_limit(start, engine) for group, start in starts.items()}
         routes = self.replays(engine)
         options: dict[str, Any] = {"temperature": self._config.temperature, "return_routes": routes}
-        options["stop_token_ids"] = sorted(self._stops(engine))
+        options |= truncation_option(self._truncation)
+        options["stop_token_ids"] = self.stop_tokens(engine)
         if self.function is None:
             count, each = rollout.samples_per_prompt, list(limits.values())
             replies = engine.generate(list(prompts.values()), samples_per_prompt=count, max_new_tokens=each, **options)
@@ -145,8 +172,10 @@ class Sampler:
             problem = self._problem(result, starts[group], routes) if isinstance(result, list) else None
             yield group, ("error", problem) if problem else result, episode
 
-    def _stops(self, engine: Engine) -> set[int]:
-        return {*engine.stop_token_ids, self.tokenizer.eos_token_id} - {None}
+    def stop_tokens(self, engine: Engine | None) -> list[int]:
+        """The model's own, and those that end a ready-made response."""
+        stops = self._end_tokens.union(engine.stop_token_ids if engine else ())
+        return sorted(token for token in stops if token < self.family.hf.vocab_size)
 
     def _response_limit(self, start: Sample, engine: Engine) -> int:
         wanted = self._config.rollout.max_new_tokens or self._config.token_budget - _prompt_tokens(start, start)
@@ -154,6 +183,8 @@ class Sampler:
 
     def _problem(self, samples: list[Sample], start: Sample, needs_routes: bool) -> str | None:
         """Say why a rollout function's samples cannot be used. The workers could not name the row."""
+        if self._truncation:  # the log-probs are NaN, and so is whatever was made from them
+            samples = [sample.replace(**dict.fromkeys(TOKEN_FIELDS)) for sample in samples]
         try:
             check_samples(samples, self.family.hf.vocab_size)
         except InputError as error:
