@@ -4,6 +4,7 @@ import csv
 import json
 import random
 
+import datasets
 import pyarrow.parquet
 import pytest
 import trl
@@ -97,6 +98,20 @@ def test_a_null_that_json_spells_out_reaches_the_template(load):
         assert prompts(load({"prompt": prompt}, name=name, needs=None), tokenizer) == [
             written(tokenizer, messages, True)
         ]
+
+
+def test_a_null_in_a_json_feature_of_datasets_reaches_the_template(tmp_path):
+    tools = [schema("weather", "city")]
+    tools[0]["function"]["parameters"]["properties"]["city"]["default"] = None
+    features = datasets.Features({"prompt": datasets.Value("string"), "tools": datasets.List(datasets.Json())})
+    datasets.Dataset.from_list([{"prompt": "One?", "tools": tools}], features).to_parquet(path := tmp_path / "rows")
+    tokenizer = byte_tokenizer("qwen2_5")
+    assert prompts(PromptFile(DataConfig(path=path)), tokenizer) == [written(tokenizer, [ASK], True, tools=tools)]
+
+
+def test_labels_cannot_break_a_run_that_reads_none(load):
+    records = [{"prompt": "One?", "response": "First.", "answer": label, "ground_truth": 1} for label in ("x", None)]
+    assert [row.label for row in load(*records, reward=None).rows] == [None, None]
 
 
 def test_tools_may_be_text_and_their_names_alone_are_no_schemas(load):

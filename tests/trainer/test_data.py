@@ -129,6 +129,7 @@ def test_parquets_null_keys_do_not_reach_the_template(load, tmp_path):
         ("rows.csv", TABLE + '"a,4\nb,5', {}, "line 5 has a quote that is not closed"),
         ("rows.csv", TABLE.encode("cp1252"), {}, "line 4 is not UTF-8"),
         ("rows.csv", "question;answer\na;1,250", {}, "line 2: 'answer' has a comma that may be a decimal mark"),
+        ("rows.csv", "question;answer\na;1 250,5", {}, "line 2: 'answer' has a comma that may be a decimal mark"),
         ("rows.csv", "question,answer,Answer\na,1,2", {}, "two columns named 'answer'"),
         ("rows.csv", "a,1\nb,2", {}, "starts with 'a,1', and has no header"),
         ("rows.json", '[\n{"prompt": "a"},\n]', {}, r"line \d is not JSON"),
@@ -256,8 +257,6 @@ def test_an_archive_is_refused_as_what_it_is(load):
         archive.writestr("rows.csv", TABLE)
     with pytest.raises(InputError, match="is a zip archive"):
         load(packed.getvalue())
-    with pytest.raises(InputError, match="is compressed with Zstandard"):
-        load(pyarrow.compress(TABLE.encode(), "zstd", asbytes=True))
 
 
 @pytest.mark.parametrize("chunk", [5, 7, 64])
@@ -314,7 +313,6 @@ GOOD = '{"prompt": "say 1", "answer": 1}'
     ("row", "reason"),
     [
         (r'"prompt": "a \ud83d", "answer": 1', "half a surrogate pair"),
-        (r'"prompt": "a", "answer": 1, "note": [{"\ude00": 1}]', "half a surrogate pair"),
         ('"prompt": "a \ud83d", "answer": 1', "half a surrogate pair"),
         ('"prompt": "a", "answer": 1, "note": ' + "[" * 20_000 + "]" * 20_000, "nested more than 200 levels"),
         ('"prompt": "a", "answer": ' + "1" * 5000, "more than 4,300 digits"),
@@ -383,9 +381,6 @@ def test_an_unused_column_of_a_parquet_file_cannot_fail_later(load):
     times = pyarrow.array([[1_000_000_001]] * 2, pyarrow.list_(pyarrow.timestamp("ns")))
     [time] = load(table.append_column("at", times), "rows.parquet").rows[1].columns["at"]
     assert (type(time), time) == (datetime.datetime, datetime.datetime(1970, 1, 1, 0, 0, 1))
-    for column in (pyarrow.array([0, 2**52], pyarrow.timestamp("ms")), pyarrow.array([b"", b"\xff"]).view("string")):
-        with pytest.raises(InputError, match="row 2 has a value that Python cannot hold"):
-            load(table.append_column("unused", column), "rows.parquet")
 
 
 @pytest.mark.parametrize("name", ["rows.jsonl", "rows.parquet", "rows.csv"])

@@ -66,6 +66,7 @@ class Columns:
         self._reads_labels = reward is not None
         self._choose_label(reward or "none", with_responses)
         self._additions = _names(self.context, self.history, self.system, self.tools, self.variables)
+        self._added_columns = self._additions | {key.partition(".")[0] for key in self._additions}
         self.summary = self._summarize()
         del self._records  # there may be thousands of files
 
@@ -92,11 +93,14 @@ class Columns:
 
     def used(self) -> set[str]:
         responses = self.response, self.rejected, self.vote
-        return _names(self.prompt, self.teacher_prompt, self.label, *responses) | self._additions
+        return (
+            _names(self.prompt, self.teacher_prompt, self.label if self._reads_labels else None, *responses)
+            | self._additions
+        )
 
     def add_to_prompt(self, record: Record) -> bool:
         """Whether the record has any column that adds to its prompt. Most have none, and are checked faster for it."""
-        return not self._additions.isdisjoint(_folded(tuple(record)))
+        return not self._added_columns.isdisjoint(_folded(tuple(record)))
 
     def _summarize(self) -> str:
         prompt = (
@@ -137,8 +141,7 @@ class Columns:
 
 
 def _names(*keys: str | None) -> set[str]:
-    """The columns' names in lower case, with those of the objects that they are in."""
-    return {name.lower() for key in keys if key for name in (key, key.partition(".")[0])}
+    return {key.lower() for key in keys if key}
 
 
 def _roles(value: Any) -> list[str]:

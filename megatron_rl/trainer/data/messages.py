@@ -7,7 +7,7 @@ from typing import Any
 
 import pydantic_core
 
-from megatron_rl.trainer.data.source import HALF_A_PAIR, BadRow
+from megatron_rl.trainer.data.source import HALF_A_PAIR, BadRow, Unpadded
 
 Message = dict[str, Any]
 # The arguments of `apply_chat_template` that say what is written, and so are the trainer's to set.
@@ -144,8 +144,10 @@ def is_parts(content: Any) -> bool:
 
 
 def without_nulls(value: Any) -> Any:
+    """Remove the keys with which Arrow has padded objects."""
     if isinstance(value, dict):
-        return {key: without_nulls(inner) for key, inner in value.items() if inner is not None}
+        keep = isinstance(value, Unpadded)
+        return {key: without_nulls(inner) for key, inner in value.items() if keep or inner is not None}
     return list(map(without_nulls, value)) if isinstance(value, list) else value
 
 

@@ -26,7 +26,7 @@ from megatron_rl.trainer.data.messages import (
 from megatron_rl.trainer.data.source import BadRow, Record, Source
 
 _OBJECTS = re.compile(r"""\s*(?:\[\s*)?\{\s*["']""")
-_NUMBER_WITH_COMMA = re.compile(r"\s*-?[\d.]+,\d+\s*")
+_NUMBER_WITH_COMMA = re.compile(r"\s*-?\d[\d.\s]*,\d+\s*")
 # LaTeX with nothing in it, or what a table has in place of a missing value.
 _NO_ANSWER = re.compile(
     r"(?:[\s${}]|\\(?:boxed|fbox|mbox|text\w*|math\w+|q?quad|[][(),;! ]))*+|\s*(?i:#?n/a|nan|null|#[\w/]+[!?])\s*"
