@@ -60,9 +60,9 @@ def import_fault(error: BaseException) -> str:
     return str(error) if isinstance(error, ImportError) else f"it {raised(error)[1]}"
 
 
-def _load_attempts() -> Any:
+def _load(name: str, file: str) -> Any:
     """Under its real name, so that a reward which imports `Attempt` gets the same class."""
-    spec = importlib.util.spec_from_file_location("megatron_rl.trainer.attempts", Path(__file__).parent / "attempts.py")
+    spec = importlib.util.spec_from_file_location(f"megatron_rl.trainer.{name}", Path(__file__).parent / file)
     assert spec
     assert spec.loader
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
@@ -72,7 +72,8 @@ def _load_attempts() -> Any:
 
 def _serve(driver: Connection) -> None:
     signals = _outlive_sigterm()
-    attempts = _load_attempts()
+    _load("answers", "answers/__init__.py")
+    attempts = _load("attempts", "attempts.py")
     name, pickled, sys.path[:] = driver.recv()
     try:
         if pickled:
@@ -80,7 +81,7 @@ def _serve(driver: Connection) -> None:
         else:
             function = pkgutil.resolve_name(name) if ":" in name else getattr(attempts, name)
         if function is attempts.math:  # its imports and first parse are slow, and no response's fault
-            function(attempts.Attempt(text="1", stopped=True, label="1", row={}))
+            function(attempts.Attempt(text="$1 + x$", stopped=True, label="x + 1", row={}))
     except BaseException as error:
         driver.send(import_fault(error))
         return
