@@ -280,11 +280,10 @@ def test_label_faults():
     assert label_fault("auto", True)
 
 
-@both
 @pytest.mark.parametrize(
     "piece",
     ["1", "1,", "1 or ", " ", "\n", "(", "$", "$a b ", r"\(", r"\boxed{", r"\text{", "**a ", "<answer>", "answer is "],
 )
-def test_a_degenerate_response_ends_and_earns_nothing(reward, piece):
+def test_a_degenerate_response_ends_and_earns_nothing(piece):
     text = piece * (100_000 // len(piece))
-    assert grade(reward, text, 7) == grade(reward, "Answer: " + text, 7) == 0
+    assert grade(math, text, 7) == grade(last_number, "Answer: " + text, 7) == 0

@@ -130,6 +130,12 @@ def test_several_threads_share_several_processes_that_load_no_torch():
     assert not any(psutil.pid_exists(int(pid)) for pid in pids)
 
 
+def test_a_users_reward_can_call_a_shipped_one():
+    Path("wraps.py").write_text("from megatron_rl.trainer.rewards import math\nhalf = lambda one: math(one) / 2")
+    with users_grader("wraps:half") as grader:
+        assert grader.grade(attempts("Answer: 1 + x", "Answer: x", label="x + 1")).rewards == [0.5, 0]
+
+
 def test_a_hung_reward_dies_with_a_killed_driver():
     script = (
         "from megatron_rl.trainer.grader import *\n"

@@ -17,7 +17,7 @@ TAGS = re.compile(f"{_OPEN_TAG}|{_CLOSE_TAG}", re.IGNORECASE)
 _TAGGED = re.compile(rf"(?:{_OPEN_TAG})((?:(?!{TAGS.pattern}).)*+)(?:{_CLOSE_TAG}|\Z)", re.IGNORECASE | re.DOTALL)
 _NOISE = re.compile(r"<<[^<>\n]*+>>|[\x01-\x05\r`]")  # GSM8K's calculator notes, and our own brackets
 _OTHER_TAGS = re.compile(rf"{TAGS.pattern}|<\|\w++\|>|</?(?:response|output|result)>", re.IGNORECASE)
-_BOLD, _BOLD_END = "\x04", "\x05"
+_BOLD, _BOLD_END = "\x04", "\x05"  # like the brackets \x01 to \x03 of `formulas`
 _BOLD_TYPE = re.compile(
     r"(?<![\d)*])\*{2,3}([^\s*](?:[^*\n]|\*(?!\*))*+)\*{2,3}|\b__([^_\n]++)__|<(?:b|strong)>([^<\n]++)</(?:b|strong)>"
 )
@@ -42,6 +42,7 @@ _NUMBERED = re.compile(r"(\d++)[.)] ++\x04?[A-Z]")
 _HEADING = re.compile(r":$|^\d++[.)] |^[A-Z][a-z]++ \d")
 _FEW_WORDS = re.compile(r"[ \x05]*+(?:(?!because|since)[^\W\d]++[ \x05]*+){0,3}+(?:[^\w ]|because|since|\Z)")
 _ENDS_SENTENCE = re.compile(r"[ !]*+(?:\.(?!\d)|\n|\Z)")
+# The words between a mark and what follows tell a new answer from a remark on the old one.
 _CORRECTION = re.compile(r"\b(?:wait|actually|correction|corrected|mistake|wrong|sorry|oops|rather|no,)", re.IGNORECASE)
 _ASIDE = re.compile(r"check|verif|\b(?:note|because|since|explanation)\b|(?<=\s)\(", re.IGNORECASE)
 _CONCLUSION = re.compile(r"(?:=|\b(?:so|thus|therefore|hence|then|finally|total|gets?|gives?)\b)[^\d\n]{0,80}\d", re.I)
@@ -49,7 +50,8 @@ _DENIAL = re.compile(r"(?:\bnot|n't|\bnever|\bthan)(?: be| equal(?: to)?)?[ \x04
 _CIRCUMSTANCE = re.compile(r"\b(?:in|after|for|on|per|over|from|within|during|the|all|with|at)[ \x04]*$", re.IGNORECASE)
 # What stands between two formulas that are offered together.
 _OR = re.compile(
-    r"\W*+(?P<unit>[a-z]+\b)??\W*+(?:\b(?:or|maybe|perhaps|possibly|alternatively|but(?= it (?:could|might|may)))\b\W*+|或者?\W*+)+"
+    r"\W*+(?P<unit>[a-z]+\b)??\W*+"
+    r"(?:\b(?:or|maybe|perhaps|possibly|alternatively|but(?= it (?:could|might|may)))\b\W*+|或者?\W*+)+"
     rf"(?:(?:it|is|could|might|may|be|else|even|also)\b\W*+)*(?:{NAMING}\W*)?",
     re.IGNORECASE,
 )
@@ -138,11 +140,8 @@ class Reply:
         end = _end(_SENTENCE, self._text, start, limit)
         sentence, values, at = self._text[start:end], self._values(start, end), self._leading(start, end)
         numbered = _NUMBERED.match(self._text, start)
-        if (
-            numbered
-            and (line["hashes"] or "\n" in self._text[line.end() : start])
-            and (numbered[1] == "1" or hashes > 1)
-        ):
+        starts_line = line["hashes"] or "\n" in self._text[line.end() : start]
+        if numbered and starts_line and (numbered[1] == "1" or hashes > 1):
             return None  # the first item of a list, or one of several headings
         goes_on = values and self._link(values[-1], is_marked=False) == " or " and self._starts[values[-1] + 1] >= end
         is_whole = not (goes_on or has_words(sentence) or re.search(rf"[{BOX}{_BOLD}]| \(\d", sentence))
@@ -205,6 +204,7 @@ class Reply:
         if len(gap) > 40:
             return ""
         if found := _OR.fullmatch(gap):
+            # "90 minutes, or 1.5 hours" and "2x = 4, or x = 2" offer no choice.
             is_converted = after in ("less", "more", "fewer") or (found["unit"] and after not in ("", found["unit"]))
             return "" if is_converted or (is_next_step and names[0]) else " or "
         if left.is_boxed != right.is_boxed or not (found := _AND.fullmatch(gap)):
