@@ -10,12 +10,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from megatron_rl.trainer.answers.equality import is_equal, is_number
-from megatron_rl.trainer.answers.labels import label_answers, label_items, label_number
+from megatron_rl.trainer.answers.labels import label_answers, label_items
+from megatron_rl.trainer.answers.labels import label_number as label_number
 from megatron_rl.trainer.answers.marks import Reply
 from megatron_rl.trainer.answers.numbers import MAX_DIGITS, read_number, unstyled
 from megatron_rl.trainer.answers.reasoning import after_reasoning
-
-__all__ = ["Attempt", "label_fault", "label_number", "last_number", "math"]
 
 # LaTeX with nothing in it, or what a table has in place of a missing value.
 _NO_ANSWER = re.compile(
