@@ -105,7 +105,7 @@ def _run(
         if config.total_steps:
             with recovery.protected():
                 learner.actor.save_hf(
-                    log.model_folder, stop_token_ids=sampler.stop_tokens(rollouts and rollouts.engine)
+                    log.model_folder, stop_token_ids=sampler.stop_tokens(rollouts.engine if rollouts else None)
                 )
                 if config.lora is not None:
                     learner.actor.save_adapter(log.adapter_folder)

@@ -18,6 +18,7 @@ from megatron_rl.sample import TOKEN_FIELDS
 from megatron_rl.trainer.batch import Batch, Response
 from megatron_rl.trainer.config import RunConfig
 from megatron_rl.trainer.data import PromptFile, Row
+from megatron_rl.trainer.decoding import TurnDecoder
 from megatron_rl.trainer.episodes import Failure, RolloutFunction, Task
 from megatron_rl.trainer.grader import Grader
 from megatron_rl.trainer.reward_script import Outcome, checked
@@ -59,7 +60,7 @@ class Sampler:
         self.has_reward = self._grader.name != "none" or function is not None
         self.family: Family = shared.family if shared else read_family(config.model.path)
         self.tokenizer: Any = shared.tokenizer if shared else AutoTokenizer.from_pretrained(config.model.path)
-        self._end_tokens = data.end_token_ids(self.tokenizer)
+        self._decoder, self._end_tokens = TurnDecoder(self.tokenizer), data.end_token_ids(self.tokenizer)
         self._random, self._draws = random.Random(config.seed), data.draws(config.seed, tokenizer=self.tokenizer)
         # `fits` raises if no row does, and that should come before the model loads.
         if config.sft and not held_out:
@@ -207,7 +208,7 @@ class Sampler:
             if episode and episode.has_overflowed:  # perhaps after its last sample was made
                 result = [*result[:-1], result[-1].replace(extra={**result[-1].extra, "stopped": False})]
             turns = model_turns(result, episode.turns, stops) if episode else [result[0].response.tolist()]
-            response.turns = [self.tokenizer.decode(turn, skip_special_tokens=True) for turn in turns]
+            response.turns = self._decoder.decode(turns, result[0].prompt.tolist())
             response.generated_tokens, response.stopped = sum(map(len, turns)), bool(result[-1].extra.get("stopped", 1))
             response.samples = [
                 sample.replace(

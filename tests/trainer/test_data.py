@@ -19,7 +19,7 @@ import pytest
 
 from megatron_rl import InputError
 from megatron_rl.trainer.data import DataConfig, PromptFile
-from megatron_rl.trainer.rewards import Attempt, last_number
+from megatron_rl.trainer.rewards import Attempt, last_number, math
 from tests.support.runs import save_tokenizer
 
 TABLE = 'question,answer\n"Add 1, 2; say ""done""\nplease",3\nCafé?,0\n'
@@ -374,6 +374,13 @@ def test_a_float_label_is_the_number_that_was_written(load):
     }
     for text, data in files.items():
         assert last_number(Attempt(text=text, stopped=True, label=data.rows[0].label, row={})) == 1
+
+
+@pytest.mark.parametrize(("other", "accepted"), [("[7]", "1"), ('["x"]', "1"), ("7", "[0, 1]"), ("[2, 5]", "[0, 1]")])
+def test_a_label_is_an_interval_unless_its_column_holds_lists(load, other, accepted):
+    label = load(as_table(["prompt", "answer"], ["a", "[0, 1]"], ["b", other]), "rows.csv", "math").rows[0].label
+    for answer in ("1", "[0, 1]"):
+        assert math(Attempt(text=rf"\boxed{{{answer}}}", stopped=True, label=label, row={})) == (answer == accepted)
 
 
 def test_an_unused_column_of_a_parquet_file_cannot_fail_later(load):

@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from megatron_rl.errors import InputError
+from megatron_rl.trainer.answers.labels import label_items
 from megatron_rl.trainer.data.config import DataConfig
 from megatron_rl.trainer.data.messages import read_messages
 from megatron_rl.trainer.data.source import BadRow, Record
@@ -24,6 +25,7 @@ class Columns:
 
     Attributes:
         context, history: In Alpaca's layout, the text that follows the instruction, and the earlier exchanges.
+        has_label_lists: Whether the labels are lists of answers as text, so that "[0, 1]" among them is no interval.
         vote: In KTO-style data, whether the response is a good one.
     """
 
@@ -65,6 +67,9 @@ class Columns:
             self.response = self._need("response_key", *ranks)
         self._reads_labels = reward is not None
         self._choose_label(reward or "none", with_responses)
+        self.has_label_lists = reward in ("auto", "math") and _are_lists(
+            [column(one, self.label or "") for one in records]
+        )
         self._additions = _names(self.context, self.history, self.system, self.tools, self.variables)
         self._added_columns = self._additions | {key.partition(".")[0] for key in self._additions}
         self.summary = self._summarize()
@@ -142,6 +147,11 @@ class Columns:
 
 def _names(*keys: str | None) -> set[str]:
     return {key.lower() for key in keys if key}
+
+
+def _are_lists(labels: Sequence[Any]) -> bool:
+    texts = [label for label in labels if isinstance(label, str) and label.lstrip().startswith("[")]
+    return len(texts) == len(labels) - labels.count(None) and any(label_items(text) != [text] for text in texts)
 
 
 def _roles(value: Any) -> list[str]:

@@ -1,12 +1,12 @@
 """Turn a record into a row, or say why it cannot be used."""
 
-import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from megatron_rl.trainer.attempts import label_number
+from megatron_rl.trainer.answers.labels import label_items
+from megatron_rl.trainer.attempts import label_fault
 from megatron_rl.trainer.data.columns import Columns, column
 from megatron_rl.trainer.data.config import DataConfig
 from megatron_rl.trainer.data.messages import (
@@ -27,12 +27,6 @@ from megatron_rl.trainer.data.source import BadRow, Record, Source
 
 _OBJECTS = re.compile(r"""\s*(?:\[\s*)?\{\s*["']""")
 _NUMBER_WITH_COMMA = re.compile(r"\s*-?\d[\d.\s]*,\d+\s*")
-# LaTeX with nothing in it, or what a table has in place of a missing value.
-_NO_ANSWER = re.compile(
-    r"(?:[\s${}]|\\(?:boxed|fbox|mbox|text\w*|math\w+|q?quad|[][(),;! ]))*+|\s*(?i:#?n/a|nan|null|#[\w/]+[!?])\s*"
-)
-_MAX_DIGITS = 1000
-_TOO_MANY_DIGITS = re.compile(rf"(?<!\d)\d{{{_MAX_DIGITS + 1}}}")
 
 
 class NotImitated(BadRow):
@@ -214,33 +208,11 @@ class RowReader:
             )
         if self._reward != "none" and not isinstance(label, list) and (is_blank(label) or label != label):
             raise BadRow(f"{key!r} is blank")
-        if self._reward == "last_number" and label_number(label) is None:
-            raise BadRow(
-                "the reward last_number needs a number as the label",
-                f", not {label!r:.60}. Set data.label_key, or set reward.name to math, none or your own function.",
-            )
-        if self._reward in ("auto", "math") and not self._suits_math(label):
-            raise BadRow(
-                f"the reward math needs a formula or a number of up to {_MAX_DIGITS:,} digits as the label",
-                f", not {label!r:.60}. Set data.label_key, or set reward.name to none or your own function.",
-            )
+        if self.columns.has_label_lists and isinstance(label, str) and label.lstrip().startswith("["):
+            label = label_items(label, may_be_interval=False)
+        if fault := label_fault(self._reward or "none", label):
+            raise BadRow(fault, f", not {label!r:.60}. Set data.label_key, or choose another reward.name.")
         return label
-
-    def _suits_math(self, label: Any) -> bool:
-        """As far as can be told without parsing the label, which would take hours for millions of rows."""
-        for answer in (label or [None]) if isinstance(label, list) else [label]:
-            if (
-                answer is None
-                or isinstance(answer, dict | bytes)
-                or (self._reward == "auto" and isinstance(answer, bool))
-            ):
-                return False
-            text = str(answer).rpartition("####")[2]
-            if _NO_ANSWER.fullmatch(text) or _TOO_MANY_DIGITS.search(text):
-                return False
-            if isinstance(answer, float) and not math.isfinite(answer):
-                return False
-        return True
 
 
 def _last_answer(messages: list[Message]) -> int:
