@@ -48,7 +48,15 @@ def find(where: str, name: Any, shipped: Mapping[str, Any]) -> Any:
 
 
 def build_loss(options: Mapping[str, Any], where: str = "loss") -> losses.LossBase:
-    return _build(where, {"name": "grpo", **options}, LOSSES, losses.LossBase)
+    loss = _build(where, {"name": "grpo", **options}, LOSSES, losses.LossBase)
+    if type(loss) is not losses.WeightedSum or "chosen" not in loss.requires:
+        return loss
+    # A supervised term must not imitate a file's rejected responses.
+    terms = [
+        (weight, dataclasses.replace(term, chosen_only=True) if isinstance(term, losses.SFTLoss) else term)
+        for weight, term in loss.terms
+    ]
+    return losses.WeightedSum(terms=terms)
 
 
 def _build(where: str, options: Any, shipped: Mapping[str, Any], base: type) -> Any:

@@ -383,6 +383,80 @@ def test_sharegpts_pair_is_read_and_two_prompts_are_no_pair(load):
         load({"chosen": [ASK, REPLY], "rejected": [AGAIN, REPLY]}, needs="with_pairs")
 
 
+@pytest.mark.parametrize(
+    ("record", "messages"),
+    [
+        ({"prompt": [SYSTEM, ASK], "completion": [AGAIN, LAST]}, [SYSTEM, ASK, AGAIN, LAST]),
+        ({"prompt": [SYSTEM, ASK], "completion": [ASK, REPLY]}, [SYSTEM, ASK, REPLY]),
+        (
+            {"prompt": "One?", "response": json.dumps([AGAIN, LAST])},
+            [ASK, turn("assistant", json.dumps([AGAIN, LAST]))],
+        ),
+        ({"prompt": "One?", "response": json.dumps(REPLY)}, [ASK, REPLY]),
+        (
+            {"prompt": json.dumps({"messages": [ASK]}), "response": "First."},
+            [turn("user", json.dumps({"messages": [ASK]})), REPLY],
+        ),
+        ({"messages": f"[{ASK} {REPLY}]"}, [ASK, REPLY]),
+    ],
+)
+def test_neither_the_prompt_nor_the_response_is_lost_where_both_may_be_messages(load, record, messages):
+    tokenizer = byte_tokenizer("qwen2_5")
+    assert shown(load(record), tokenizer) == [(written(tokenizer, messages).rstrip(), messages[-1]["content"] + END)]
+
+
+def test_text_that_the_template_wrote_may_end_anywhere(load):
+    tokenizer, question = byte_tokenizer("qwen3"), f"<|im_start|>user\nOne?{END}\n"
+    opened, thought = question + "<|im_start|>assistant\n", REPLY | {"reasoning_content": "Hm."}
+    data = load(
+        {"prompt": opened, "response": [thought]},
+        {"prompt": question, "response": f"<|im_start|>assistant\n<think>\nHm.\n</think>\n\nFirst.{END}\n"},
+        {"prompt": opened + "<think>\nH", "response": "m.\n</think>\n\nFirst."},
+    )
+    assert {shown(data, tokenizer, at)[0][0] for at in range(3)} == {written(tokenizer, [ASK, thought]).rstrip()}
+
+
+def test_nulls_that_went_from_arrow_into_json_do_not_reach_the_template(tmp_path):
+    conversations = [[ASK, calling("add", {key: "1"})] for key in ("left", "right")]
+    table = pyarrow.Table.from_pylist([{"messages": messages} for messages in conversations])
+    (path := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, table.to_pylist())))
+    data, tokenizer = PromptFile(DataConfig(path=path), with_responses=True), byte_tokenizer("qwen2_5")
+    assert shown(data, tokenizer)[0][0] == written(tokenizer, conversations[0]).rstrip()
+
+
+@pytest.mark.parametrize(
+    ("responses", "labels", "kept"),
+    [
+        (["Yes", "No"], [1, 0], ["Yes"]),
+        (["It is 1.", "It is 0."], [1, 0], ["It is 1.", "It is 0."]),
+        (["a", "b", "c"], ["True", "False", "Uncertain"], ["a", "b", "c"]),
+    ],
+)
+def test_a_label_is_a_vote_unless_it_looks_like_the_answer(load, responses, labels, kept):
+    records = [
+        {"messages": [ASK, turn("assistant", text)], "label": label}
+        for text, label in zip(responses, labels, strict=True)
+    ]
+    assert [row.response for row in load(*records).rows] == kept
+
+
+@pytest.mark.parametrize(
+    ("prompt", "chosen", "rejected"),
+    [("Human: 天空?\nAssistant:是", "蓝色", "绿色"), ("Q: One?\n", "<a>", "<b>"), ("Himmel", " grün", " grüßt")],
+)
+def test_an_implied_prompt_ends_at_the_last_whole_word(load, prompt, chosen, rejected):
+    assert load({"chosen": prompt + chosen, "rejected": prompt + rejected}, needs="with_pairs").rows[0].prompt == prompt
+
+
+def test_a_rejected_response_counts_in_its_pair_whatever_its_weight(load):
+    data = load({"prompt": [ASK], "chosen": [REPLY], "rejected": [OTHER | {"weight": 0}]}, needs="with_pairs")
+    tokenizer = byte_tokenizer("qwen2_5")
+    assert [trained for _, trained in texts(data.pair(data.rows[0], tokenizer), tokenizer)] == [
+        "First." + END,
+        "Other." + END,
+    ]
+
+
 def test_each_of_several_files_has_its_own_columns(tmp_path):
     files = {
         "a.jsonl": '{"question": "One?", "answer": 1}',

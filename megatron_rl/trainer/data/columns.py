@@ -1,5 +1,6 @@
 """Choose which of a file's columns hold the prompt, the label and the responses."""
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
@@ -8,7 +9,7 @@ from typing import Any
 from megatron_rl.errors import InputError
 from megatron_rl.trainer.answers.labels import label_items
 from megatron_rl.trainer.data.config import DataConfig
-from megatron_rl.trainer.data.messages import read_messages
+from megatron_rl.trainer.data.messages import Message, read_messages
 from megatron_rl.trainer.data.source import BadRow, Record
 
 PROMPT_KEYS = ("prompt", "messages", "question", "problem")
@@ -25,6 +26,7 @@ class Columns:
 
     Attributes:
         context, history: In Alpaca's layout, the text that follows the instruction, and the earlier exchanges.
+        are_padded: Whether the objects in them have Arrow's nulls, whatever the file's format.
         has_label_lists: Whether the labels are lists of answers as text, so that "[0, 1]" among them is no interval.
         vote: In KTO-style data, whether the response is a good one.
     """
@@ -60,11 +62,13 @@ class Columns:
             self.rejected = self._need("rejected_key", ["rejected"], ["rejected_response"])
         if with_responses or with_pairs:
             chosen = ["chosen", "chosen_response"]
-            roles = [_roles(column(record, self.prompt))[1:] for record in records]
+            roles = [[turn["role"] for turn in _messages(column(record, self.prompt))[1:]] for record in records]
             ends_in_answer = [self.prompt] * any(one[-1:] == ["assistant"] for one in roles)
-            has_answer = [self.prompt] * any("assistant" in one for one in roles)
+            has_answer = [self.prompt] * (any("assistant" in one for one in roles) or self.prompt == "messages")
             ranks = [chosen * with_pairs, _RESPONSE_KEYS, ends_in_answer, ["output"], chosen, has_answer]
             self.response = self._need("response_key", *ranks)
+        keys = list(filter(None, (self.prompt, self.response, self.rejected, self.tools)))
+        self.are_padded = any(_shows_padding(column(record, key)) for record in records for key in keys)
         self._reads_labels = reward is not None
         self._choose_label(reward or "none", with_responses)
         self.has_label_lists = reward in ("auto", "math") and _are_lists(
@@ -77,11 +81,8 @@ class Columns:
 
     def _choose_label(self, reward: str, with_responses: bool) -> None:
         """Beside a response, true or false is a vote, and no answer. Only a reward of the user's own may want it."""
-        required, labels = reward in ("math", "last_number"), [column(record, "label") for record in self._records]
-        words = {str(label).strip().lower() for label in labels if label is not None}
-        is_kto = self._has("completion")
-        is_vote = bool(words & {"true", "false"}) and (with_responses or is_kto)
-        is_vote |= bool(words) and words <= _VOTES.keys() and with_responses and is_kto and not required
+        required = reward in ("math", "last_number")
+        is_vote = (with_responses or self._has("completion")) and self._has_votes(with_responses and not required)
         ranks = [[key for key in rank if not (is_vote and key == "label")] for rank in _LABEL_RANKS]
         last = ["solution"] if required else ["label"] if ":" in reward else []
         if not self._reads_labels:  # so two candidates are no fault
@@ -89,6 +90,18 @@ class Columns:
         self.label = (self._need if required else self._choose)("label_key", *ranks, last)
         is_vote &= ":" in reward or (self._config.label_key or "").lower() != "label"
         self.vote = ("kto_tag" if self._has("kto_tag") else "label" if is_vote else None) if with_responses else None
+
+    def _has_votes(self, may_be_numbers: bool) -> bool:
+        """Text or a number in `label` is an answer if it has a third value, or if every response says it."""
+        labels = [(label, record) for record in self._records if (label := column(record, "label")) is not None]
+        if any(isinstance(label, bool) for label, _ in labels):
+            return True
+        words = [str(label).strip().lower() for label, _ in labels]
+        if not words or not all(word in _VOTES and (may_be_numbers or word.isalpha()) for word in words):
+            return False
+        responses = [column(record, self.response or "completion") for _, record in labels]
+        texts = [str((_messages(one) or [{"content": one}])[-1]["content"]).lower() for one in responses]
+        return not all(re.search(rf"\b{word}\W*$", text[-99:]) for word, text in zip(words, texts, strict=True))
 
     def is_voted_down(self, record: Record) -> bool:
         given = column(record, self.vote or "")
@@ -151,12 +164,23 @@ def _names(*keys: str | None) -> set[str]:
 
 def _are_lists(labels: Sequence[Any]) -> bool:
     texts = [label for label in labels if isinstance(label, str) and label.lstrip().startswith("[")]
-    return len(texts) == len(labels) - labels.count(None) and any(label_items(text) != [text] for text in texts)
+    plainly = sum(label_items(text) != [text] for text in texts)
+    return len(texts) == len(labels) - labels.count(None) and 2 * plainly >= len(texts) > 0
 
 
-def _roles(value: Any) -> list[str]:
+def _shows_padding(value: Any) -> bool:
+    """JSON that was written from Arrow has nulls where no user would put one: in a question, or as a schema."""
+    if isinstance(value, list):
+        return any(map(_shows_padding, value))
+    if not isinstance(value, dict):
+        return False
+    padded = value if value.get("role") == "user" else value.get("properties")
+    return (isinstance(padded, dict) and None in padded.values()) or any(map(_shows_padding, value.values()))
+
+
+def _messages(value: Any) -> list[Message]:
     with suppress(BadRow):  # it is reported with its place when every row is checked
-        return [message["role"] for message in read_messages(value) or ()]
+        return read_messages(value) or []
     return []
 
 

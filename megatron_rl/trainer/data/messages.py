@@ -3,6 +3,7 @@
 import ast
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import pydantic_core
@@ -19,7 +20,7 @@ _ROLES = {
     **dict.fromkeys(("tool", "observation", "function_response"), "tool"),
     **{role: role for role in ("system", "developer")},
 }
-_LIST_OF_OBJECTS = re.compile(r"""\s*\[\s*\{\s*["']""")
+OBJECTS = re.compile(r"""\s*(?:\[\s*)?\{\s*["']""")
 _MESSAGE_KEYS = (
     re.compile(rf"""["'](?:role|from)["']\s*:\s*["'](?i:{"|".join(_ROLES)})["']"""),
     re.compile(r"""["'](?:content|value|tool_calls)["']\s*:"""),
@@ -54,10 +55,13 @@ def parse(text: str, what: str) -> Any:
         return pydantic_core.from_json(text)
     except ValueError as error:
         complaint = str(error)
-    try:
-        value = ast.literal_eval(text.strip().replace("}\n {", "}, {"))
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        raise BadRow(f"has {what} as text that cannot be parsed", f" ({complaint}).") from None
+    text = text.strip().replace("}\n {", "}, {")  # NumPy puts no commas between the entries of an array
+    for spelling in (text, text.replace("} {'", "}, {'")):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            value = ast.literal_eval(spelling)
+            break
+    else:
+        raise BadRow(f"has {what} as text that cannot be parsed", f" ({complaint}).")
     try:
         pydantic_core.to_json(value)
     except ValueError:
@@ -66,12 +70,19 @@ def parse(text: str, what: str) -> Any:
 
 
 def from_text(value: Any) -> Any:
-    """Parse a list of messages that is stored as text. Return anything else as it is."""
-    if not (isinstance(value, str) and _LIST_OF_OBJECTS.match(value)):
+    """Parse a message, or a list of them, that is stored as text. Return anything else as it is."""
+    if not (isinstance(value, str) and OBJECTS.match(value)):
         return value
-    goes_on = _LIST_END.search(value) and not value.rstrip().endswith("]")  # a text that only starts with such a list
-    is_messages = all(key.search(value) for key in _MESSAGE_KEYS) and not goes_on
-    return parse(value, "a list of messages") if is_messages else value
+    if not all(key.search(value) for key in _MESSAGE_KEYS):
+        return value
+    try:
+        parsed = parse(value, "a list of messages")
+    except BadRow:
+        if value.lstrip()[0] == "{" or (_LIST_END.search(value) and not value.rstrip().endswith("]")):
+            return value  # a text that only starts with messages
+        raise
+    first = parsed[0] if isinstance(parsed, list) else parsed
+    return parsed if isinstance(first, dict) and first.keys() & {"role", "from"} else value
 
 
 def read_messages(value: Any) -> list[Message] | None:
@@ -166,6 +177,10 @@ def has_gap(messages: list[Message]) -> bool:
             return True
         all_blank &= blank
     return all_blank
+
+
+def without_weight(turn: Message) -> Message:
+    return {key: value for key, value in turn.items() if key not in _WEIGHT_KEYS}
 
 
 def is_trained(turn: Message) -> bool:

@@ -11,6 +11,7 @@ from megatron_rl.trainer.data.columns import Columns, column
 from megatron_rl.trainer.data.config import DataConfig
 from megatron_rl.trainer.data.messages import (
     NOT_FOR_TEMPLATES,
+    OBJECTS,
     Chat,
     Message,
     Prompt,
@@ -22,10 +23,10 @@ from megatron_rl.trainer.data.messages import (
     parse,
     read_messages,
     without_nulls,
+    without_weight,
 )
 from megatron_rl.trainer.data.source import BadRow, Record, Source
 
-_OBJECTS = re.compile(r"""\s*(?:\[\s*)?\{\s*["']""")
 _NUMBER_WITH_COMMA = re.compile(r"\s*-?\d[\d.\s]*,\d+\s*")
 
 
@@ -78,7 +79,8 @@ class RowReader:
         if columns.response:
             demonstration = self._reply(record, columns.response, prompt)
             if columns.rejected:
-                pair = _pair(demonstration, self._reply(record, columns.rejected, prompt))
+                rejected = self._reply(record, columns.rejected, prompt)
+                pair = _pair(demonstration, Reply(rejected.prompt, list(map(without_weight, rejected.messages))))
                 prompt, demonstration = pair[0].prompt, pair[0]
             demonstration = self._imitated(demonstration)
         if columns.teacher_prompt:
@@ -92,7 +94,8 @@ class RowReader:
         value = column(record, key) if key else None
         if value != value:  # pandas writes NaN for a missing value
             return None
-        return without_nulls(value) if self.source.pads_objects and isinstance(value, list | dict) else value
+        is_padded = isinstance(value, list | dict) and (self.source.pads_objects or self.columns.are_padded)
+        return without_nulls(value) if is_padded else value
 
     def _prompt(self, record: Record, key: str) -> Prompt:
         value = self._value(record, key)
@@ -164,19 +167,22 @@ class RowReader:
         if not tools:
             return variables
         tools = tools if isinstance(tools, list) else [tools]
-        tools = [parse(one, "tools") if isinstance(one, str) and _OBJECTS.match(one) else one for one in tools]
+        tools = [parse(one, "tools") if isinstance(one, str) and OBJECTS.match(one) else one for one in tools]
         tools = [tool for one in tools for tool in (one if isinstance(one, list) else [one])]
         # A column of the tools' names is for a rollout function, since a template takes only schemas.
         return {"tools": tools} | variables if any(isinstance(tool, dict) for tool in tools) else variables
 
     def _reply(self, record: Record, key: str, prompt: Prompt) -> Reply:
         value = self._value(record, key)
-        if (messages := read_messages(value)) is None:
+        messages, is_own = read_messages(value), key == self.columns.prompt
+        if messages and not is_own and messages[0]["role"] != "assistant":
+            messages = self._after(prompt, messages, is_text=isinstance(value, str))
+        if messages is None:
             if isinstance(prompt, Verbatim) and key in ("chosen", "rejected") and isinstance(value, str):
                 value = value.removeprefix(prompt)
             messages = read_messages({"role": "assistant", "content": value})
             assert messages
-        elif messages[0]["role"] != "assistant" or key == self.columns.prompt:  # a conversation, with its own prompt
+        elif messages[0]["role"] != "assistant" or is_own:  # a conversation, with its own prompt
             while self._config.train_on == "all_turns" and len(messages) > 2 and messages[-1]["role"] != "assistant":
                 messages = messages[:-1]
             if not (start := _last_answer(messages)):
@@ -187,6 +193,18 @@ class RowReader:
         if not self._config.chat_template and (len(messages) > 1 or "tool_calls" in messages[0]):
             raise BadRow("a response with tool_calls or several turns needs data.chat_template=true")
         return Reply(prompt, messages)
+
+    def _after(self, prompt: Prompt, messages: list[Message], *, is_text: bool) -> list[Message] | None:
+        """Return the whole conversation of a response that has questions in it, and may repeat the prompt's.
+
+        Text that only looks like a conversation is the response itself, for which this returns None.
+        """
+        asked = as_messages(prompt)
+        system = asked[:1] if asked[0]["role"] == "system" != messages[0]["role"] else []
+        question = next((turn["content"] for turn in asked if turn["role"] == "user"), None)
+        if any(turn["content"] == question for turn in messages) or (isinstance(prompt, str) and self.columns.rejected):
+            return [*system, *messages]  # as in TRL, a pair's conversations take the place of a text prompt
+        return None if is_text and isinstance(prompt, str) else [*asked, *messages]
 
     def _imitated(self, reply: Reply) -> Reply:
         if self._config.train_on == "all_turns" and isinstance(reply.prompt, list):
@@ -253,9 +271,10 @@ def _common_length(first: Sequence[Any], second: Sequence[Any]) -> int:
 
 def _shared_start(chosen: str, rejected: str) -> Verbatim:
     """The prompt that two whole texts imply. It ends after a word, so that its tokens are those of both texts."""
-    start = chosen[: _common_length(chosen, rejected)]
-    if not all(text[len(start) : len(start) + 1].isspace() for text in (chosen, rejected)) and " " in start:
-        start = start.rpartition(" ")[0]
-    if is_blank(start):
+    at = _common_length(chosen, rejected)
+    if not all(text[at : at + 1].isspace() for text in (chosen, rejected)):
+        while at and not (last := chosen[at - 1]).isspace() and (last.isascii() or last.lower() != last.upper()):
+            at -= 1
+    if is_blank(start := chosen[:at]):
         raise BadRow("'chosen' and 'rejected' start with no common prompt", ". Set data.prompt_key.")
-    return Verbatim(start.rstrip())
+    return Verbatim(start.rstrip(" "))

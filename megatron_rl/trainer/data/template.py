@@ -12,7 +12,7 @@ from megatron_rl.trainer.data.dialect import Dialect
 from megatron_rl.trainer.data.messages import Chat, Message, Prompt, Verbatim, as_messages, is_trained
 from megatron_rl.trainer.data.rows import Reply
 from megatron_rl.trainer.data.source import BadRow
-from megatron_rl.trainer.data.thinking import TURNED_OFF, continue_thinking, without_marks
+from megatron_rl.trainer.data.thinking import TURNED_OFF, continue_thinking, with_reasoning, without_marks
 
 _PLACEHOLDER = "TheResponseGoesHere"
 _ASK = [{"role": "user", "content": "TheQuestionGoesHere"}]
@@ -50,7 +50,7 @@ class Template:
         """Yield, for each turn that is trained, the text that the model reads and the one that it is to write."""
         first = self.prompt_text(reply.prompt)
         if isinstance(reply.prompt, str) and (self.is_plain(reply.prompt) or self._is_written(reply.prompt)):
-            message, *others = reply.messages
+            message, *others = map(with_reasoning, reply.messages)
             if others or "tool_calls" in message:
                 raise BadRow("a response with tool_calls or several turns needs a prompt of messages")
             end = self._eos if self.is_plain(reply.prompt) else self.end_token
@@ -75,7 +75,21 @@ class Template:
 
     def _is_written(self, text: str) -> bool:
         """Whether a file's text has been through the chat template already."""
-        return bool(self._handover) and without_marks(text).rstrip().endswith(self._handover)
+        if not self._handover:
+            return False
+        start = text.lstrip()
+        return (
+            without_marks(text).rstrip().endswith(self._handover)
+            or start.removeprefix(self._bos).lstrip().startswith(self._openers)
+            or bool(self._bos and start.startswith(self._bos) and self._handover in text)
+        )
+
+    @cached_property
+    def _openers(self) -> tuple[str, ...]:
+        """The tokens other than BOS that the template writes before a question."""
+        before = self.tokens(self._render(_ASK, {}, asking=True).partition(_ASK[0]["content"])[0])
+        names = [self._added[one].content for one in before if one in self._added and self._added[one].special]
+        return tuple(name for name in names if name != self._bos)
 
     @cached_property
     def _handover(self) -> str:

@@ -18,6 +18,17 @@ def without_marks(prompt: str) -> str:
     return prompt
 
 
+def with_reasoning(message: Message) -> Message:
+    """Write the reasoning into the content, for a response that no chat template writes."""
+    if not (reasoning := _reasoning(message)):
+        return message
+    return message | {"content": f"{_OPEN}\n{reasoning}\n{_CLOSE}\n\n{message['content']}"}
+
+
+def _reasoning(message: Message) -> str:
+    return next(filter(None, map(message.get, REASONING_KEYS)), "")
+
+
 def continue_thinking(asked: str, body: str, message: Message) -> str:
     """Make `body` go on from the prompt `asked`, with the response's reasoning, and each thinking mark only once."""
     opened, closed = asked.rstrip().endswith(_OPEN), asked.rstrip().endswith(_CLOSE)
@@ -26,8 +37,7 @@ def continue_thinking(asked: str, body: str, message: Message) -> str:
     if mark and thought.replace(_OPEN, "").strip() not in body:  # the template leaves it out of a finished turn
         body = thought + mark + answer[: len(answer) - len(answer.lstrip())] + body.rpartition(_CLOSE)[2].lstrip()
     elif opened and _CLOSE not in body:
-        reasoning = next(filter(None, map(message.get, REASONING_KEYS)), "")
-        body = f"{reasoning}\n{_CLOSE}\n\n{body.lstrip()}"
+        body = f"{_reasoning(message)}\n{_CLOSE}\n\n{body.lstrip()}"
     if mark and body.count(_CLOSE) > str(content).count(_CLOSE):  # the template adds an empty block of its own
         body = _EMPTY_BLOCK.sub("", body, count=1)
     if opened and body.lstrip().startswith(_OPEN):
