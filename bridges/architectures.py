@@ -6,12 +6,12 @@ from megatron_rl.errors import InputError
 
 def is_classifier(family: Family) -> bool:
     """Reward models and critics are."""
-    return _saved_as(family, "ForSequenceClassification") or _saved_as(family, "ForTokenClassification")
+    return _scores_sequences(family) or _saved_as(family, "ForTokenClassification")
 
 
 def reads_score_bias(family: Family) -> bool:
     """Whether transformers gives the checkpoint's value head a bias."""
-    return family.options.get("token_classification_bias", True) and not _saved_as(family, "ForSequenceClassification")
+    return family.options.get("token_classification_bias", True) and not _scores_sequences(family)
 
 
 def check_architecture(family: Family, path: str, head: str) -> None:
@@ -26,6 +26,12 @@ def check_architecture(family: Family, path: str, head: str) -> None:
             f"In the config.json of {path}: architectures={saved!r} is not supported (supported: "
             f"{family.architecture}, its base model, and for a critic its sequence and token classifiers)."
         )
+
+
+def _scores_sequences(family: Family) -> bool:
+    """transformers loads a reward model of any class name as a sequence classifier."""
+    is_named_so = any("reward" in name.lower() for name in family.hf.architectures or ())
+    return is_named_so or _saved_as(family, "ForSequenceClassification")
 
 
 def _saved_as(family: Family, kind: str) -> bool:

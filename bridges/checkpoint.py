@@ -13,6 +13,7 @@ from megatron_rl.errors import InputError
 
 INDEX_FILE = "model.safetensors.index.json"
 WEIGHT_FILES = ("model*.safetensors", INDEX_FILE)
+_ADAPTER_CONFIG = "adapter_config.json"
 _PREFERRED = ("model.safetensors", INDEX_FILE, "pytorch_model.bin", "pytorch_model.bin.index.json")  # as transformers
 
 
@@ -96,7 +97,7 @@ class Checkpoint:
     """
 
     def __init__(self, path: str) -> None:
-        self.folder = locate(path, ["config.json", *WEIGHT_FILES])
+        self.folder = locate(path, ["config.json", _ADAPTER_CONFIG, *WEIGHT_FILES])
         self.name = str(self.folder) if os.path.isdir(os.path.expanduser(path)) else path
         self.files, self.inputs = _weight_files(path, self.folder), Inputs()
         self.inputs.add(self.folder, "the starting weights, which serve as the reference", self.files)
@@ -110,11 +111,11 @@ class Checkpoint:
 
     def refuse_other_adapter(self, lora: object) -> None:
         """transformers applies an adapter that lies beside a folder's weights, so they alone are another model."""
-        is_loaded = isinstance(lora, str) and os.path.isdir(lora) and self.folder.samefile(lora)
-        if os.path.isfile(os.path.join(self.name, "adapter_config.json")) and not is_loaded:
+        is_here = isinstance(lora, str) and os.path.isdir(lora) and self.folder.samefile(lora)
+        if (self.folder / _ADAPTER_CONFIG).is_file() and not (is_here or lora == self.name):
             raise InputError(
-                f"{self.folder} holds an adapter beside its weights, which transformers would apply. "
-                "Give that folder as lora too, or move adapter_config.json away to load the weights alone."
+                f"{self.name} holds an adapter beside its weights, which transformers would apply. "
+                f"Give it as lora too, or load the weights from a folder without {_ADAPTER_CONFIG}."
             )
 
     def _current_stamp(self) -> list[tuple[int, int]]:

@@ -16,8 +16,8 @@ from megatron_rl.errors import InputError
 GENERATION_FILE, TOKENIZER_CONFIG = "generation_config.json", "tokenizer_config.json"
 NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 TOKENIZER_FILES = (
-    *("tokenizer*", "added_tokens.json", "special_tokens_map.json", "chat_template.*"),
-    *("vocab*", "merges.txt", "tekken*.json", "*.tiktoken", "*.model", "*.spm"),
+    *("tokenizer.*", "tokenizer*.json", "added_tokens.json", "special_tokens_map.json", "chat_template.*"),
+    *("vocab.*", "merges.txt", "tekken*.json", "*.tiktoken", "*.model", "*.spm"),
 )
 _NEVER = re.compile(r"config\.json|adapter_.*|pytorch_model.*|training_args\.bin|.*\.(safetensors|pth?|index\.json)")
 _FILE_IN_CODE, _IMPORT = re.compile(r"""["'](?:\./)?([\w.-]+\.\w+)["']"""), re.compile(r"\bfrom\s+\.(\w+)\s+import\b")

@@ -36,6 +36,11 @@ def read_family(path: str, head: str = "lm") -> Family:
     from transformers import AutoConfig
 
     folder = locate(path, ["config.json"])
+    if (folder / "adapter_config.json").is_file() and not (folder / "config.json").exists():
+        raise InputError(
+            f"{path} holds only an adapter. Give its base model as the path and this folder as lora, or for a critic "
+            "or a teacher merge the two with peft's merge_and_unload."
+        )
     model_type = read_json(folder / "config.json").get("model_type")
     if model_type not in FAMILIES:
         raise InputError(

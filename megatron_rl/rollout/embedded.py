@@ -60,6 +60,10 @@ class EmbeddedEngine(RolloutEngine):
         )
         if missing := sorted(loading["missing_keys"]):
             raise InputError(f"{path} lacks {len(missing)} tensors, which would be random: {missing[:4]}.")
+        for name, module in reversed(list(model.named_modules())):
+            if hasattr(module, "get_base_layer"):  # transformers has applied an adapter that lies beside the weights
+                module.merge()
+                model.set_submodule(name, module.get_base_layer())
         model._weight_conversions = None  # updates have the family's usual names, however these files spell them
         self._model = model.to(self._device).eval().requires_grad_(False)
         # transformers has renamed this argument. Its older releases ignore the new name, and its newer warn of the old.

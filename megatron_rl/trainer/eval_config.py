@@ -88,8 +88,10 @@ class EvalConfig(_Settings):
         if self.sets and self.data and not self.data.keys() & {"path", "subset", "split"}:
             raise ValueError("data is a set of its own, so it needs a path or a split. Named sets do not inherit it.")
         most = max(one.samples_per_prompt or 1 for one in sets)
-        if (k := max((k for one in sets for k in one.pass_at or ()), default=1)) > most:
-            raise ValueError(f"pass_at has {k}, so samples_per_prompt must be at least {k}.")
+        own = [(one.pass_at, one.samples_per_prompt or self.samples_per_prompt) for one in self.sets.values()]
+        for ks, samples in [(self.pass_at, most), *own]:
+            if (k := max(ks or [1])) > samples:
+                raise ValueError(f"pass_at has {k}, so samples_per_prompt must be at least {k}.")
         return self
 
     def all_sets(self) -> dict[str, EvalSet]:

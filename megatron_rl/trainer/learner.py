@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from megatron_rl import InputError, Sample, WorkerError, WorkerGroup, advantages, check_tokenizers
+from megatron_rl.bridges.registry import read_family
 from megatron_rl.losses import LossBase, SFTLoss, ValueLoss
 from megatron_rl.rollout import SGLangTeacher
 from megatron_rl.trainer.config import RunConfig
@@ -54,6 +55,7 @@ class Learner:
             self.actor.init_teacher_model(teacher.path, offload=teacher.offload)
         self.trained = {"actor": self.actor}
         if critic:
+            self._critic_ids = read_family(critic.path or config.model.path, "value").hf.vocab_size
             sections = {"parallel": critic.parallel, "optimizer": critic.optimizer}
             self._critic = self.trained["critic"] = groups.enter_context(
                 WorkerGroup(config.worker_config(path=critic.path, head="value", **sections))
@@ -128,7 +130,7 @@ class Learner:
             samples = _fill(samples, "teacher_topk", self._served.compute_teacher_topk(samples, k))
 
         if config.critic:
-            updates = self._update("critic", samples, ValueLoss(clip=config.critic.clip))
+            updates = self._update("critic", self._for_critic(samples), ValueLoss(clip=config.critic.clip))
             metrics |= {f"critic/{name}": value for name, value in updates.items()}
             if self._rollouts <= config.critic.warmup_steps:
                 return metrics | self._sampler_gap(samples, current)
@@ -191,7 +193,7 @@ class Learner:
             case "reinforce_pp":
                 values = advantages.reinforce_pp_advantages(samples, rewards, gamma=options.gamma)
             case "gae":
-                samples = _fill(samples, "old_values", self._critic.compute_values(samples))
+                samples = _fill(samples, "old_values", self._critic.compute_values(self._for_critic(samples)))
                 values, returns = advantages.gae(samples, rewards, gamma=options.gamma, lam=options.lam)
                 samples = _fill(samples, "returns", returns)
                 values = advantages.whiten(samples, values) if options.normalize else values
@@ -210,6 +212,16 @@ class Learner:
                 return metrics
             steps.append((metrics, workers.get_metric_reductions()))
         return _merged(steps)
+
+    def _for_critic(self, samples: list[Sample]) -> list[Sample]:
+        """The policy may draw an id from its padding, of which a reward model of another size has less."""
+        last = self._critic_ids - 1
+        return [
+            one.replace(prompt=one.prompt.clamp(max=last), response=one.response.clamp(max=last))
+            if (torch.cat([one.prompt, one.response]) > last).any()
+            else one
+            for one in samples
+        ]
 
     def _count_skipped(self, name: str, metrics: Mapping[str, float]) -> None:
         self._skipped[name] = self._skipped.get(name, 0) + 1 if metrics.get("skipped_step") else 0

@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from megatron_rl.bridges.checkpoint import INDEX_FILE
-from megatron_rl.bridges.companions import NAMED_TEMPLATES, TOKENIZER_CONFIG, companions
+from megatron_rl.bridges.companions import NAMED_TEMPLATES, companions
 from megatron_rl.bridges.peft_folder import CONFIG_FILE, WEIGHTS_FILE
 from megatron_rl.errors import InputError
 from megatron_rl.weights.export_folder import exported, exporting, is_weights, record
@@ -58,6 +58,7 @@ def write_hf_folder(
         config.pop("quantization_config", None)  # FP8 weights are saved as they were trained
         config.pop("auto_map", None)  # it names code that is not copied; transformers has the family built in
         config.pop("transformers_weights", None)  # it names the source's weight file
+        config.pop("num_labels", None)  # it would override a critic's one label
         config.update(changes)
         (staging / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
         for file in companions(source):
@@ -93,7 +94,7 @@ def _other_model(folder: Path, source: Path, earlier: set[Path]) -> set[Path]:
     if folder / INDEX_FILE in weights - earlier:
         weights |= _indexed(folder)
     # Two tokenizers would be read as one. For example, a chat_template.jinja overrides the template in a config.
-    if any(map(is_weights, weights - earlier)) or (source / TOKENIZER_CONFIG).is_file():
+    if any(map(is_weights, weights - earlier)) or _named(source, _TOKENIZER):
         weights |= _named(folder, _TOKENIZER) | set(folder.glob(NAMED_TEMPLATES))
     return weights | _named(folder, _ADAPTER)
 

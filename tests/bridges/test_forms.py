@@ -190,6 +190,31 @@ def test_an_adapter_beside_the_weights_is_never_left_out_silently(tiny, tmp_path
         MegatronWorker(config(path))
     with MegatronWorker(config(path, lora=path)) as worker:
         assert_like_transformers(worker.compute_logps(SAMPLES), path)
+        engine = EmbeddedEngine(path, dtype="float32", device="cpu")
+        for _ in ("as loaded", "updated"):
+            ((drawn,),) = engine.generate([[3, 4]], max_new_tokens=6, stop_token_ids=[])
+            logprobs = worker.compute_logps([Sample(prompt=[3, 4], response=drawn.tokens)])
+            reference.assert_logprobs_close(logprobs, [torch.as_tensor(drawn.logprobs)])
+            worker.update_weights(engine)
+
+
+def test_an_adapter_in_a_hub_repository_is_noticed_and_one_alone_is_no_model(tiny, tmp_path, monkeypatch):
+    random_adapter(tiny("llama"), tmp_path / "alone", {"target_modules": ["q_proj"]})
+    with pytest.raises(InputError, match="holds only an adapter"):
+        MegatronWorker(config(tmp_path / "alone"))
+    remote = shutil.copytree(tmp_path / "alone", rewritten(tiny("llama"), tmp_path / "remote"), dirs_exist_ok=True)
+
+    def download(name, allow_patterns):
+        (cache := tmp_path / "cache").mkdir(exist_ok=True)
+        for pattern in allow_patterns:
+            for file in Path(remote).glob(pattern):
+                shutil.copy(file, cache)
+        return cache
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    Checkpoint("me/both").refuse_other_adapter("me/both")
+    with pytest.raises(InputError, match="me/both holds an adapter beside its weights"):
+        Checkpoint("me/both").refuse_other_adapter(None)
 
 
 def test_no_export_goes_over_weights_that_the_config_names(tiny, tmp_path):

@@ -89,6 +89,7 @@ def reward_model(source, folder, kind, *changes, **options):
         ("qwen3-tied", SEQUENCES, [], {}),
         ("mixtral", SEQUENCES, [forms.pickled], {}),
         ("llama", SEQUENCES, [WITH_BIAS], {}),  # transformers leaves this bias out
+        ("llama", SEQUENCES, [forms.with_config(architectures=["RewardModel"])], {}),
         ("llama", TOKENS, [WITH_BIAS], {}),
         ("qwen2", TOKENS, [], {"token_classification_bias": False}),
     ],
@@ -119,6 +120,13 @@ def test_a_classifier_without_exactly_one_score_is_refused(tiny, tmp_path, chang
     path = reward_model(tiny("llama"), tmp_path, SEQUENCES, *changes, num_labels=labels)
     with pytest.raises(InputError, match=message):
         MegatronWorker(config(path, model=CRITIC))
+
+
+def test_a_critics_export_has_one_label_whatever_the_language_models_config_said(tiny, tmp_path):
+    path = forms.rewritten(tiny("llama"), tmp_path / "source", forms.with_config(num_labels=2))
+    with MegatronWorker(config(path, model=CRITIC)) as worker:
+        worker.save_hf(tmp_path / "saved")
+    assert reference.load(tmp_path / "saved").score.out_features == 1
 
 
 def test_a_critic_and_a_policy_refuse_each_others_work(tiny):

@@ -249,6 +249,10 @@ def test_a_limit_that_the_context_cannot_give_is_named_once(capsys):
         ([SETS, "eval.sets.b.data.path=out/model/b.jsonl"], "would also write there"),
         ([SETS, "eval.sets.b.data.path=[b.jsonl, 'out/*.jsonl']"], "would also write there"),
         ([SETS, "eval.data.system_prompt=Be brief"], "Named sets do not inherit it"),
+        (
+            [SETS, "eval.samples_per_prompt=8", "eval.sets.few={data: {path: a}, samples_per_prompt: 2, pass_at: [8]}"],
+            "at least 8",
+        ),
         ([SETS, "eval.pass_at=[8]"], "samples_per_prompt must be at least 8"),
         ([SETS, "eval.top_p=95"], r"eval\.top_p"),
         ([SETS, "eval.temperature=-1"], r"eval\.temperature"),

@@ -16,7 +16,7 @@ from megatron_rl.compat.ray import loopback_ray
 from megatron_rl.trainer.config_file import read_config
 from megatron_rl.trainer.loop import train
 from tests.support import reference
-from tests.support.models import save_model
+from tests.support.models import VOCAB, save_model
 from tests.support.runs import in_this_process, make_run_folder, read_metrics, save_tokenizer
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -208,3 +208,10 @@ def test_a_base_model_stops_at_the_templates_end_token_in_the_run_and_in_transfo
     saved = transformers.AutoTokenizer.from_pretrained("out/model")
     prompt = saved.apply_chat_template([{"role": "user", "content": "say 1"}], add_generation_prompt=True)["input_ids"]
     assert saved.convert_ids_to_tokens(reference.greedy(reference.load("out/model"), prompt, 6)) == ["2", "<end>"]
+
+
+def test_a_reward_model_with_less_padding_than_the_policy_is_its_critic(run):
+    save_tokenizer(save_model(Path("padded"), "llama", vocab_size=2 * VOCAB))
+    save_tokenizer(save_model(Path("reward"), "llama", critic=True))
+    [line] = run("ppo.yaml", REWARD, "model.path=padded", "critic.path=reward", "steps=1")
+    assert line["critic/value"] != 0

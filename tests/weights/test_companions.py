@@ -25,6 +25,7 @@ VOCABULARIES = ("qwen.tiktoken", "tekken.json", "spiece.model", "tokenizer.model
 LEFTOVERS = (
     *("optimizer.pt", "trainer_state.json", "training_args.bin", "rng_state_0.pth", "modeling_mine.py", "rows.jsonl"),
     *("pytorch_model.bin", "pytorch_model.bin.index.json", "consolidated.safetensors", "original/tokenizer.model"),
+    *("tokenizer_corpus.txt", "vocab_notes.csv"),
 )
 
 
@@ -148,3 +149,12 @@ def test_generate_ends_at_a_stop_token_of_save_hf(source, tmp_path):
         worker.save_hf(tmp_path / "out", stop_token_ids=np.array([first]))
     assert rest
     assert generate(tmp_path / "out") == [first]
+
+
+def test_an_edited_template_does_not_outlive_its_tokenizer(source, tmp_path):
+    save_tokenizer(source)
+    (export(source, tmp_path / "out") / "chat_template.jinja").write_text("edited")
+    for name in ("tokenizer_config.json", "chat_template.jinja"):
+        (source / name).unlink()
+    assert AutoTokenizer.from_pretrained(export(source, tmp_path / "out")).chat_template is None
+    assert (tmp_path / "out/earlier-1/chat_template.jinja").read_text() == "edited"
