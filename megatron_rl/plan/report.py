@@ -10,6 +10,8 @@ from megatron_rl.plan.job import GIB, RESERVE, Hardware, Job
 from megatron_rl.plan.parameters import Parameters
 from megatron_rl.plan.search import fitting_layouts
 from megatron_rl.trainer.config import RunConfig
+from megatron_rl.trainer.plugins import build_loss
+from megatron_rl.trainer.signals import learns_from_pairs
 
 
 def print_plan(run: RunConfig, hardware: Hardware) -> bool:
@@ -56,6 +58,9 @@ def _size(model: Parameters) -> str:
 def _batch(job: Job) -> str:
     run, rollout, family = job.run, job.run.rollout, job.policy.model.family
     samples, tokens = rollout.prompts_per_step * rollout.samples_per_prompt, run.token_budget
+    if learns_from_pairs(run, build_loss(run.loss)):
+        pairs = rollout.prompts_per_step
+        return f"Each of {run.steps} steps takes {pairs} pairs, in micro-batches of up to {tokens} tokens."
     each = samples / run.updates_per_rollout
     text = (
         f"Each of {run.steps} rollouts draws {rollout.prompts_per_step} prompts x {rollout.samples_per_prompt} samples "

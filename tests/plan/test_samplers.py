@@ -69,3 +69,10 @@ def test_an_fp8_checkpoint_may_be_planned_with_servers_that_are_not_up_yet(comma
         result = command("plan", f"rollout.sglang={{urls: ['{url}']}}")
     assert result.exit_code == 0, result.output
     assert f"were not checked: {url} did not answer" in caplog.text
+
+
+def test_a_run_on_pairs_plans_for_no_sampler(command):
+    result = command("plan", "loss.name=dpo")
+    assert result.exit_code == 0, result.output
+    assert "takes 8 pairs" in result.output
+    assert "generate" not in result.output

@@ -58,6 +58,7 @@ class PromptFile:
         self._first_dropped: dict[str, str] = {}
         self._unfit: dict[tuple[str, int | None], set[str]] = {_ANY_USE: set()}  # rows' places, by use and limit
         self._encoder: Encoder | None = None
+        self._fitted: tuple[Row, Encoder, list[Sample]] | None = None
         for source in filter(len, open_sources(config, held_out=held_out)):
             needs = {"with_responses": with_responses, "with_pairs": with_pairs}
             columns = Columns(config, source.name, self._sample(source), reward=reward, **needs)
@@ -204,9 +205,13 @@ class PromptFile:
         if row.demonstration is None:
             raise InputError(f"{row.where} was read without its response. Open the file with with_responses=True.")
         encoder = self._encoder_of(tokenizer)
-        samples = encoder.reply(row.demonstration, limit)
+        fitted = self._fitted  # a row is mostly used right after `fits`, and a long one takes a second to encode
+        if limit is None and fitted and fitted[0] is row and fitted[1] is encoder:
+            samples = fitted[2]
+        else:
+            self._fitted = row, encoder, (samples := encoder.reply(row.demonstration, limit))
         if row.teacher_prompt is None:
-            return samples
+            return list(samples)
         taught = encoder.prompt(row.teacher_prompt, limit)
         if limit is not None and len(taught) + len(samples[0].response) > limit:
             raise BadRow(f"the prompt and the response are over {limit} tokens")

@@ -132,13 +132,16 @@ class Template:
     def _turn(self, history: list[Message], message: Message, variables: Mapping[str, Any], asked: str) -> str:
         """Return what follows the text `asked`, up to the token that ends the turn."""
         whole = self._render([*history, message], variables)
-        if "tool_calls" in message and not self._writes_calls(history, message, variables, whole):
+        # What does not depend on the history is found after the first question, since a trace may have many turns.
+        short = history[: next((at + 1 for at, turn in enumerate(history) if turn["role"] == "user"), None)]
+        if "tool_calls" in message and not self._writes_calls(short, message, variables):
             raise BadRow("the chat template leaves out the response's tool_calls")
-        before, found, after = self._render([*history, _ANSWER], variables).rpartition(_PLACEHOLDER)
+        _, found, after = self._render([*short, _ANSWER], variables).rpartition(_PLACEHOLDER)
         # A generation prompt may open or close a thinking block, which a finished turn does not do in the same way.
-        starts = (asked, without_marks(asked), *([before] if found else []))
-        if (start := next(filter(whole.startswith, starts), None)) is None:
-            raise BadRow("the chat template does not write the response after the prompt")
+        if (start := next(filter(whole.startswith, (asked, without_marks(asked))), None)) is None:
+            start = self._render([*history, _ANSWER], variables).rpartition(_PLACEHOLDER)[0]
+            if not (start and whole.startswith(start)):
+                raise BadRow("the chat template does not write the response after the prompt")
         body = whole[len(start) :]
         after = after if body.endswith(after) else after.lstrip()
         if found and body.endswith(after):
@@ -158,9 +161,10 @@ class Template:
             raise BadRow("the response encodes to no token")
         return continue_thinking(asked, body, message) + ending
 
-    def _writes_calls(self, history: list[Message], message: Message, variables: Mapping[str, Any], whole: str) -> bool:
+    def _writes_calls(self, history: list[Message], message: Message, variables: Mapping[str, Any]) -> bool:
         try:
-            return whole != self._render([*history, message | {"tool_calls": None}], variables)
+            without = self._render([*history, message | {"tool_calls": None}], variables)
+            return without != self._render([*history, message], variables)
         except BadRow:  # it takes a null content only beside calls, and so it reads them
             return True
 
