@@ -120,9 +120,17 @@ def test_a_set_with_a_reward_is_sampled_beside_one_of_pairs():
     assert last["eval/loss"] > 0
 
 
-def test_a_pair_that_fits_only_apart_is_passed_over():
-    lines = train_here(*DPO, "packing.max_tokens=10", "rollout.max_new_tokens=null")
-    assert lines[-1]["data/dropped"] == 1
+def test_pairs_are_not_scored_against_a_reference_that_is_about_to_change():
+    lines = train_here(*DPO, HELD_OUT, "eval.every=1", "sft={steps: 1, batch_size: 2}", "steps=1")
+    assert [(line["phase"], "eval/score" in line) for line in lines] == [("eval", True), ("sft", False), ("dpo", True)]
+
+
+@pytest.mark.parametrize(("budget", "share", "dropped"), [(10, True, 1), (15, False, 2)])
+def test_a_pair_that_fits_only_apart_is_passed_over(budget, share, dropped):
+    lines = train_here(
+        *DPO, f"packing={{max_tokens: {budget}, share_prefixes: {share}}}", "rollout.max_new_tokens=null"
+    )
+    assert lines[-1]["data/dropped"] == dropped
 
 
 @pytest.mark.parametrize(
