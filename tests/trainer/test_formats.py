@@ -382,12 +382,59 @@ def test_real_cells_of_several_lines_are_read(write, delimiter):
     assert pairs(write("c.csv", table(doubtful, delimiter=delimiter, quoting=csv.QUOTE_ALL))) == doubtful[1:]
 
 
-def test_a_column_with_many_cells_of_several_lines_is_trusted_with_one_that_looks_like_rows(write):
-    rows = [("prompt", "answer"), *[("a", "So\n#### 1")] * 10, ("b", "So\nx = 8,000")]
+@pytest.mark.parametrize("count", [0, 12, 300])
+@pytest.mark.parametrize(
+    ("answers", "merged"),
+    [
+        (["yes", "no"], '"Hello he said,yes\nQ2,no\nwhat is 5",no'),
+        (["yes"], '"Hello, he said,no\nwhat is 5",yes'),
+        (["1", "2"], '"Hello he said,yes\nwhat is 5",no'),
+        (["1", "2"], '"What is 100+100,200\nwhat is 5",5'),
+        ([f"It is {n} m long." for n in range(300)], '"Hello he said,It is a greeting.\nwhat is 5",It is a length.'),
+        (["So\n#### 1"], 'Say one,"1\nSay two,2"'),
+    ],
+)
+def test_real_cells_of_several_lines_do_not_excuse_stray_quotes(write, count, answers, merged):
+    rows = [("prompt", "answer"), *(("Well, then.\nWhat?", answers[n % len(answers)]) for n in range(count))]
+    line = table(rows).count("\n") + 1
+    with pytest.raises(InputError, match=f"line {line} has a quote that takes in"):
+        pairs(write("rows.csv", table(rows) + merged))
+
+
+@pytest.mark.parametrize(
+    ("others", "row"),
+    [
+        ([], ("Tom earns $1,200\nHow much in a year?", "14400")),
+        (ROWS, ("Tom earns $1,200\nHow much in a year?", "14400")),
+        ([], ("b", "So\nx = 8,000")),
+        (ROWS[:3], ("Add x,y\nHow much?", "3")),
+        ([("write", "y = 2"), ("read", "z = 3"), ("print", "f(z)")], ("read", "x = 1\na,b = x")),
+        ([("read", "y = 2"), ("write", "z = 3")] * 10, ("read", "x = 1\nleft,right = x")),
+        ([("Is it?", "yes"), ("Is it not?", "no")] * 2, ("Take pears,apples and plums\nAre they fruit?", "yes")),
+    ],
+)
+def test_a_cell_whose_lines_are_unlike_the_other_rows_is_read(write, others, row):
+    rows = [*others, row]
+    assert pairs(write("rows.csv", table([("prompt", "answer"), *rows]))) == rows
+
+
+def test_beside_free_text_a_column_of_code_is_trusted_with_a_cell_that_looks_like_rows(write):
+    rows = [("prompt", "answer"), *((f"Task {n}", f"a,b = {n},1\nprint(a)") for n in range(3))]
+    rows.append(("Swap them", "x = 1\nreturn x,y"))
     assert pairs(write("rows.csv", table(rows))) == rows[1:]
-    for merged in ('"a,x\nb",y', 'a,"1\nb,2"'):
-        with pytest.raises(InputError, match="line 24 has a quote that takes in"):
-            pairs(write("rows.csv", table(rows) + merged))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'prompt,answer\nChange for $2,200\n"Change for $1,100\nwhat is 5",5',
+        'prompt,answer\n"The sky is, blue\nGrass is", green',
+        'prompt, answer\n"Hello he said, yes\nwhat is 5", no',
+    ],
+)
+def test_a_separator_is_not_text_where_the_tables_own_look_the_same(write, text):
+    with pytest.raises(InputError, match="has a quote that takes in"):
+        pairs(write("rows.csv", text))
 
 
 @pytest.mark.parametrize("text", ['"Hi," she said', 'a 5" nail', '"not closed'])

@@ -3,6 +3,7 @@
 import csv
 import io
 import marshal
+import random
 from bisect import bisect_right
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import chain, islice, tee
@@ -19,6 +20,7 @@ from megatron_rl.trainer.data.source import BadRow, Record, Source, distinct, is
 _HEADER_WITHIN = 50
 _MAX_ROW_BYTES = 16 * 2**20  # less than in other formats, since the csv module holds four bytes for each character
 _PAGE_BYTES = 2**13
+_SAMPLE_ROWS = 200
 _STRAY_QUOTE = (
     "has a quote that takes in the rows below it, or the cells beside it",
     '. Put quotes around a cell that starts with one, and write " as "" inside it. If the row is as you meant it, '
@@ -44,8 +46,9 @@ class Table(Source):
         for line, cells, written in rows:
             if cells != header and any(map(str.strip, cells)):
                 self._rows.append((line, cells, written))
-                self._quotes.learn(cells, written)
                 widest = max(widest, len(cells))
+        for at in sorted(random.Random(0).sample(range(len(self)), min(len(self), _SAMPLE_ROWS))):
+            self._quotes.learn(*self._rows[at][1:])
         # A name may have several lines, but then they are not each as wide as the rows.
         widths = [text.count(self._delimiter) + 1 for text in self._delimiter.join(header).split("\n") if text]
         if len(widths) > 1 and min(widths[0], widths[-1]) >= max(widest, 2):
