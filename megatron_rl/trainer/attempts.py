@@ -9,12 +9,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from megatron_rl.trainer.answers.equality import is_equal, is_number
+from megatron_rl.trainer.answers.equality import is_equal, is_number, is_same_text
 from megatron_rl.trainer.answers.labels import label_answers, label_items
 from megatron_rl.trainer.answers.labels import label_number as label_number
 from megatron_rl.trainer.answers.marks import Reply
-from megatron_rl.trainer.answers.numbers import MAX_DIGITS, read_number, unstyled
-from megatron_rl.trainer.answers.reasoning import after_reasoning
+from megatron_rl.trainer.answers.numbers import MAX_DIGITS, read_number, tidy, unstyled
+from megatron_rl.trainer.answers.reasoning import outside_reasoning
 
 # LaTeX with nothing in it, or what a table has in place of a missing value.
 _NO_ANSWER = re.compile(
@@ -45,7 +45,7 @@ class Attempt:
 
 def last_number(attempt: Attempt) -> float:
     """1 if the response stopped by itself and its last answer is a number that the label accepts, and otherwise 0."""
-    labels = map(read_number, _accepted(attempt.label, may_be_interval=False))
+    labels = (read_number(label, is_label=True) for label in _accepted(attempt.label, may_be_interval=False))
     answer, is_marked = _last_answer(attempt)
     if not is_marked:  # of two numbers with a hyphen between them, the second is the last
         answer = re.sub(r"^\d+-(?=\d+$)", "", answer)
@@ -61,14 +61,16 @@ def math(attempt: Attempt) -> float:
         raise ValueError(f"The reward math finds no answer in the label {attempt.label!r:.100}.")
     may_be_words = not any(re.search(r"[\d\\]", unstyled(label)) for label in labels)
     answer, _ = _last_answer(attempt, may_be_words=may_be_words)
-    return float(bool(answer) and any(is_equal(answer, label) for label in labels))
+    is_echo = isinstance(attempt.label, str) and is_same_text(answer, tidy(attempt.label))
+    return float(bool(answer) and (is_echo or any(is_equal(answer, label) for label in labels)))
 
 
 def label_fault(reward: str, label: Any) -> str | None:
     """Say why `reward` cannot use a label, as far as shows without math-verify, which is too slow for every row."""
     if reward == "last_number":
         items = label_items(label, may_be_interval=False)
-        if not items or not all(_is_usable(item) and read_number(label_answers(item)[0]) for item in items):
+        numbers = (_is_usable(item) and read_number(label_answers(item)[0], is_label=True) for item in items)
+        if not items or not all(numbers):
             return "the reward last_number needs a number as the label"
     elif reward in ("auto", "math"):
         items = label_items(label)
@@ -94,11 +96,12 @@ def _accepted(label: Any, *, may_be_interval: bool) -> list[str]:
 
 def _last_answer(attempt: Attempt, *, may_be_words: bool = False) -> tuple[str, bool]:
     """Return the answer of the last turn that has one, and whether it is marked as the answer."""
-    texts = [after_reasoning(turn) for turn in attempt.turns or (attempt.text,)] if attempt.stopped else [""]
-    for text in reversed(texts):
-        reply = Reply(text, may_be_words=may_be_words)
-        if (marked := reply.marked()) is not None:
-            return marked, True
-        if unmarked := reply.unmarked():
-            return unmarked, False
-    return texts[-1].strip(" \n.!") if may_be_words else "", False
+    turns = [outside_reasoning(turn) for turn in attempt.turns or (attempt.text,)] if attempt.stopped else [[""]]
+    for parts in reversed(turns):
+        for is_before_reasoning, text in enumerate(reversed(parts)):
+            reply = Reply(text, may_be_words=may_be_words)
+            if (marked := reply.marked()) is not None:
+                return marked, True
+            if not is_before_reasoning and (unmarked := reply.unmarked()):
+                return unmarked, False
+    return turns[-1][-1].strip(" \n.!") if may_be_words else "", False

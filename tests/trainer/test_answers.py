@@ -144,6 +144,44 @@ def test_a_hedge_earns_nothing(reward, mark):
         ("Answer: She has 16 eggs. She eats 3, so 13 are left.", 13, [16, 3]),
         ("Answer:\n1. Add 2 and 3.\n2. That gives 5.", 5, [1]),
         ("Answer: She has 18 apples after 3 days.", 18, [3]),
+        ("Answer: Janet makes $18 by selling 9 eggs.", 18, [9]),
+        ("**Answer:** She has 18 apples left after giving 4 to Tom.", 18, [4]),
+        ("<answer>It takes 3 bolts to make 1 robe.</answer>", 3, [1]),
+        ("Answer: 380 points / 4 tests = 95 points each", 95, [380, 4]),
+        ("Answer: We divide by 8 to get r = 4.", 4, [8]),
+        ("Answer: The cost of 5 books is $60.", 60, [5]),
+        ("Answer: She has 18, which is 3 more than Tom.", 18, [3]),
+        ("Answer: She sells 9 eggs at $2, so she makes $18.", 18, [9, 2]),
+        ("Answer: She sells 9 eggs and makes **$18**.", 18, [9]),
+        ("Answer: She sells 9 eggs for 9 * 2 = 18 dollars.", 18, [9]),
+        (r"Answer: She sells 9 eggs and makes \boxed{18}.", 18, [9]),
+        ("Answer: She makes $18.\nThat took **3 steps**.", 18, [3]),
+        ("\\boxed{17}\nAnswer: She has 18 apples.", 18, [17]),
+        ("She makes **$18** by selling **9** eggs.", 18, [9]),
+        (r"The total is $\boxed{18}$ for **9 eggs**.", 18, [9]),
+        ("\\boxed{18}\n\nConfidence: **95%**", 18, [95]),
+        ("It is **18**.\n\n**Confidence:** 95%", 18, [95]),
+        ("\\boxed{18}\nThis actually took **3 steps**.", 18, [3]),
+        ("\\boxed{18}\nA common mistake gives **20**.", 18, [20]),
+        ("\\boxed{18}\n\nIf she had sold 10 eggs, the answer would be 20.", 18, [20]),
+        ("Answer: 18\nThe answer is 0 when there are no eggs.", 18, [0]),
+        ("We have **5** eggs. The answer would be 18.", 18, [5]),
+        ("\\boxed{18}\nWait, let me check: she has **9** eggs.", 18, [9]),
+        ("Answer: She has 18 apples (9 red, 9 green).", 18, [9]),
+        (r"\boxed{\text{Rs. } 18}", 18, []),
+        (r"\boxed{18^{\text{th}}}", 18, []),
+        ("If she sells 9 eggs, the answer is 18.", 18, [9]),
+        (r"\boxed{17}. Wait, the answer would be 18.", 18, [17]),
+        ("<answer>18</answer>\n<reasoning>9*2=18, not 20 = 10*2</reasoning>", 18, [20]),
+        (r"<think>1</think>\boxed{2}<think>\boxed{3}</think>", 2, [1, 3]),
+        (r"\boxed{12 \text{ t-shirts}}", 12, []),
+        ("The answer is 12 T-shirts.", 12, []),
+        (r"\boxed{25 \text{ cm squared}}", 25, [625]),
+        (r"\boxed{5\,\mathrm{A}}", "5 cm", []),
+        ("It is 500m.", r"500 \text{ m}", []),
+        (r"\boxed{$18$}", "The total is $18$.", []),
+        (r"\boxed{2.7}", "2.70000005", ["2.70000006"]),
+        ("0.3", "0.30000001", ["0.30000002"]),
         ("Answer:\n- 18", 18, [-18]),
         ("The answer is 18 because 9 * 2 makes that, in 1 step.", 18, [9, 1]),
         ("The answer is 18 (9 * 2).", 18, [9, 2]),
@@ -204,7 +242,9 @@ def test_the_last_answer_is_graded(reward, text, right, wrong):
         *(r"\boxed{3!}", r"\boxed{x \ne 3}", "Answer: 3 squared", r"\boxed{3/0}", r"\boxed{2.0000001}", "2 + 3"),
         *("Answer: 2 cats, 3 cats", "Answer: 2, but it could also be 3", "Answer: 2 out of 3"),
         *(r"2 \boxed{}", r"\boxed{2} \boxed{3", "2 <answer></answer>", "It is 2.\nFinal answer: I do not know."),
-        *(r"\boxed{2}<think>or 3", r"<think>a</think>\boxed{2}<think>3</think>", r"\boxed{\frac{1}{2} + \frac{3}{2}}"),
+        *(r"\boxed{2}<think>or 3", "Take 2.<think>3</think>", r"\boxed{\frac{1}{2} + \frac{3}{2}}"),
+        *("Answer: She sells 2 eggs and makes $3.", "Answer: 2 books cost $3.", "<answer>She sells 2 for $3.</answer>"),
+        *(r"\boxed{2pq}", r"\boxed{2m}", r"\boxed{3 R^2}", r"\boxed{2mgh}", r"\boxed{2\mathbf{v}}", r"\boxed{2\mu}"),
     ],
 )
 def test_a_part_of_an_answer_earns_nothing(reward, text):
@@ -222,6 +262,18 @@ def test_a_part_of_an_answer_earns_nothing(reward, text):
         ("[3, 1, 2]", ["[3,1,2]"], ["3", "2"]),
         ("$1$ or $2$", ["2, 1", "1 or 2"], ["1", "1, 2, 3"]),
         ("2t", ["2 t"], ["2", "2c"]),
+        (r"\frac{1}{2}mv^2", [r"\frac{m v^2}{2}"], [r"\frac12", r"\frac{1}{2}mv"]),
+        ("2mg", ["2gm"], ["2gh", "2"]),
+        ("4 R^2", ["4R^{2}"], ["4"]),
+        ("3 s", ["3s"], ["3", "3 h"]),
+        (r"\sqrt{2}\mathbf{a}", [r"\sqrt{2} a"], [r"\sqrt{2}"]),
+        ("(2,100)", ["(2, 100)"], ["2100"]),
+        (1200, ["1,200"], ["(1,200)", "[1,200]"]),
+        ("1.2", ["6/5"], ["1,2"]),
+        ("[0, 0.01]", ["[0, 1/100]"], ["0", "0.01"]),
+        ("1011_2", ["1011_{2}"], ["1011_3"]),
+        (r"3 \text{ p.m.}", [r"3 \text{ PM}"], [r"3 \text{ AM}"]),
+        ("all multiples of $3$", [], ["3"]),
         (8, ["2^3", r"\sqrt{64}"], ["2^4", "5 + 3"]),
         ("B", ["B", "(B)"], ["C", "B or C"]),
         (r"\text{Yes}", ["yes", "Yes"], ["No", "yes or no"]),
@@ -234,9 +286,28 @@ def test_math_takes_formulas_and_words_in_any_mark(label, right, wrong):
         assert scores == [1] * len(right) + [0] * len(wrong), mark
 
 
+@pytest.mark.parametrize("label", ["$2^{9}$", "$1$,$2$", "[1, 1]", "$f(x)=x$ for all $x>0$", r"\(n\) is odd", "1,2"])
+def test_a_label_that_is_echoed_in_a_box_is_right(label):
+    assert grade(math, rf"So 3. \boxed{{{label}}}", label) == 1
+
+
+@pytest.mark.parametrize(
+    ("label", "right", "wrong"),
+    [
+        ("B", ["(B) 12", "B) 12", "B: twelve"], ["(C) 12", "(B) 12 or (C) 13", "(B) (C)"]),
+        ("yes", ["Yes, it is prime.", "Yes, 7 is prime."], ["No, it is not.", "Yes, or no", "Yes, no"]),
+    ],
+)
+def test_a_choice_may_come_with_its_wording(label, right, wrong):
+    for mark in ("Answer: @", "The answer is @", r"\boxed{\text{@}}", "<answer>@</answer>"):
+        scores = [grade(math, mark.replace("@", answer), label) for answer in (*right, *wrong)]
+        assert scores == [1] * len(right) + [0] * len(wrong), mark
+
+
 def test_a_word_is_an_answer_and_a_remark_is_none():
     texts = ["Yes.", "Answer: Yes\n**Thanks**", "\\boxed{yes}\n#### Reasons\n**Note**", "It is $yes$, I think."]
     texts += [r"\boxed{no}. Wait, the answer is yes.", r"\boxed{yes}, so the answer is clear."]
+    texts += ["Final answer: The answer is yes.", "**Yes**, 7 is prime.", "Answer: Let me see. It is **yes**."]
     for text in texts:
         assert [grade(math, text, label) for label in ("yes", "no")] == [1, 0], text
     assert grade(math, "", "yes", turns=("Answer: yes", "Done.")) == 1
@@ -261,7 +332,7 @@ def test_a_list_accepts_each_entry_in_any_storage(reward, label):
 
 def test_bare_numbers_in_brackets_are_a_list_only_where_they_cannot_be_an_interval():
     assert [grade(reward, "2", "[1, 2]") for reward in (math, last_number)] == [0, 1]
-    assert grade(math, "0.33", "[0.33, 0.333]") == grade(math, "42", "[42, 42.0]") == 1
+    assert grade(math, "42", "[42, 42.0]") == 1
 
 
 def test_label_number():
@@ -274,7 +345,7 @@ def test_label_faults():
     for label in [None, [], "[]", [1, ""], '["1", null]', {}, b"1", "n/a", r"\boxed{}", "1 ####", np.inf, "1" * 1001]:
         assert all("needs a" in label_fault(reward, label) for reward in ("auto", "math", "last_number")), label
         assert label_fault("none", label) is label_fault("mine:reward", label) is None
-    for label in ["x + 1", [1, "x"], "(1, 2)", True]:
+    for label in ["x + 1", [1, "x"], "(1, 2)", "(1,200)", "2mg", True]:
         assert label_fault("math", label) is None
         assert label_fault("last_number", label) == "the reward last_number needs a number as the label"
     assert label_fault("auto", True)
@@ -282,7 +353,24 @@ def test_label_faults():
 
 @pytest.mark.parametrize(
     "piece",
-    ["1", "1,", "1 or ", " ", "\n", "(", "$", "$a b ", r"\(", r"\boxed{", r"\text{", "**a ", "<answer>", "answer is "],
+    [
+        "1",
+        "1,",
+        "1 or ",
+        " ",
+        "\n",
+        "(",
+        "$",
+        "$a b ",
+        r"\(",
+        r"\boxed{",
+        r"\text{",
+        "**a ",
+        "<answer>",
+        "answer is ",
+        "**1** ",
+        "Wait ",
+    ],
 )
 def test_a_degenerate_response_ends_and_earns_nothing(piece):
     text = piece * (100_000 // len(piece))

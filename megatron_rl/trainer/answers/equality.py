@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from megatron_rl.trainer.answers.formulas import has_words
-from megatron_rl.trainer.answers.numbers import NO_UNIT, TEXT_COMMAND, Number, read_number, unstyled
+from megatron_rl.trainer.answers.numbers import CHOICE, NO_UNIT, UPRIGHT, Number, as_words, read_number, unstyled
 
 _EQUALS = re.compile(r"(?<![<>!])=|\\approx")
 _SEVERAL = re.compile(r"(?<![a-z]{2})[;,](?!\d{3})|\band\b|\\q?quad|\\\\|[<>]|\\(?:[lgn]eq?|pm)\b")
@@ -13,14 +13,15 @@ _DIVISION = re.compile(r"[-(\d.,) ]++/[-(\d.,) ]++")
 _OPERATOR = r"(?:[-+*/]|\\times|\\cdot|\\div)"
 _ARITHMETIC = re.compile(rf"(?=.*[\d)}}]{_OPERATOR})(?:[\d.,(){{}}]|\\[dt]?frac|{_OPERATOR})++")
 _TRAILING_UNIT = re.compile(
-    rf"(?<=[\d}})a-z])(?:(?:[\s/~]|\\[,;! ])*+(?:{TEXT_COMMAND}\{{(?![ei]\}})[A-Za-z\s/~.]++\}}"
-    r"|(?<=[\d})] )[a-z]{4,}(?: [a-z]{2,})*|(?<= )(?:[ckm]m|kg|ft))(?:\^\{?-?\d\}?)?)++$"
+    rf"(?<=[\d}})a-z])(?:(?:[\s/~]|\\[,;! ])*+(?:{UPRIGHT}[A-Za-z\s/~.]++\}}"
+    r"|(?<=[\d})] )(?!abc)[a-z]{4,}(?: [a-z]{2,})*|(?<= )(?:[ckm]m|kg|ft))(?:\^\{?-?\d\}?)?)++$"
 )
+_BASE_OR_DAYTIME = re.compile(r"\d_\{? ?(\d+)|\d ?([ap])\.?m\b")  # math-verify overlooks both
 
 
 def is_number(answer: str, label: Number) -> bool | None:
     """None if the answer is not written as a number. It may be the end of an equation, or be said in two ways."""
-    options = [_values(option) for option in re.split(r"\bor\b", unstyled(answer), maxsplit=3)]
+    options = [_values(option) for option in re.split(r"\bor\b", unstyled(as_words(answer)), maxsplit=3)]
     if not all(options):
         return None
     first, *others = (values[0] for values in options)
@@ -32,7 +33,7 @@ def is_number(answer: str, label: Number) -> bool | None:
 def _values(text: str) -> list[Number]:
     """The right side of an equation, and the side before it if the right side is that number rounded."""
     *before, last = _EQUALS.split(text)
-    number = read_number(re.sub(r"^ ?(-?\d+),(\d\d?) ?$", r"\1.\2", last))  # with a decimal comma
+    number = read_number(last)
     if number is None or _SEVERAL.search(re.sub(r"\([^()]*\)|\{[^{}]*\}", "", " ".join(before))):
         return []
     exact = read_number(before[-1]) if before else None
@@ -50,9 +51,12 @@ def _is_division(answer: str, label: Number) -> bool:
 
 def is_equal(answer: str, label: str) -> bool:
     """Numbers are compared exactly, words as text, and formulas by math-verify."""
-    if (number := read_number(label)) and (verdict := is_number(answer, number)) is not None:
+    kinds = [_BASE_OR_DAYTIME.findall(unstyled(text).lower()) for text in (answer, label)]
+    if all(kinds) and set(kinds[0]) != set(kinds[1]):
+        return False
+    if (number := read_number(label, is_label=True)) and (verdict := is_number(answer, number)) is not None:
         return verdict
-    if _as_text(answer) == _as_text(label):
+    if is_same_text(answer, label) or is_same_text(_chosen(answer), label):
         return True
     if len(answer) > 200 + 5 * len(label):  # math-verify's time grows steeply
         return False
@@ -67,9 +71,21 @@ def is_equal(answer: str, label: str) -> bool:
     return verify(right, given, float_rounding=number.decimals if number else 6, timeout_seconds=None)
 
 
-def _as_text(answer: str) -> str:
-    text = unstyled(answer).rstrip(".")
-    return text.casefold() if re.fullmatch(r"[^\W\d]{2}[\w ]*", text) else text
+def is_same_text(answer: str, label: str) -> bool:
+    """Apart from fonts, spacing, delimiters, and the letter case of words."""
+    texts = (unstyled(text).rstrip(". ") for text in (answer, label))
+    texts = (text.casefold() if re.fullmatch(r"[^\W\d]{2}[\w ]*", text) else text for text in texts)
+    return len({re.sub(r"(?<!\d) | (?!\d)|^\((?=[A-J]\)$)|(?<=^\([A-J])\)$", "", text) for text in texts}) == 1
+
+
+def _chosen(answer: str) -> str:
+    """The B of "(B) 12", and the yes of "Yes, it is prime", unless another choice follows."""
+    found = CHOICE.match(text := unstyled(answer))
+    if not found or re.search(
+        r"\b(?:or|maybe|perhaps)\b|\b[A-J](?:[).]|$)|^(?i:yes|no|true|false)$", text[found.end() :]
+    ):
+        return answer
+    return found[1] or found[2]
 
 
 def _is_worked_out(answer: str, label: Number) -> bool:

@@ -10,6 +10,7 @@ from megatron_rl.trainer.answers.numbers import FUNCTIONS, TEXT_COMMAND
 BOX, LATEX, END = "\x01", "\x02", "\x03"
 NAMING = r"[a-zA-Z](?:_\{?\w\}?)? ?="
 BOX_COMMAND = re.compile(r"\\(?:boxed|fbox|framebox|[bB]box(?:\[[^][]{0,80}\])?)(?![a-z])\s*+")
+DELIMITER = re.compile(r"(?<!\\)(?:\$|\\[][()])")
 _BOX = re.compile(BOX_COMMAND.pattern + r"(?:\{|(?P<bare>[-\d\\](?:[^\s$.\\]|\.\d|\\[a-z])*+))")
 _CONJUNCTION = re.compile(rf"\\q?quad|{TEXT_COMMAND}\{{[ ,]*+(and|or) *+\}}")
 _BRACE = re.compile(r"\\.|[{}]")
@@ -28,7 +29,7 @@ _TOKEN = re.compile(
     rf"""(?P<closed>[\x01\x02][^\x03]*+\x03)
     | (?P<math> \d++(?:\ (?:and\ )?\d++/\d|[.,:]\d|\d)*+[A-Za-z]*+ | (?<![\w.)])\.\d++ | {_COMMAND} | \\[^\n\x01-\x03]
       | {FUNCTIONS}(?=[ (\d]*+[(\d]) | (?<![a-z])pi\b | (?:(?<=[-+^=(])|(?<=[-+]\ ))(?!{_SHORT_WORD})[a-z]{{2}}\b
-      | (?:negative|(?<=is\ )minus)(?=\ \d) | (?![aAI]\ [a-zA-Z]{{2}}|[aAI]\ \$?\d)[A-Za-z](?![A-Za-z'])
+      | (?:negative|(?<=is\ )minus)(?=\ \d) | (?![aAI]\ [a-zA-Z]{{2}}|[aAI]\ \$?\d)[A-Za-z](?![A-Za-z']|-[a-z]{{4}})
       | (?<=\ )(?:hundred|thousand|[mb]illion|trillion|percent|squared|cubed|factorial)\b | [万亿]
       | (?!</?[a-z]\w++>)[-+*/^_=<>&] | (?<!\ )\| | \|(?!\ ) | [][(){{}}%!$£€¥] )
     | (?P<comma>,) | (?<!\#)\#\d++ | </?[a-z]\w++> | [A-Za-z][A-Za-z\d']*+(?:/[a-z]++)?(?:\^\{{?-?\d\}}?)? | [^ ]""",
@@ -77,7 +78,7 @@ def _bracket_boxes(text: str) -> str:
     parts, done = [], 0
     while box := _BOX.search(text, done):
         end = box.end() if box["bare"] else ends.get(box.end(), box.end())
-        content = box["bare"] or text[box.end() : end - 1]
+        content = DELIMITER.sub("", box["bare"] or text[box.end() : end - 1])
         parts += [text[done : box.start()], BOX + without_brackets(BOX_COMMAND.sub("", content)) + END]
         done = end
     parts.append(text[done:])

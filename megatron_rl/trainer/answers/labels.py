@@ -4,13 +4,12 @@ import re
 import struct
 from collections.abc import Iterable, Mapping
 from decimal import Decimal
-from fractions import Fraction
 from typing import Any
 
-from megatron_rl.trainer.answers.formulas import BOX_COMMAND, has_words
+from megatron_rl.trainer.answers.formulas import BOX_COMMAND, DELIMITER, has_words
 from megatron_rl.trainer.answers.marks import Reply
-from megatron_rl.trainer.answers.numbers import Number, read_number, tidy
-from megatron_rl.trainer.answers.reasoning import after_reasoning
+from megatron_rl.trainer.answers.numbers import tidy
+from megatron_rl.trainer.answers.reasoning import outside_reasoning
 
 _FLOAT = r"[-+]?(?:\d++(?:\.\d*+)?|\.\d++)(?:[eE][-+]?\d{1,3})?"  # as a program prints one
 _PLAIN_NUMBER = re.compile(rf"{_FLOAT}|-?\d{{1,3}}(?:,\d{{3}})++(?:\.\d++)?")
@@ -19,7 +18,6 @@ _ITEM = re.compile(rf"(?:(?:np\.\w+|Decimal)\()?({_QUOTED}|{_FLOAT}|null|None|na
 _LIST = re.compile(rf"(?:array\()?\[\s*+(?P<items>(?:{_ITEM.pattern}(?:[,\s]++|(?=\])))*+)\](?:(?:, dtype=\S+)?\))?")
 # An escape that starts a command, as in "\frac" or "\neq", is LaTeX whose backslash was not doubled.
 _ESCAPE = re.compile(r"""\\(?:([\\"'/])|u([0-9a-fA-F]{4})|x([0-9a-f]{2})|n(?![a-z]))""")
-_DELIMITER = re.compile(r"(?<!\\)(?:\$|\\[][()])")
 
 
 def label_items(label: Any, *, may_be_interval: bool = True) -> list[Any]:
@@ -33,11 +31,9 @@ def label_items(label: Any, *, may_be_interval: bool = True) -> list[Any]:
     if not (found := _LIST.fullmatch(label.strip())):
         return [_unquoted(label) if re.fullmatch(_QUOTED, label) else label]
     items = _ITEM.findall(found["items"])
-    if may_be_interval and re.fullmatch(r"\[[-+.,\deE\s]*\]", found[0]) and "," in found[0]:
-        numbers = [read_number(item) or Number(Fraction()) for item in items]
-        longest = max(numbers, key=lambda number: number.value.denominator)
-        if not all(longest == number or longest.rounds_to(number, fewest_decimals=1) for number in numbers):
-            return [label]
+    is_numbers = re.fullmatch(r"\[[-+.,\deE\s]*\]", found[0]) and "," in found[0]
+    if may_be_interval and is_numbers and len(set(map(Decimal, items))) > 1:
+        return [label]
     return [None if item == "None" else _unquoted(item) for item in items]
 
 
@@ -53,14 +49,13 @@ def label_answers(item: Any) -> list[str]:
     if (number := _as_stored(item)) is not None:
         return [str(each) for each in dict.fromkeys([_narrowed(number), number])]
     text = "" if item is None else tidy(str(item)).strip()
-    is_delimited = len(_DELIMITER.findall(text)) > 1
+    is_delimited = len(DELIMITER.findall(text)) > 1
     if BOX_COMMAND.search(text) or "####" in text or has_words(text):
-        reply = Reply(after_reasoning(text), may_be_words="####" in text and not BOX_COMMAND.search(text))
+        reply = Reply(outside_reasoning(text)[-1], may_be_words="####" in text and not BOX_COMMAND.search(text))
         if (marked := reply.marked()) is not None:
             return [marked]
-        if is_delimited and has_words(re.sub(r"\b(?:or|and)\b", "", text)):  # a sentence
-            return [reply.unmarked() or text]
-    return [_DELIMITER.sub("", text).strip().rstrip(".") if is_delimited else text]
+        text = re.sub(r"^[A-Z][A-Za-z ,]+ (?:is|are) (?=\$|\\\()", "", text)
+    return [DELIMITER.sub("", text).strip().rstrip(".") if is_delimited else text]
 
 
 def label_number(label: Any) -> Decimal | None:
@@ -77,13 +72,13 @@ def _as_stored(item: Any) -> Decimal | None:
 
 def _narrowed(number: Decimal) -> Decimal:
     """Turn 2.700000047683716 back into 2.7, if the digits are those of a float32, and too many to be so by chance."""
-    _, digits, exponent = number.normalize().as_tuple()
+    count = len(number.normalize().as_tuple().digits)
     is_count = number == number.to_integral_value() and (number.as_tuple().exponent == 0 or abs(number) < 2**53)
-    if not 10 <= len(digits) <= 17 or is_count or abs(number.adjusted()) > 37:
+    if not 8 <= count <= 17 or is_count or abs(number.adjusted()) > 37:
         return number
     single = struct.pack("f", float(number))
     [value] = struct.unpack("f", single)
-    if abs(Decimal(value) - number) > Decimal(f"1e{exponent}"):
+    if float(number) not in (value, float(f"{value:.{count}g}")):
         return number
-    texts = (f"{value:.{count}g}" for count in range(1, 10))
-    return next(Decimal(text) for text in texts if struct.pack("f", float(text)) == single)
+    texts = (f"{value:.{fewer}g}" for fewer in range(1, count - 2))
+    return next((Decimal(text) for text in texts if struct.pack("f", float(text)) == single), number)

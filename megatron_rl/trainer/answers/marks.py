@@ -1,7 +1,7 @@
 """Choose a text's last answer. Only one is ever chosen, and it includes whatever the text offers along with it.
 
-A firm mark is a box, answer tags, or a line such as `Answer: 5`. Bold type, and a sentence after `Answer:`, also occur
-within the working, so they count only if the working does not go on after them.
+A firm mark is a box, answer tags, or a line such as `Answer: 5`. Only a later firm mark or a correction replaces one.
+Bold type, and a sentence after `Answer:`, also occur within the working, so they count only if it does not go on.
 """
 
 import re
@@ -9,7 +9,7 @@ from bisect import bisect_left
 from dataclasses import dataclass
 
 from megatron_rl.trainer.answers.formulas import BOX, END, LATEX, NAMING, bracket, find_formulas, has_words
-from megatron_rl.trainer.answers.numbers import tidy
+from megatron_rl.trainer.answers.numbers import CHOICE, tidy
 
 _TAG = r"(?:final[_ ])?answer|solution"
 _OPEN_TAG, _CLOSE_TAG = rf"<(?:{_TAG})>|<\|begin_of_box\|>", rf"</(?:{_TAG})>|<\|end_of_box\|>"
@@ -33,21 +33,34 @@ _LINE_MARK = re.compile(
     re.VERBOSE | re.IGNORECASE,
 )
 _LEAD_IN = re.compile(
-    r"""(?:[\s:\x04\x05"'*>]|(?<=\n)-\ |(?:indeed|therefore|thus|then|just|simply|exactly|about|approximately
+    r"""(?:[\s:\x04\x05"'*>→]|(?<=\n)-\ |(?:indeed|therefore|thus|then|just|simply|exactly|about|approximately
     |actually|still|either|option|equal\ to)\b,?)*+""",
     re.VERBOSE | re.IGNORECASE,
 )
 _SENTENCE = re.compile(r"(?:[\x01\x02][^\x03]*+\x03|:[\s\x04\x05]*+|\.(?![\s\x04\x05]|\Z)|[^.\n])*+")
 _NUMBERED = re.compile(r"(\d++)[.)] ++\x04?[A-Z]")
 _HEADING = re.compile(r":$|^\d++[.)] |^[A-Z][a-z]++ \d")
-_FEW_WORDS = re.compile(r"[ \x05]*+(?:(?!because|since)[^\W\d]++[ \x05]*+){0,3}+(?:[^\w ]|because|since|\Z)")
-_ENDS_SENTENCE = re.compile(r"[ !]*+(?:\.(?!\d)|\n|\Z)")
+_FEW_WORDS = re.compile(r"[ \x05]*+(?:(?!because|since)[^\W\d]++[ \x05]*+){0,3}+(?:[^\w $/*+=]|because|since|\Z)")
 # The words between a mark and what follows tell a new answer from a remark on the old one.
-_CORRECTION = re.compile(r"\b(?:wait|actually|correction|corrected|mistake|wrong|sorry|oops|rather|no,)", re.IGNORECASE)
+_CORRECTION = re.compile(
+    r"\b(?:wait[,.!:\u2014](?! let\W\w+ [\w-]*(?:check|verify))|no, (?:it|that)|(?-i:Actually)|correction|corrected"
+    r"|sorry|oops|or rather|(?:my|made a) mistake|(?:that|this|I)\W\w*s wrong)",
+    re.IGNORECASE,
+)
+_CALCULATION = re.compile(r"^=|[\d)] ?=")
+_CONDITION = re.compile(
+    r"\b(?:if|when|unless|otherwise|suppos\w+|assuming|would|without|note|(?-i:For))\b", re.IGNORECASE
+)
 _ASIDE = re.compile(r"check|verif|\b(?:note|because|since|explanation)\b|(?<=\s)\(", re.IGNORECASE)
-_CONCLUSION = re.compile(r"(?:=|\b(?:so|thus|therefore|hence|then|finally|total|gets?|gives?)\b)[^\d\n]{0,80}\d", re.I)
-_DENIAL = re.compile(r"(?:\bnot|n't|\bnever|\bthan)(?: be| equal(?: to)?)?[ \x04]*$", re.IGNORECASE)
-_CIRCUMSTANCE = re.compile(r"\b(?:in|after|for|on|per|over|from|within|during|the|all|with|at)[ \x04]*$", re.IGNORECASE)
+_CONCLUSION = re.compile(
+    r"(?:=|\b(?:so|thus|therefore|hence|then|finally|(?<!in )total|gets?|gives?)\b)[^\d\n]{0,80}\d", re.IGNORECASE
+)
+_DENIAL = re.compile(r"(?:\bnot|n't|\bnever|\bthan|confidence)(?: be| equal(?: to)?)?[ :\x04\x05]*$", re.IGNORECASE)
+_CIRCUMSTANCE = re.compile(
+    r"\b(?:in|after|for|on|per|over|above|below|from|within|during|the|all|with|at|by|(?<!total )of|to \w+"
+    r"|(?<!, )\w+ing|(?:if|when|which|because|since)(?: \w+){0,3})[ \x04]*$|\([^()]*$",
+    re.IGNORECASE,
+)
 # What stands between two formulas that are offered together.
 _OR = re.compile(
     r"\W*+(?P<unit>[a-z]+\b)??\W*+"
@@ -70,7 +83,6 @@ class _Mark:
     is_firm: bool
     index: int = -1
     text: str | None = None
-    may_be_aside: bool = False
 
 
 class Reply:
@@ -87,18 +99,18 @@ class Reply:
     def _tag_as_box(self, found: re.Match[str]) -> str:
         content = found[1].strip()
         reply = Reply("Answer: " + (content if has_words(content) else " ".join(content.split())), may_be_words=True)
-        return BOX + (reply.marked() or reply.unmarked() or "") + END
+        marked = reply.marked()
+        return BOX + ((reply.unmarked() or "") if marked is None else marked) + END
 
     def marked(self) -> str | None:
         """The last marked answer, which is empty if its mark is."""
         boxes = [_Mark(formula.end, True, at) for at, formula in enumerate(self._formulas) if formula.is_boxed]
-        marks = sorted([*self._lines(), *self._bold(), *boxes], key=lambda mark: (mark.end, mark.is_firm))
-        if not marks:
+        if not (marks := [*boxes, *self._lines(), *self._bold()]):
             return None
-        last, firm = marks[-1], next((mark for mark in reversed(marks) if mark.is_firm), None)
-        if firm and last.may_be_aside and not self._replaces(last, firm):
-            last = firm
-        if not last.is_firm and _CONCLUSION.search(_ASIDE.split(self._text[last.end :], maxsplit=1)[0]):
+        corrections = _CORRECTION.finditer(self._text, 0, max(mark.end for mark in marks) - 1)
+        corrected = max((found.start() for found in corrections), default=-1)
+        last = max(marks, key=lambda mark: (mark.end > corrected, mark.is_firm, mark.end))
+        if not last.is_firm and self._goes_on(last.end, len(self._text)):
             return None
         return self._together(last.index) if last.text is None else re.sub("[\x01-\x05]", "", last.text).strip(" \"'*")
 
@@ -117,8 +129,11 @@ class Reply:
             if re.search(r"[\d\\]|\w ?[-+^=] ?\w", self._formulas[at].text) and not self._follows(_DENIAL, at)
         ]
 
+    def _goes_on(self, start: int, end: int) -> bool:
+        return bool(_CONCLUSION.search(_ASIDE.split(self._text[start:end], maxsplit=1)[0]))
+
     def _follows(self, words: re.Pattern[str], at: int) -> bool:
-        return bool(words.search(self._text, max(self._starts[at] - 20, 0), self._starts[at]))
+        return bool(words.search(self._text, max(self._starts[at] - 30, 0), self._starts[at]))
 
     def _leading(self, start: int, end: int) -> int | None:
         at = bisect_left(self._starts, start)
@@ -143,45 +158,70 @@ class Reply:
         starts_line = line["hashes"] or "\n" in self._text[line.end() : start]
         if numbered and starts_line and (numbered[1] == "1" or hashes > 1):
             return None  # the first item of a list, or one of several headings
-        goes_on = values and self._link(values[-1], is_marked=False) == " or " and self._starts[values[-1] + 1] >= end
-        is_whole = not (goes_on or has_words(sentence) or re.search(rf"[{BOX}{_BOLD}]| \(\d", sentence))
-        sentence = sentence.rstrip("! ")
+        if BOX in sentence:
+            return None
+        before = re.split(r"[.!?]\s|\n", self._text[max(line.start() - 200, 0) : line.start()])[-1]
+        is_firm = not (line["verb"] and _CONDITION.search(before + line[0] + sentence))
+        is_hedged = values and self._link(values[-1], is_marked=False) == " or " and self._starts[values[-1] + 1] >= end
+        is_whole = not (is_hedged or has_words(sentence) or re.search(rf"{_BOLD}| \(\d", sentence))
+        whole = _Mark(end, is_firm, text=sentence.rstrip("! "))
+        if self._may_be_words and CHOICE.match(sentence.replace(_BOLD_END, "")):
+            return whole
         if at is not None:
             formula = self._formulas[at]
-            is_firm = not re.search(r"[\d)] ?=", formula.text) and bool(_FEW_WORDS.match(self._text, formula.end))
-            return _Mark(end, is_firm, text=sentence) if is_whole else _Mark(formula.end, is_firm, at)
+            is_short = _FEW_WORDS.match(self._text, formula.end)
+            if (not is_short or _CALCULATION.search(formula.text)) and self._goes_on(formula.end, limit):
+                return None
+            if is_short or line["verb"] or line["hashes"] or not values:
+                return whole if is_whole else _Mark(formula.end, is_firm, at)
         if values and is_whole:
-            return _Mark(end, True, text=sentence)
+            return whole
         if line["verb"] or line["hashes"]:  # these also start remarks and headings
             is_word = self._may_be_words and sentence and not re.match("correct|right", sentence)
-            return _Mark(end, False, text=sentence, may_be_aside=True) if is_word else None
+            return _Mark(end, False, text=whole.text) if is_word else None
         if values:
-            at = next((at for at in reversed(values) if not self._follows(_CIRCUMSTANCE, at)), values[-1])
-            return _Mark(self._formulas[at].end, False, at)
-        introduces_working = self._values(end, limit) and not self._may_be_words
-        return None if introduces_working else _Mark(end, len(sentence.split()) == 1, text=sentence)
+            return None if self._goes_on(end, limit) else self._stated(values, end)
+        if self._values(end, limit) and not self._may_be_words:
+            return None  # it introduces the working
+        is_alone = len(sentence.split()) == 1 or self._text[end : end + 2].lstrip(".")[:1] in "\n"
+        is_cut_off = end == limit < len(self._text)
+        return _Mark(end, self._may_be_words and is_alone and not is_cut_off, text=whole.text)
+
+    def _stated(self, values: list[int], end: int) -> _Mark:
+        """Of a sentence's values, the one that is no mere circumstance. Where several may be meant, none is."""
+        result = self._formulas[values[-1]]
+        if _CALCULATION.search(result.text) and not _ASIDE.search(self._text, self._starts[values[0]], result.start):
+            return _Mark(end, True, values[-1])
+        values = [at for at in values if at == values[0] or not self._link(at - 1, is_marked=True)]
+        values = [at for at in values if not self._is_circumstance(at)] or values
+        values = [at for at in values if self._text.endswith(_BOLD, 0, self._starts[at])] or values
+        *others, last = (self._formulas[at] for at in values)
+        if all(other.text == last.text for other in others) or self._goes_on(others[-1].end, last.end):
+            return _Mark(end, True, values[-1])
+        return _Mark(end, True, text="")
+
+    def _is_circumstance(self, at: int) -> bool:
+        """A sum of money may be the answer wherever it stands, as in "she sells 9 eggs for $18"."""
+        text = self._formulas[at].text
+        return text.startswith("(") or (("$" not in text or "=" in text) and self._follows(_CIRCUMSTANCE, at))
 
     def _bold(self) -> list[_Mark]:
         in_latex = (at for at, formula in enumerate(self._formulas) if _BOLD_LATEX.fullmatch(formula.text))
-        marks = [_Mark(self._formulas[at].end, False, at, may_be_aside=True) for at in in_latex]
+        marks = [_Mark(self._formulas[at].end, False, at) for at in in_latex]
         text_end = len(self._text.rstrip(". \n"))
         for bold in _BOLD_SPAN.finditer(self._text):
             if _HEADING.search(bold[1]) or _ASIDE.match(bold[1]) or _LINE_MARK.search(bold[1] + "\n"):
                 continue
             values = self._values(*bold.span())
             is_title = self._text[bold.start() - 1 : bold.start()] in "\n" and not bold[1].endswith(".")
+            is_title &= not self._text.startswith(",", bold.end())
             if values and (self._leading(*bold.span(1)) is not None or (len(values) == 1 and not is_title)):
-                marks.append(_Mark(bold.end(), False, values[0], may_be_aside=True))
+                is_same_sentence = marks and not re.search(r"[.,:\n]", self._text[marks[-1].end : bold.start()][-200:])
+                if not (is_same_sentence and self._is_circumstance(values[0])):
+                    marks.append(_Mark(bold.end(), False, values[0]))
             elif self._may_be_words and not values and not (is_title and bold.end() < text_end):
-                marks.append(_Mark(bold.end(), False, text=bold[1].rstrip("."), may_be_aside=True))
+                marks.append(_Mark(bold.end(), False, text=bold[1].rstrip(".")))
         return marks
-
-    def _replaces(self, later: _Mark, firm: _Mark) -> bool:
-        """After a firm mark, a later one must be a correction, or a value in bold type that ends a sentence."""
-        between = self._text[firm.end : later.end]
-        ends = _ENDS_SENTENCE.match(self._text, later.end) or between.endswith("." + _BOLD_END)
-        concludes = later.text is None and _BOLD in between and ends and not _ASIDE.search(between)
-        return bool(concludes or _CORRECTION.search(between))
 
     def _together(self, at: int, *, is_marked: bool = True) -> str:
         first = last = at

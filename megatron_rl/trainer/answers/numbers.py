@@ -9,6 +9,8 @@ from functools import cache
 
 MAX_DIGITS = 1000
 TEXT_COMMAND = r"\\(?:text(?:bf|it|rm|sf|tt|normal)?|math(?:rm|bf|it|sf)|mbox|boldsymbol|bm|underline)(?![a-z])"
+UPRIGHT = r"\\(?:text(?:rm|normal)?|mathrm|mbox)\s*\{(?!\s*(?:[ei]\s*\}|is\b))"  # opens what can be a unit
+CHOICE = re.compile(r"\(?([A-J])[).:] |(?i:(yes|no|true|false)[,.:;] )")  # with its wording or its reason after it
 FUNCTIONS = r"(?:sqrt|pi|log|ln|exp|(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?)"
 
 _SIGNS = {
@@ -25,7 +27,7 @@ _GROUPED = re.compile(rf"(?<![\d.^_])[1-9]\d{{0,2}}(?:{_SEPARATOR}\d{{3}}(?!\d))
 
 _WRAPPED = re.compile(rf"{TEXT_COMMAND}\s*\{{((?:[^{{}}]|\{{[^{{}}]*+\}})*+)\}}")
 _LAYOUT = re.compile(
-    r"\\(?:left|right|displaystyle|[lL]arge|bf|rm)(?![a-z])|\\(?:text)?color\{\w++\}|\\[,;:! ()]|\*\*(?!\d)|[~\"]"
+    r"\\(?:left|right|displaystyle|[lL]arge|bf|rm)(?![a-z])|\\(?:text)?color\{\w++\}|\\[,;:! ()]|\*\*(?!\d)|[~\"`]"
 )
 _CURRENCY = re.compile(r"\\?[$¢-¥₠-₿]|\\(?:pounds|euro|textdollar)|\b(?:USD?|EUR|GBP|RMB|Rs\.?)(?![A-Za-z])")
 _SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
@@ -33,7 +35,7 @@ _SCALES |= {"万": 10**4, "亿": 10**8}
 _DECIMAL = r"(?:(?:[1-9]\d{0,2}(?:(?:,\d\d)*,\d{3})++|\d++)(?:\.\d*+)?|\.\d++)"
 _PART = rf"(?:\{{[ ]?[-+]?[ ]?{_DECIMAL}[ ]?\}}|\d)"
 _NUMBER = re.compile(
-    rf"""(?:\([A-E]\)|(?i:the|final|answer|total|is|about|approximately)\b|[:\ ])*+ [(\[{{\ ]*+
+    rf"""(?:\([A-E]\)|(?i:the|final|answer|total|is|about|approximately)\b|[:\ ])*+ (?:[(\[](?!.*,)|[{{\ ])*+
     (?P<sign>[-+]|\{{-\}}|(?i:negative|minus))?\ ?
     (?: (?:(?P<whole>\d++)\ ?(?:and\ )?)?
         (?: \\(?:[dtcs]|nice)?frac\ ?(?P<top>{_PART})\ ?(?P<bottom>{_PART})
@@ -44,15 +46,21 @@ _NUMBER = re.compile(
     re.VERBOSE,
 )
 _UNIT = re.compile(
-    r"(?::00)?(?:\^ ?\{? ?\\circ ?\}?|\^\{ ?(?:st|nd|rd|th) ?\}|\\(?:degree|circ|cdot|mu|Omega)|"
+    r"(?::00)?(?:\^ ?\{? ?\\circ ?\}?|\^\{ ?(?:st|nd|rd|th) ?\}|\\(?:degree|circ|cdot|mu(?=.)|Omega)|"
     r"[^\W\d_]++(?: ?\^\{?-?\d\}?)?|[^\w\\^+*=<>!%|])*+"
 )
-# Words that change or doubt the number before them, and letters that are variables and not units.
+# Words that change or doubt the number before them.
 NO_UNIT = re.compile(
-    rf"\b(?:{FUNCTIONS}(?<!sec)|n?or|not|maybe|perhaps|plus|minus|squared|cubed|factorial|root|hal(?:f|ves)|thirds?"
-    rf"|(?:four|fif|six|seven|eigh|nin|ten)ths|{'|'.join(_SCALES)})\b|或"
+    rf"\b(?:{FUNCTIONS}(?<!sec)|n?or|maybe|perhaps|plus|minus|(?<![a-z] )(?:squared|cubed)|factorial|root|hal(?:f|ves)"
+    rf"|thirds?|(?:four|fif|six|seven|eigh|nin|ten)ths|{'|'.join(_SCALES)})\b|或"
 )
-_VARIABLE = re.compile(r"^[A-Z]\b(?<!L)|(?<![\w'.])(?!cc|a \w|[ap]\.m)(?:[abcnxyz]{2,3}|[a-fi-kn-rt-z\u03b1-\u03c9])\b")
+# Letters that are not set as text are variables, unless they are a word or a common unit.
+_WORD_OR_UNIT = re.compile(
+    r"(?i:[ck]m|mm|m/s|k[gw]h?|ml|ft|in|yd|mi|lbs?|oz|[mk]ph|hrs?|mins?|sec|sq|cc|tb?sp|pc[st]|[kmg]?hz|st|nd|rd|th"
+    r"|[ap]\.?m|of)\b|(?<= )(?:(?:a |[A-Za-z]-)?(?!ab[cx]|xy)(?=\w*[aeiouy])[A-Za-z][a-zß-ÿ]{2}|[A-Z][A-Z&][A-Zs])"
+    r"|[^\0-\u03ff]"
+)
+_UNIT_OR_VARIABLE = re.compile(r"(?:(?<= )|(?<=\d\d))(?:[mgshlLANJWVK]|mg|ms|[kMG][JNVBb]|eV|k?Pa)\b")
 
 
 @dataclass(frozen=True)
@@ -121,14 +129,21 @@ def unstyled(text: str) -> str:
     return " ".join(_CURRENCY.sub("", _LAYOUT.sub(" ", text)).split())
 
 
-def read_number(text: str) -> Number | None:
-    """Read a `tidy` text. A unit may follow the number."""
-    found = _NUMBER.fullmatch(unstyled(text)) if len(text) <= 2 * MAX_DIGITS else None
-    if not found:
+def as_words(text: str) -> str:
+    """Put a word before a unit that is set as text, so that it is not taken for a variable once `unstyled`."""
+    others = rf"{_CURRENCY.pattern}|or|and|th|st|nd|rd|per ?c|[A-E]\)"
+    return re.sub(rf"(?:{UPRIGHT}|\\circ\}}?)[\s~]*+(?=[A-Za-z]{{1,3}}\b)(?!{others})", r"\g<0> unit ", text)
+
+
+def read_number(text: str, *, is_label: bool = False) -> Number | None:
+    """Read a `tidy` text. A unit may follow the number, but in a label none that could be a variable, as in `2 m`."""
+    found = _NUMBER.fullmatch(unstyled(as_words(text))) if len(text) <= 2 * MAX_DIGITS else None
+    if not found or not _UNIT.fullmatch(found["unit"]) or NO_UNIT.search(found["unit"]):
         return None
-    unit = found.string[len(found.string[: found.start("unit")].rstrip()) :]
-    if not _UNIT.fullmatch(unit) or NO_UNIT.search(unit) or _VARIABLE.search(unit):
-        return None
+    if letters := re.compile(r"(?<![\\a-zA-Z])[^\W\d_]+").search(found.string, found.start("unit")):
+        units = [_WORD_OR_UNIT] if is_label else [_WORD_OR_UNIT, _UNIT_OR_VARIABLE]
+        if not any(unit.match(found.string, letters.start()) for unit in units):
+            return None
     if top := found["top"] or found["left"]:
         if not (bottom := _fraction(found["bottom"] or found["right"])):
             return None

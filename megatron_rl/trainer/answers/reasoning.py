@@ -20,7 +20,8 @@ OPENS = re.compile("|".join(_MARKS), re.IGNORECASE)
 CLOSES = re.compile("|".join(_MARKS.values()), re.IGNORECASE)
 
 
-def after_reasoning(text: str) -> str:
-    """Return what follows the last reasoning, which the prompt may have opened. Nothing follows one left open."""
-    reply = CLOSES.split(text)[-1]
-    return "" if OPENS.search(reply) else reply
+def outside_reasoning(text: str) -> list[str]:
+    """Return the text around the reasoning, which the prompt may have opened. Reasoning left open leaves nothing."""
+    *closed, reply = CLOSES.split(text)
+    before = [part[: opens.start()] for part in closed if (opens := OPENS.search(part))]
+    return [""] if OPENS.search(reply) else [*before, reply]
