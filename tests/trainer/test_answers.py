@@ -313,6 +313,21 @@ def test_a_word_is_an_answer_and_a_remark_is_none():
     assert grade(math, "", "yes", turns=("Answer: yes", "Done.")) == 1
 
 
+@pytest.mark.parametrize(
+    ("label", "right", "wrong"),
+    [
+        ("1:2:3", "1 : 2 : 3", "1:3:2"),
+        ("2:15", "2:15", "4:30"),
+        ("live", "Live", "evil"),
+        (r"\frac{1}{3}", r"0.\overline{3}", r"0.\overline{30}"),
+        (r"-1.1\overline{6}", r"-\frac76", "-1.16"),
+    ],
+)
+def test_ratios_words_and_repeating_decimals_are_read_as_written(label, right, wrong):
+    attempts = [Attempt(text=rf"\boxed{{{text}}}", stopped=True, label=label, row={}) for text in (right, wrong)]
+    assert list(map(math, attempts)) == [1, 0]
+
+
 def test_several_boxes_are_one_answer():
     for text in (r"$\boxed{1}$ and $\boxed{2}$", r"\[ x_1 = \boxed{1} \quad \text{and} \quad x_2 = \boxed{2} \]"):
         assert [grade(math, text, label) for label in ("2, 1", 1, 2)] == [1, 0, 0]

@@ -9,6 +9,8 @@ from megatron_rl.trainer.answers.numbers import CHOICE, NO_UNIT, UPRIGHT, Number
 
 _EQUALS = re.compile(r"(?<![<>!])=|\\approx")
 _SEVERAL = re.compile(r"(?<![a-z]{2})[;,](?!\d{3})|\band\b|\\q?quad|\\\\|[<>]|\\(?:[lgn]eq?|pm)\b")
+# math-verify would divide a time or a ratio, and multiply a word's letters.
+_NOT_ARITHMETIC = re.compile(r"\d++(?: ?: ?\d++)++|[A-Za-z]{4,}+")
 _DIVISION = re.compile(r"[-(\d.,) ]++/[-(\d.,) ]++")
 _OPERATOR = r"(?:[-+*/]|\\times|\\cdot|\\div)"
 _ARITHMETIC = re.compile(rf"(?=.*[\d)}}]{_OPERATOR})(?:[\d.,(){{}}]|\\[dt]?frac|{_OPERATOR})++")
@@ -58,6 +60,8 @@ def is_equal(answer: str, label: str) -> bool:
         return verdict
     if is_same_text(answer, label) or is_same_text(_chosen(answer), label):
         return True
+    if all(_NOT_ARITHMETIC.fullmatch(unstyled(text)) for text in (answer, label)):
+        return False
     if len(answer) > 200 + 5 * len(label):  # math-verify's time grows steeply
         return False
     answer = _without_unit(answer)

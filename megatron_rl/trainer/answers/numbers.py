@@ -24,6 +24,7 @@ _SIGNS = {
 _SCRIPTS = re.compile(r"([⁰¹²³⁴-⁹⁺⁻]+)|[₀-₉]+")
 _SEPARATOR = r"(?:\{,\}(?:\\!)?|, ?\\! ?|\{\\,\}|\\[,;: ] ?|\\thinspace ?|\\text\{,\}|[ ~'_])"
 _GROUPED = re.compile(rf"(?<![\d.^_])[1-9]\d{{0,2}}(?:{_SEPARATOR}\d{{3}}(?!\d))++")
+_REPEATING = re.compile(r"(?<![\d,])(\d{0,20})\.(\d{0,20})\\(?:overline|bar)\{(\d{1,20})\}")
 
 _WRAPPED = re.compile(rf"{TEXT_COMMAND}\s*\{{((?:[^{{}}]|\{{[^{{}}]*+\}})*+)\}}")
 _LAYOUT = re.compile(
@@ -110,8 +111,15 @@ def tidy(text: str) -> str:
     """Write Unicode's digits and signs in ASCII and LaTeX, and drop the thousands separators but for plain commas."""
     text = _SCRIPTS.sub(lambda found: f"{'^' if found[1] else '_'}{{{''.join(map(_plain, found[0]))}}}", text)
     text = re.sub(r"[^\0-\x7f]", lambda found: _plain(found[0]), text)
+    text = _REPEATING.sub(_as_fraction, text)
     text = _GROUPED.sub(lambda found: re.sub(r"\D", "", found[0]), text)
     return re.sub(r"(?<=\d)\{[,.]\}(?=\d)", ".", text)
+
+
+def _as_fraction(repeating: re.Match[str]) -> str:
+    whole, once, period = repeating.groups()
+    value = (int(whole + once or 0) + Fraction(int(period), 10 ** len(period) - 1)) / 10 ** len(once)
+    return rf"\frac{{{value.numerator}}}{{{value.denominator}}}"
 
 
 @cache
