@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_rl.bridges.convert import Converter
@@ -23,6 +24,8 @@ class PeftFormat:
     def target_names(self, piece: Piece) -> list[str]:
         """Return peft's names for the matrices of a linear layer, given its weight or one of its factors."""
         weight = piece.name.replace(".lora.a", ".weight").replace(".lora.b", ".weight")
+        if not weight.startswith("decoder."):
+            return self._converter.hf_names(replace(piece, name=weight))
         weight, layer = weight.replace("shared_experts.weight", "shared_experts.gate_weight"), weight.split(".")[2]
         if weight.endswith(".router.weight") and layer in self.peft.routers:
             return [self.peft.routers[layer]]
@@ -37,11 +40,16 @@ class PeftFormat:
         """Return this rank's parts of A and B, for a piece of a weight."""
         factors = {target: self.peft.start(target, weight.expert, saved) for target in self.targets(weight) if target}
         a = torch.cat([a for a, _ in factors.values()])
+        if not weight.name.startswith("decoder."):
+            [(_, b)] = factors.values()
+            return a, cut(weight, [F.pad(b, (0, 0, 0, weight.shape[0] * weight.count - len(b)))], self._family)
         b = self._diagonal(weight, lambda target: factors[target][1])
         return cut(weight, [a], self._family) if weight.dim == 1 else a, b
 
     def scales(self, weight: Piece) -> Tensor:
         """Return what B is multiplied by: each matrix's scale, and 0 off the diagonal."""
+        if not weight.name.startswith("decoder."):  # one number, since B is as long as the vocabulary
+            return torch.tensor(self.peft.targets[self.target_names(weight)[0]].scale)
         return self._diagonal(weight, lambda target: torch.full((target.outputs, target.rank), target.scale))
 
     def _diagonal(self, weight: Piece, block: Callable[[Target], Tensor]) -> Tensor:
@@ -69,10 +77,11 @@ class PeftFormat:
                 if target:
                     (a, b), ranks = target.shapes(), slice(start, start := start + target.rank)
                     if piece.name.endswith(".a"):
-                        found[a].append(matrices[0][ranks])
+                        key, factor = a, matrices[0][ranks]
                     else:
-                        found[b].append(matrices[at][:, ranks])
+                        key, factor = b, matrices[at][: target.outputs, ranks]  # without the vocabulary's padding
+                    found[key].append(factor.T if target.is_embedding else factor)
         return {
-            key: torch.cat(experts) if ".lora_A." in key else torch.stack(experts, 2).flatten(1)
+            key: torch.cat(experts) if ".lora_A." in key else torch.stack(experts, 2).flatten(1).contiguous()
             for key, experts in found.items()
         }

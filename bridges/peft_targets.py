@@ -5,7 +5,6 @@ gate and up projections as one matrix.
 """
 
 import copy
-import os
 import re
 import warnings
 import zlib
@@ -17,12 +16,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatron_rl.bridges.adapter import HF_EMBEDDING, HF_OUTPUT_LAYER
 from megatron_rl.bridges.family import Family
-from megatron_rl.bridges.peft_folder import MERGE_INSTEAD, read_arguments, read_tensors
+from megatron_rl.bridges.peft_folder import MERGE_INSTEAD, find_adapter, read_arguments, read_tensors
 from megatron_rl.errors import InputError
 
 _GATE = re.compile(r"(^|\.)(gate|router|router\.layer|shared_expert_gate)(\.weight)?$")
-_FACTOR = re.compile(r"\.lora_[AB]\.weight$")
+_FACTOR = re.compile(r"\.lora_([AB]\.weight|embedding_[AB])$")
 _EXPERTS = ("experts.gate_up_proj", "experts.down_proj")
 
 
@@ -31,6 +31,8 @@ class Target:
     """Attributes:
     key: What the names of its two factors start with, in an adapter's file.
     experts: How many share those two tensors, or 0. Their rows are consecutive in A, and their columns take turns in B.
+    is_embedding: Then its `outputs` are the vocabulary, as the output layer's are. So our A is the transpose of peft's
+        B, and our B that of peft's A.
     """
 
     key: str
@@ -39,6 +41,7 @@ class Target:
     inputs: int
     outputs: int
     experts: int
+    is_embedding: bool = False
 
     @property
     def is_gate(self) -> bool:
@@ -46,6 +49,10 @@ class Target:
         return bool(_GATE.search(self.key))
 
     def shapes(self) -> dict[str, list[int]]:
+        """Return the file's tensors that hold A and B."""
+        if self.is_embedding:
+            stem = f"{self.key}.lora_embedding"
+            return {f"{stem}_B": [self.inputs, self.rank], f"{stem}_A": [self.rank, self.outputs]}
         width = self.rank * max(self.experts, 1)
         return {f"{self.key}.lora_A.weight": [width, self.inputs], f"{self.key}.lora_B.weight": [self.outputs, width]}
 
@@ -58,6 +65,8 @@ class PeftTargets:
     """Attributes:
     targets: By the checkpoint's name of the matrix, or by `expert_target`.
     routers: The names in `targets` of the adapted routers, by layer. A checkpoint may have other names for them.
+    adapts_vocabulary: Whether the embedding or the output layer is a target.
+    pad_id: The embedding's `padding_idx`.
     config: The `LoraConfig` to save, with which peft finds the same targets.
     folder: Where the saved adapter is, if there is one.
     """
@@ -67,16 +76,20 @@ class PeftTargets:
 
         self.folder: Path | None = None
         if isinstance(lora, str):
-            self.folder = Path(os.path.expanduser(lora)).absolute()
+            self.folder = find_adapter(lora)
             lora = read_arguments(self.folder)
         self._model = _adapted(family, LoraConfig(**{key: value for key, value in lora.items() if value is not None}))
         self.config = self._model.peft_config["default"]
         if lora.get("target_modules") == "all-linear":
             self._settle_all_linear(family, lora.get("target_parameters") or [])
-        elif self.folder is None:
+        if self.folder is None:
             self._refuse_unmatched(lora)
         self._refuse_trained_base()
+        self._refuse_tied_factors()
         self.targets = dict(_targets(self._model))
+        self.adapts_vocabulary = not self.targets.keys().isdisjoint((HF_EMBEDDING, HF_OUTPUT_LAYER))
+        embedding = self._model.get_input_embeddings()
+        self.pad_id: int | None = getattr(embedding, "base_layer", embedding).padding_idx
         routers = (name for name in self.targets if _GATE.search(name) and "shared_expert_gate" not in name)
         self.routers = {name.split(".")[2]: name for name in routers}
 
@@ -85,11 +98,13 @@ class PeftTargets:
         if not family.experts:
             return
         held = {_FACTOR.sub("", key) for key in read_tensors(self.folder)} if self.folder else set()
-        kept = {*named, *(f"{key}.weight" for key in held), *held}
-        modules, parameters = (
-            {name for name in names or () if not _GATE.search(name) or any(key.endswith(name) for key in kept)}
-            for names in (self.config.target_modules, self.config.target_parameters)
-        )
+        held |= {f"{key}.weight" for key in held}
+
+        def is_kept(name: str) -> bool:
+            return not _GATE.search(name) or name in named or any(key.endswith(name) for key in held)
+
+        modules = set(filter(is_kept, self.config.target_modules or ()))
+        parameters = set(filter(is_kept, self.config.target_parameters or ()))
         # peft finds the experts by itself in all families but Granite.
         if all(map(_GATE.search, parameters)) and (self.folder is None or any(".experts" in key for key in held)):
             parameters.update(_EXPERTS)
@@ -105,6 +120,13 @@ class PeftTargets:
                     f"the base. {MERGE_INSTEAD if self.folder else 'Leave it out.'}"
                 )
 
+    def _refuse_tied_factors(self) -> None:
+        if getattr(self.config, "target_modules_to_tie", None):
+            raise InputError(
+                "LoRA with ensure_weight_tying=True is not supported, since the embedding and the output layer would "
+                f"share their factors. {MERGE_INSTEAD if self.folder else 'Leave it out.'}"
+            )
+
     def _refuse_unmatched(self, arguments: dict[str, Any]) -> None:
         """peft ignores a listed name that matches nothing, so long as another one matches."""
         named = (*self._model.named_modules(), *self._model.named_parameters())
@@ -116,7 +138,7 @@ class PeftTargets:
                     raise InputError(f"lora.{option} has {name!r}, which matches nothing in this model. Remove it.")
 
     def load(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        """Return the saved factors, and the base's tensors that were saved with them. A new adapter has neither."""
+        """Return the saved factors, and the tensors that peft would load over the base's. It ignores all others."""
         from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers
 
         if self.folder is None:
@@ -139,16 +161,20 @@ class PeftTargets:
                 raise InputError(
                     f"In {self.folder}, {key} has shape {found.get(key)}, but the configs imply {expected.get(key)}."
                 )
-        return saved, {key.removeprefix("base_model.model."): tensor for key, tensor in tensors.items()}
+        return saved, {key: tensors[key] for key in self._model.state_dict() if key in tensors}
 
     def start(self, target: Target, expert: int | None, saved: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
         """Return A and B as saved, or else drawn from peft's distributions, with a seed that no layout changes."""
         rank, at = target.rank, expert or 0
         if target.shapes().keys() <= saved.keys():
-            a, b = (saved[key] for key in target.shapes())
+            a, b = (saved[key].T if target.is_embedding else saved[key] for key in target.shapes())
             return a[at * rank : (at + 1) * rank], b[:, at :: max(target.experts, 1)]
         generator = torch.Generator().manual_seed(zlib.crc32(f"{target.key} {at}".encode()))
         a, b = torch.empty(rank, target.inputs), torch.zeros(target.outputs, rank)
+        if target.is_embedding:
+            return a.normal_(generator=generator), b if self.config.init_lora_weights else b.normal_(
+                generator=generator
+            )
         if self.config.init_lora_weights == "gaussian":
             return a.normal_(std=1 / rank, generator=generator), b
         for factor in (a,) if self.config.init_lora_weights else (a, b):
@@ -174,13 +200,17 @@ def _adapted(family: Family, config: Any) -> Any:
 
 
 def _targets(model: Any) -> Iterator[tuple[str, Target]]:
-    from peft.tuners.lora import LoraLayer, ParamWrapper
+    from peft.tuners.lora import Embedding, LoraLayer, ParamWrapper
 
     for key, layer in model.named_modules():
         if isinstance(layer, LoraLayer):
             name = key.removeprefix("base_model.model.").replace(".base_layer", "")
             leaf = layer.parameter_name if isinstance(layer, ParamWrapper) else "weight"
+            if isinstance(layer, ParamWrapper) and f"{name}.{leaf}" == HF_EMBEDDING:
+                raise InputError("LoRA takes the embedding in target_modules, and not in target_parameters.")
             experts = re.fullmatch(r"model\.layers\.(\d+)\..+\.experts", name)
             rank, scale, count = layer.r["default"], layer.scaling["default"], layer.num_experts if experts else 0
             target = Target(key, rank, scale, layer.in_features, layer.out_features, count)
+            if isinstance(layer, Embedding):
+                target = Target(key, rank, scale, layer.out_features, layer.in_features, 0, is_embedding=True)
             yield expert_target(experts[1], leaf) if experts else f"{name}.{leaf}", target

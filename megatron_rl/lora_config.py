@@ -10,12 +10,12 @@ _IMPLEMENTED = {
     *("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "init_lora_weights", "task_type"),
     *("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern"),
 }
-# Whether these train anything depends on the model, so `PeftTargets` refuses them where they do.
-_BY_MODEL = {"bias", "modules_to_save"}
+# Whether these do anything depends on the model, so `PeftTargets` refuses them where they do.
+_BY_MODEL = {"bias", "modules_to_save", "ensure_weight_tying"}
 _NO_EFFECT = {
     *("base_model_name_or_path", "revision", "inference_mode", "peft_version", "auto_mapping", "runtime_config"),
-    # These are for other kinds of layer, or for embeddings and initializations that are refused themselves.
-    *("fan_in_fan_out", "megatron_config", "megatron_core", "use_qalora", "qalora_group_size", "ensure_weight_tying"),
+    # These are for other kinds of layer, or for initializations that are refused themselves.
+    *("fan_in_fan_out", "megatron_config", "megatron_core", "use_qalora", "qalora_group_size"),
     *("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"),
 }
 _MAX_RANK = 2**16

@@ -1,8 +1,8 @@
-"""LoRA beside Megatron's parallel linear layers. The base weights are never written to.
+"""LoRA beside Megatron's parallel linear layers. Training never writes to the base weights.
 
 A column-parallel layer has a copy of A and a part of B on each TP rank, and a row-parallel one the reverse. Only the
 narrow product between the two factors is ever communicated. A router, and the gate of a shared expert, have a copy of
-both on each rank.
+both on each rank. The embedding and the output layer count as column-parallel: B has a row for each token.
 """
 
 import re
@@ -18,17 +18,19 @@ from megatron.core import tensor_parallel as tp
 from torch import Tensor
 
 from megatron_rl.bridges.adapter import EMBEDDING, OUTPUT_LAYER
-from megatron_rl.bridges.peft_folder import MERGE_INSTEAD
 from megatron_rl.bridges.peft_format import PeftFormat
 from megatron_rl.bridges.peft_targets import PeftTargets
 from megatron_rl.bridges.pieces import Piece, Slot
+from megatron_rl.engine.lora_base import load_saved_base
 from megatron_rl.engine.model import Model
 from megatron_rl.errors import InputError
 from megatron_rl.kernels.grouped import grouped_linear
 from megatron_rl.ranks import gather, together
 
 Factors = tuple[Tensor, Tensor]
-_ADAPTABLE = re.compile(r"\.(linear_\w+\.weight|router\.weight|shared_experts\.gate_weight)$")
+_ADAPTABLE = re.compile(
+    r"(\.linear_\w+\.|\.router\.|\.shared_experts\.gate_|\.word_embeddings\.|^output_layer\.)weight$"
+)
 
 
 class _Lora(torch.nn.Module):
@@ -45,15 +47,43 @@ class _Lora(torch.nn.Module):
         self.dim, self.sequence_parallel = dim, sequence_parallel
         self.stand_in: tuple[Tensor, ...] | None = None
 
-    def attach(self, layer: Any, weight: str) -> None:
+    def attach(self, layer: Any, weight: str, pad_id: int | None) -> None:
         layer.lora = self
         if weight.endswith(".router.weight"):  # before the choice of experts, so replay and the balance loss see it
             layer.gating = partial(self._router_logits, layer.gating)
         elif weight.endswith(".gate_weight"):  # Megatron's own gate has no module to hook into
             layer.use_shared_expert_gate = False
             layer.register_forward_hook(self._gate_shared_expert)
-        else:
+        elif weight == EMBEDDING:
+            layer.register_forward_hook(partial(self._after_embedding, pad_id))
+        elif weight != OUTPUT_LAYER:  # which is never called
             layer.register_forward_hook(self._after_linear)
+
+    def _factors(self) -> tuple[Tensor, ...]:
+        return (self.a, self.b) if self.stand_in is None else self.stand_in
+
+    def for_head(self) -> Factors | None:
+        """Each shard of the vocabulary gives a part of A's gradient."""
+        if not (factors := self._factors()):
+            return None
+        a, b = factors
+        return tp.copy_to_tensor_model_parallel_region(a * self.scales, group=mpu.get_tensor_model_parallel_group()), b
+
+    def _after_embedding(self, pad_id: int | None, layer: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+        if not (factors := self._factors()):
+            return output
+        (a, b), ids, group = factors, inputs[0], mpu.get_tensor_model_parallel_group()
+        rows = ids - layer.vocab_start_index
+        mine = (rows >= 0) & (rows < len(b))
+        narrow = F.embedding(rows * mine, b) * mine[..., None]  # [1, tokens, rank]
+        if pad_id is not None:  # peft never trains its row
+            narrow = torch.where(ids[..., None] == pad_id, narrow.detach(), narrow)
+        if self.sequence_parallel:
+            narrow = tp.reduce_scatter_to_sequence_parallel_region(narrow.transpose(0, 1).contiguous(), group=group)
+            a = tp.copy_to_tensor_model_parallel_region(a, group=group)
+        else:
+            narrow = tp.reduce_from_tensor_model_parallel_region(narrow, group=group)
+        return output + narrow @ (a * self.scales)
 
     def _after_linear(self, layer: torch.nn.Module, inputs: tuple[Tensor, ...], output: tuple[Tensor, Any]) -> Any:
         return self._added(output[0], *inputs), output[1]
@@ -65,7 +95,7 @@ class _Lora(torch.nn.Module):
         return output * self._added(F.linear(inputs[0], layer.gate_weight), inputs[0]).sigmoid()
 
     def _added(self, output: Tensor, *inputs: Tensor) -> Tensor:
-        if not (factors := (self.a, self.b) if self.stand_in is None else self.stand_in):
+        if not (factors := self._factors()):
             return output
         a, b = factors
         return output + (self._of_experts if a.ndim == 3 else self._of_layer)(a, (b * self.scales).to(b.dtype), *inputs)
@@ -96,6 +126,7 @@ class LoraAdapter:
     Attributes:
         slots: The factors that this rank holds.
         is_loaded: Whether it started from something other than a zero change to the base.
+        rounded_base: On rank 0, the tensors that the saved adapter laid over the base, if they changed it.
     """
 
     def __init__(self, model: Model, peft: PeftTargets) -> None:
@@ -106,13 +137,14 @@ class LoraAdapter:
                 layers.setdefault(slot.module, []).append(piece)
         placed = gather({name for pieces in layers.values() for name in self.format.target_names(pieces[0])})
         if left := sorted(set(peft.targets).difference(*placed)):
-            raise InputError(f"LoRA is supported on attention, MLPs, experts and routers, but {left[0]} is a target.")
+            raise InputError(
+                f"LoRA is supported on linear layers, experts and the embedding, but {left[0]} is a target."
+            )
         with together():
             saved, of_base = peft.load()
             if peft.folder is not None:
                 model.checkpoint.inputs.add(peft.folder, "the adapter that this worker started from")
-        if of_base:
-            self._refuse_changed_base(of_base)
+        self.rounded_base = load_saved_base(model, peft.folder, of_base) if peft.folder and of_base else {}
         self.is_loaded = bool(saved) or not peft.config.init_lora_weights
 
         for chunk in model.chunks:
@@ -120,33 +152,13 @@ class LoraAdapter:
         self._loras = [self._attach(layer, pieces, saved) for layer, pieces in layers.items()]
         self.slots = {piece: places for piece, places in model.find_slots().items() if piece not in model.slots}
 
-    def _refuse_changed_base(self, tensors: dict[str, Tensor]) -> None:
-        """peft can save the embeddings and biases with an adapter, and loads them over the base's. A collective."""
-        model, verdicts = self._model, []
-        for piece, (slot, *_) in model.slots.items():
-            if piece.expert is None and (piece.dim is None or piece.name in (EMBEDDING, OUTPUT_LAYER)):
-                shapes = model.converter.hf_shapes(piece)
-                if piece.name == EMBEDDING and model.family.hf.tie_word_embeddings:
-                    shapes["lm_head.weight"] = next(iter(shapes.values()))
-                for name in shapes.keys() & tensors.keys():
-                    rows = tensors[name][piece.index * piece.shape[0] :][: piece.shape[0]].to(piece.dtype)
-                    fits = list(tensors[name].shape) == shapes[name]
-                    verdicts.append((name, fits and torch.equal(rows, slot.data[: len(rows)].cpu())))
-        found = {verdict for theirs in gather(verdicts) for verdict in theirs}
-        for name in tensors:
-            if (name, False) in found or (name, True) not in found:
-                raise InputError(
-                    f"{self.format.peft.folder} holds {name}, which is not a LoRA factor or a copy of the base's. "
-                    f"{MERGE_INSTEAD}"
-                )
-
     def _attach(self, layer: torch.nn.Module, pieces: list[Piece], saved: dict[str, Tensor]) -> _Lora:
         model, first = self._model, pieces[0]
         starts = zip(*(self.format.start(piece, saved) for piece in pieces), strict=True)
         a, b = (each[0] if first.expert is None else torch.stack(each) for each in starts)
         a, b = (factor.to(model.dtype, copy=True).contiguous() for factor in (a, b))
         lora = _Lora(a, b, self.format.scales(first), first.dim, model.sequence_parallel)
-        lora.attach(layer, first.name)
+        lora.attach(layer, first.name, self.format.peft.pad_id)
         return lora.to(model.device.place)
 
     def snapshot(self) -> dict[_Lora, Factors]:
@@ -176,4 +188,4 @@ class LoraAdapter:
         if (lora := getattr(slot.module, "lora", None)) is None or not _ADAPTABLE.search(piece.name):
             return slot.data
         a, b = (factor.data if slot.row is None else factor.data[slot.row] for factor in (lora.a, lora.b))
-        return torch.addmm(slot.data.float(), b * lora.scales, a.float()).to(piece.dtype)
+        return slot.data.to(torch.float32, copy=True).addmm_(b.float() * lora.scales, a.float()).to(piece.dtype)

@@ -15,6 +15,7 @@ from megatron_rl.bridges.checkpoint import Checkpoint, read_json
 from megatron_rl.bridges.convert import Converter, read_rows
 from megatron_rl.bridges.family import Family, Multipliers
 from megatron_rl.bridges.pieces import Piece, Slot, find_pieces
+from megatron_rl.bridges.reader import Stored
 from megatron_rl.bridges.rope import rope_frequencies
 from megatron_rl.compat.linear import accumulate_in_place
 from megatron_rl.compat.megatron import mark_parameter, quiet
@@ -65,8 +66,10 @@ def _as_stored(family: Family, checkpoint: Checkpoint, dtype: torch.dtype) -> Fa
             same = both[0].shape == both[1].shape and torch.equal(
                 *(read_rows(matrix, dist.get_rank() * count, count).to(dtype) for matrix in both)
             )
-    if all(gather(same)):
-        return family
+    return family if all(gather(same)) else _untied(family)
+
+
+def _untied(family: Family) -> Family:
     hf = copy.deepcopy(family.hf)
     hf.tie_word_embeddings = False
     return type(family)(hf)
@@ -75,15 +78,25 @@ def _as_stored(family: Family, checkpoint: Checkpoint, dtype: torch.dtype) -> Fa
 class Model:
     """Building one is a collective. It has no gradient buffers until an optimizer wraps it.
 
+    Args:
+        untie: Give a tied output layer its own copy of the embedding, so that an adapter can change them apart.
+
     Attributes:
         slots: The checkpoint's weights that this rank holds. They do not include a LoRA adapter.
+        base_is_tied: Whether transformers ties the checkpoint's embedding and output layer, whatever `untie` says.
     """
 
-    def __init__(self, family: Family, checkpoint: Checkpoint, config: WorkerConfig, device: Device) -> None:
+    def __init__(
+        self, family: Family, checkpoint: Checkpoint, config: WorkerConfig, device: Device, untie: bool = False
+    ) -> None:
         self.dtype: torch.dtype = getattr(torch, config.model.dtype)
         self.is_critic = config.model.head == "value"
         if family.hf.tie_word_embeddings and not self.is_critic:
             family = _as_stored(family, checkpoint, self.dtype)
+        self.base_is_tied: bool = family.hf.tie_word_embeddings
+        self._base = family
+        if untie and self.base_is_tied:
+            family = _untied(family)
         self.family, self.checkpoint, self.config, self.device = family, checkpoint, config, device
         self.kernels, self.converter = choose_kernels(config, device.place.type), Converter(family)
         frequencies, self._rope_factor = rope_frequencies(family)
@@ -115,6 +128,13 @@ class Model:
         """Return each parameter and buffer of `slots` once."""
         return list({id(slot.owner): slot.owner for places in self.slots.values() for slot in places}.values())
 
+    def stored(self) -> dict[str, Stored]:
+        """Return the checkpoint's tensors, with a tied matrix under both of its names."""
+        tensors = Converter(self._base).open(self.checkpoint)
+        if self.base_is_tied and HF_EMBEDDING in tensors:
+            tensors.setdefault(HF_OUTPUT_LAYER, tensors[HF_EMBEDDING])
+        return tensors
+
     def load(self) -> None:
         """Read this rank's slices of the checkpoint. A collective: a fault on one rank is raised on all."""
         with together():
@@ -122,7 +142,7 @@ class Model:
         names = set().union(*gather(names))
         with together():
             self.checkpoint.refuse_other_adapter(self.config.lora)
-            tensors = self.converter.open(self.checkpoint)
+            tensors = self.stored()
             self._untrained = self.converter.untrained(tensors)
             if dist.get_rank() == 0:
                 self.converter.check_names(tensors, names)
@@ -189,6 +209,7 @@ class Model:
         weight = last.shared_embedding_or_output_weight() if tied else last.output_layer.weight
         return Head(
             weight=weight,
+            lora=last.output_layer.lora.for_head() if hasattr(last.output_layer, "lora") else None,
             vocab_size=self.family.hf.vocab_size,
             temperature=self.config.temperature,
             chunk_tokens=max(1, self.config.packing.chunk_logits(self.device.place.type) // len(weight)),

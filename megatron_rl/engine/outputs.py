@@ -84,8 +84,8 @@ class Outputs:
         with together(), closing(self.stream(BUCKET_BYTES, adapter_only=True)) as buckets:
             mine = buckets if dist.get_rank() == 0 else ()
             factors = {name: factor.cpu() for bucket in mine for name, factor in bucket.items()}
-        config = cast(LoraAdapter, self._adapter).format.peft.config
-        return SavedAdapter(factors, config, self._model.checkpoint.name)
+        adapter = cast(LoraAdapter, self._adapter)
+        return SavedAdapter(factors | adapter.rounded_base, adapter.format.peft.config, self._model.checkpoint.name)
 
     def sync(self, request: Request, world: World, version: int) -> Report:
         model = self._model

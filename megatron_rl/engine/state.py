@@ -69,7 +69,7 @@ class RankState:
                 checkpoint = Checkpoint(config.model.path)
             on_first_rank(lambda: download_companions(checkpoint.name, checkpoint.folder))  # for save_hf
             check_family(family, config, device)
-            self.policy = Model(family, checkpoint, config, device)
+            self.policy = Model(family, checkpoint, config, device, untie=bool(peft and peft.adapts_vocabulary))
             self.policy.load()
             self.adapter = None if peft is None else LoraAdapter(self.policy, peft)
             self._cleanup = cleanup.pop_all()

@@ -102,6 +102,9 @@ class BaseTeacher(Teacher):
         with self._adapter.replaced(None):
             yield self._student
 
+    def _head(self) -> Head:
+        return replace(self._student.head(), lora=None)
+
 
 class LoadedTeacher(Teacher):
     """Another checkpoint. Building one is a collective, and compares the tokenizers before it reads any weight."""
@@ -163,7 +166,7 @@ class LoadedTeacher(Teacher):
             _release(model)
 
     def _head(self) -> Head:
-        return replace(self._student.head(), weight=self._weight, vocab_size=self.vocab_size)
+        return replace(self._student.head(), weight=self._weight, lora=None, vocab_size=self.vocab_size)
 
     def tensors(self) -> list[Tensor]:
         head = [self._weight] if self._student.chunks[-1].post_process else []

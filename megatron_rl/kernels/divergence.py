@@ -17,7 +17,7 @@ _NEVER = -1e30
 
 def exact_divergence(student: Head, hidden: Tensor, teacher: Head, teacher_hidden: Tensor, beta: float) -> Tensor:
     """Return the divergence over the whole vocabulary, `[tokens]`. The gradient of `hidden` is this rank's share."""
-    return _Divergence.apply(hidden, student.weight, teacher_hidden, student, teacher, beta)
+    return _Divergence.apply(student, teacher, teacher_hidden, beta, *student.terms(hidden))
 
 
 def bucket_logprobs(head: Head, hidden: Tensor, ids: Tensor) -> Tensor:
@@ -25,7 +25,7 @@ def bucket_logprobs(head: Head, hidden: Tensor, ids: Tensor) -> Tensor:
 
     The rest is summed directly. One less the sum of the others would lose it to rounding when it is small.
     """
-    return _BucketLogits.apply(hidden, head.weight, ids, head).log_softmax(1)
+    return _BucketLogits.apply(ids, head, *head.terms(hidden)).log_softmax(1)
 
 
 @torch.no_grad()
@@ -34,7 +34,7 @@ def top_ids(head: Head, hidden: Tensor, k: int) -> Tensor:
     scores = hidden.new_full((len(hidden), k), -math.inf, dtype=torch.float32)
     ids = torch.zeros_like(scores, dtype=torch.long)
     own = min(k, head.real_rows)
-    for rows, logits in Logits(head, hidden).forward():
+    for rows, logits in Logits(head, head.terms(hidden)).forward():
         scores[rows, :own], ids[rows, :own] = logits.topk(own)
     scores, ids = (head.gather(tensor).transpose(0, 1).flatten(1) for tensor in (scores, ids + head.first_id))
     return ids.gather(1, scores.topk(min(k, head.vocab_size)).indices)
@@ -42,11 +42,10 @@ def top_ids(head: Head, hidden: Tensor, k: int) -> Tensor:
 
 class _Divergence(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, teacher_hidden: Tensor, student: Head, teacher: Head, beta: float
-    ) -> Tensor:
-        norms, sums = (hidden.new_zeros((2, len(hidden)), dtype=torch.float32) for _ in range(2))
-        ctx.student, ctx.teacher, ctx.beta = Logits(student, hidden), Logits(teacher, teacher_hidden), beta
+    def forward(ctx: Any, student: Head, teacher: Head, teacher_hidden: Tensor, beta: float, *terms: Tensor) -> Tensor:
+        norms, sums = (teacher_hidden.new_zeros((2, len(teacher_hidden)), dtype=torch.float32) for _ in range(2))
+        ctx.student, ctx.teacher = Logits(student, terms), Logits(teacher, teacher.terms(teacher_hidden))
+        ctx.beta = beta
         for (rows, ours), (_, theirs) in zip(ctx.student.forward(), ctx.teacher.forward(), strict=True):
             norms[:, rows] = student.gather(torch.stack([student.log_norm(ours), teacher.log_norm(theirs)])).logsumexp(
                 0
@@ -66,7 +65,7 @@ class _Divergence(torch.autograd.Function):
         for (rows, ours), (_, theirs) in pairs if head.real_rows else ():
             head.passes.divergence_gradient(ours, theirs, norms[:, rows], ctx.beta, slope_sum[rows], grad[rows])
             gradients.add(rows, ours)
-        return *gradients.result(), None, None, None, None
+        return None, None, None, None, *gradients.result()
 
 
 def _strike_out(logits: Tensor, columns: Tensor, mine: Tensor) -> Tensor:
@@ -76,11 +75,11 @@ def _strike_out(logits: Tensor, columns: Tensor, mine: Tensor) -> Tensor:
 
 class _BucketLogits(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, ids: Tensor, head: Head) -> Tensor:
+    def forward(ctx: Any, ids: Tensor, head: Head, *terms: Tensor) -> Tensor:
         columns, mine = own_columns(head, ids)
-        found = hidden.new_zeros((len(hidden), ids.shape[1] + 1), dtype=torch.float32)
+        found = ids.new_zeros((len(ids), ids.shape[1] + 1), dtype=torch.float32)
         found[:, -1] = _NEVER
-        ctx.logits = Logits(head, hidden)
+        ctx.logits = Logits(head, terms)
         for rows, logits in ctx.logits.forward() if head.real_rows else ():
             found[rows, :-1] = logits.gather(1, columns[rows]) * mine[rows]
             found[rows, -1] = head.log_norm(_strike_out(logits, columns[rows], mine[rows]))
@@ -100,4 +99,4 @@ class _BucketLogits(torch.autograd.Function):
                 _strike_out(logits, columns[rows], mine[rows]), rest[rows], grad[rows, -1], None
             )
             gradients.add(rows, logits.scatter_add_(1, columns[rows], grad[rows, :-1] * mine[rows]))
-        return *gradients.result(), None, None
+        return None, None, *gradients.result()

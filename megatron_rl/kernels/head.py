@@ -4,13 +4,14 @@ Logits exist only for one chunk of tokens at a time, in fp32. The backward pass 
 the others again. Rows that pad the vocabulary are never read, so they take no probability and get no gradient.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_rl.kernels.passes import TORCH_PASSES, Passes
@@ -24,6 +25,7 @@ class Head:
     Attributes:
         weight: `[rows, hidden]`, the same shape on every rank of `group`.
         vocab_size: The real vocabulary, without padding.
+        lora: Factors `[rank, hidden]` and `[rows, rank]`, whose product counts as part of the weight.
         dtype: What the operands are cast to, if anything.
         uses: The live calls of this head, and of the copies that `replace` makes. Only the latest holds a chunk.
     """
@@ -33,6 +35,7 @@ class Head:
     temperature: float
     chunk_tokens: int
     group: dist.ProcessGroup | None = None
+    lora: tuple[Tensor, Tensor] | None = None
     dtype: torch.dtype | None = None
     passes: Passes = TORCH_PASSES
     uses: WeakSet["Logits"] = field(default_factory=WeakSet)
@@ -50,11 +53,17 @@ class Head:
 
         The gradient of `hidden` is this rank's share: the caller sums it over the group.
         """
-        return _Scores.apply(hidden, self.weight, ids, self, True)
+        return _Scores.apply(ids, self, True, *self.terms(hidden))
 
     def logprobs(self, hidden: Tensor, ids: Tensor) -> Tensor:
         """`scores` without the work for the entropy."""
-        return _Scores.apply(hidden, self.weight, ids, self, False)[0]
+        return _Scores.apply(ids, self, False, *self.terms(hidden))[0]
+
+    def terms(self, hidden: Tensor) -> tuple[Tensor, ...]:
+        """Return inputs and their weights in turn. The logits are the sum of the pairs' products."""
+        if self.lora is None:
+            return hidden, self.weight
+        return hidden, self.weight, F.linear(hidden, self.lora[0]), self.lora[1]
 
     def operand(self, tensor: Tensor) -> Tensor:
         return tensor.detach().to(self.dtype or tensor.dtype)
@@ -79,10 +88,11 @@ class Head:
 class Logits:
     """One call's logits over this rank's real rows, which may be none. Each chunk overwrites the one before."""
 
-    def __init__(self, head: Head, hidden: Tensor) -> None:
-        self.head, self.hidden = head, hidden.detach()
+    def __init__(self, head: Head, terms: Sequence[Tensor]) -> None:
+        self.head, self.hidden = head, terms[0].detach()
+        self.pairs = [(inputs.detach(), weight) for inputs, weight in zip(terms[::2], terms[1::2], strict=True)]
         # The short chunk comes first, so that the one which is kept is full.
-        stops = reversed(range(len(hidden), 0, -head.chunk_tokens))
+        stops = reversed(range(len(self.hidden), 0, -head.chunk_tokens))
         self._chunks = [slice(max(stop - head.chunk_tokens, 0), stop) for stop in stops]
         self._last: Tensor | None = None
         for earlier in head.uses:
@@ -110,33 +120,50 @@ class Logits:
         if not chunks:
             return
         head = self.head
-        weight = head.operand(head.weight[: head.real_rows])
+        pairs = [(inputs, head.operand(weight[: head.real_rows])) for inputs, weight in self.pairs]
         for rows in chunks:
-            hidden = head.operand(self.hidden[rows])
-            yield rows, add_product(buffer[: len(hidden)], hidden, weight.T, keep=False, factor=1 / head.temperature)
+            logits = buffer[: rows.stop - rows.start]
+            for at, (inputs, weight) in enumerate(pairs):
+                add_product(logits, head.operand(inputs[rows]), weight.T, keep=at > 0, factor=1 / head.temperature)
+            yield rows, logits
 
 
 class HeadGradients:
-    """Turns each chunk's gradient of the logits into the gradients of the hidden states and of the weight.
+    """Turns each chunk's gradient of the logits into the gradients of the head's `terms`."""
+
+    def __init__(self, logits: Logits) -> None:
+        self._head = logits.head
+        self._pairs = [_PairGradients(logits.head, *pair) for pair in logits.pairs]
+
+    def add(self, rows: slice, logits_grad: Tensor) -> None:
+        """`logits_grad` is with respect to the logits before the temperature divides them."""
+        logits_grad = logits_grad.to(self._head.dtype or self._head.weight.dtype)
+        for pair in self._pairs:
+            pair.add(rows, logits_grad)
+
+    def result(self) -> list[Tensor | None]:
+        return [gradient for pair in self._pairs for gradient in pair.result()]
+
+
+class _PairGradients:
+    """Those of one input and its weight.
 
     Where Megatron's DDP has given the weight a `main_grad`, its gradient is added there and autograd gets none. DDP's
     hook is not told, so it still adds what a tied embedding gives.
     """
 
-    def __init__(self, logits: Logits) -> None:
-        self._head, self._hidden = head, hidden = logits.head, logits.hidden
-        self._weight = head.operand(head.weight[: head.real_rows])
+    def __init__(self, head: Head, hidden: Tensor, weight: Tensor) -> None:
+        self._head, self._hidden = head, hidden
+        self._weight = head.operand(weight[: head.real_rows])
         self._hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
         self._total = self._weight_grad = None
         # The last is false under `torch.autograd.grad`, whose result must not become part of the step.
-        if head.weight.requires_grad and hasattr(head.weight, "main_grad") and torch.autograd._is_checkpoint_valid():
-            self._total = head.weight.main_grad
-        elif head.weight.requires_grad:
-            self._total = self._weight_grad = torch.zeros_like(head.weight, dtype=torch.float32)
+        if weight.requires_grad and hasattr(weight, "main_grad") and torch.autograd._is_checkpoint_valid():
+            self._total = weight.main_grad
+        elif weight.requires_grad:
+            self._total = self._weight_grad = torch.zeros_like(weight, dtype=torch.float32)
 
     def add(self, rows: slice, logits_grad: Tensor) -> None:
-        """`logits_grad` is with respect to the logits before the temperature divides them."""
-        logits_grad = logits_grad.to(self._weight.dtype)
         add_product(self._hidden_grad[rows], logits_grad, self._weight)
         if self._total is not None:
             add_product(self._total[: self._head.real_rows], logits_grad.T, self._head.operand(self._hidden[rows]))
@@ -155,14 +182,12 @@ def own_columns(head: Head, ids: Tensor) -> tuple[Tensor, Tensor]:
 
 class _Scores(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, ids: Tensor, head: Head, with_entropy: bool
-    ) -> tuple[Tensor, Tensor | None]:
+    def forward(ctx: Any, ids: Tensor, head: Head, with_entropy: bool, *terms: Tensor) -> tuple[Tensor, Tensor | None]:
         columns, mine = own_columns(head, ids)
         # Per token: the three moments, and then the ids' logits.
-        stats = hidden.new_zeros((len(hidden), 3 + ids.shape[1]), dtype=torch.float32)
+        stats = ids.new_zeros((len(ids), 3 + ids.shape[1]), dtype=torch.float32)
         stats[:, 0] = torch.finfo(torch.float32).min
-        ctx.logits = Logits(head, hidden)
+        ctx.logits = Logits(head, terms)
         for rows, logits in ctx.logits.forward() if head.real_rows else ():
             stats[rows, :3] = head.passes.moments(logits, with_entropy).T
             stats[rows, 3:] = logits.gather(1, columns[rows]) * mine[rows]
@@ -192,4 +217,4 @@ class _Scores(torch.autograd.Function):
         for rows, logits in ctx.logits.backward() if head.real_rows else ():
             head.passes.softmax_gradient(logits, log_norm[rows], factor[rows], None if slope is None else slope[rows])
             gradients.add(rows, logits.scatter_add_(1, columns[rows], picked[rows] * mine[rows]))
-        return *gradients.result(), None, None, None
+        return None, None, None, *gradients.result()

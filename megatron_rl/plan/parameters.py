@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from megatron_rl.bridges.adapter import HF_EMBEDDING, HF_OUTPUT_LAYER
 from megatron_rl.bridges.family import Family
 from megatron_rl.bridges.layout import split_layers
-from megatron_rl.bridges.peft_targets import PeftTargets
+from megatron_rl.bridges.peft_targets import PeftTargets, Target
 from megatron_rl.config import ParallelConfig
 from megatron_rl.errors import InputError
 
@@ -56,7 +57,9 @@ class Parameters:
                 expert = parameter.ndim == 3
                 split = expert or bool(_BY_ROWS.search(name) or _BY_COLUMNS.search(name))
                 self._base[int(layer[1])][expert, split] += parameter.numel()
-        self._adapter, self._scales = _adapter_layers(lora, family, heights)
+        targets = {} if lora is None else dict(PeftTargets(lora, family).targets)
+        self._ends = [targets.pop(name, None) for name in (HF_EMBEDDING, HF_OUTPUT_LAYER)]
+        self._adapter, self._scales = _adapter_layers(targets, family, heights)
         self.total = sum(parameter.numel() for parameter in model.parameters())
         routed = sum(layer[True, True] for layer in self._base)
         self.active = self.total - routed + routed * family.top_k // (family.experts or 1)
@@ -78,13 +81,17 @@ class Parameters:
         hf, share = self.family.hf, self._share(self._base, parallel, stage)
         ends = self.vocabulary(parallel) if stage == 0 else 0
         if stage == parallel.pp - 1:
-            reused = hf.tie_word_embeddings and parallel.pp == 1
+            reused = hf.tie_word_embeddings and parallel.pp == 1 and not any(self._ends)
             output = hf.hidden_size + 1 if head == "value" else 0 if reused else self.vocabulary(parallel)
             ends += hf.hidden_size + output
         return share._replace(dense=share.dense + ends)
 
     def adapter(self, parallel: ParallelConfig, stage: int) -> Share:
-        return self._share(self._adapter, parallel, stage)
+        share, dense = self._share(self._adapter, parallel, stage), 0
+        for target, place in zip(self._ends, (0, parallel.pp - 1), strict=True):
+            if target and place == stage:
+                dense += target.rank * (target.inputs + -(-target.outputs // parallel.tp))
+        return share._replace(dense=share.dense + dense)
 
     def adapter_scales(self, parallel: ParallelConfig, stage: int) -> int:
         """The fp32 entries that multiply the B factors. A layer's experts share theirs."""
@@ -104,13 +111,15 @@ def _fused_name(name: str) -> str:
     return re.sub(r"\bup_proj\b", "gate_proj", re.sub(r"\b[kv]_proj\b", "q_proj", name))
 
 
-def _adapter_layers(lora: Any, family: Family, heights: Counter[str]) -> tuple[list[Layer], list[Layer]]:
+def _adapter_layers(
+    targets: dict[str, Target], family: Family, heights: Counter[str]
+) -> tuple[list[Layer], list[Layer]]:
     """Where Megatron fuses matrices, their B factors form one block diagonal, whose zeros are stored too."""
     factors: list[Layer] = [Counter() for _ in family.sparse_layers]
     scales = copy.deepcopy(factors)
-    for name, target in ({} if lora is None else PeftTargets(lora, family).targets).items():
+    for name, target in targets.items():
         if not (match := _LAYER.search(name)):
-            raise InputError(f"LoRA is supported on attention, MLPs and experts, but {name} is a target.")
+            raise InputError(f"LoRA is supported on linear layers, experts and the embedding, but {name} is a target.")
         layer, expert, copies = int(match[1]), bool(target.experts), max(target.experts, 1)
         b = target.rank * (target.outputs if expert else heights[_fused_name(name)])
         factors[layer][expert, bool(_BY_COLUMNS.search(name))] += copies * target.rank * target.inputs

@@ -32,7 +32,7 @@ def check_adapter(peft: "PeftTargets | None", server: Server) -> None:
 
 
 def load_adapter(server: Server, name: str, config: Any, factors: Mapping[str, Tensor]) -> None:
-    modules = sorted({key.split(".")[-3] for key in factors})  # ...q_proj.lora_A.weight
+    modules = sorted({key.split(".lora_")[0].split(".")[-1] for key in factors})  # ...q_proj.lora_A.weight
     options = {"peft_type": "LORA", "r": config.r, "lora_alpha": config.lora_alpha, "target_modules": modules}
     payloads = encode([pickle.dumps(dict(factors))]) * server.ranks
     body = {"lora_name": name, "config_dict": options, "serialized_named_tensors": payloads}

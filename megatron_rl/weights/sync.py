@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from megatron_rl.bridges.convert import Converter
 
 T = TypeVar("T")
+_HEAD = "lm_head.weight"
 # A GPU's allocator keeps its memory. On a CPU both ends pay for each new page, so there smaller buckets are faster.
 CPU_BUCKET_BYTES = 64 << 20
 
@@ -109,7 +110,15 @@ class ServerSync:
         return sum(map(self._source.exporter.unit_bytes, self._source.exporter.holders))
 
     def _check(self, request: Request) -> Transport:
-        checks.check_shapes(self._shapes, request.shapes, whole=True)
+        shapes, lora = self._shapes, self._source.lora
+        if lora and lora.adapts_vocabulary and _HEAD not in request.shapes:
+            if not request.adapter_only:
+                raise InputError(
+                    "The adapter changes the embedding and the output layer apart, but the server's model ties them. "
+                    "Use adapter_only=True, or serve a folder from this worker's save_hf, which unties them."
+                )
+            shapes = {name: shape for name, shape in shapes.items() if name != _HEAD}
+        checks.check_shapes(shapes, request.shapes, whole=True)
         for server in request.servers:
             checks.check_server(server)
             if request.adapter_only:

@@ -4,6 +4,7 @@ import json
 import re
 from fractions import Fraction
 
+import huggingface_hub
 import pytest
 import torch
 from peft import PeftModel
@@ -156,3 +157,57 @@ def test_tensors_of_the_base_may_be_saved_too_unless_they_differ(tiny, tmp_path,
         return True
 
     assert on_ranks(2, run) == [True, True]
+
+
+@pytest.mark.parametrize(("name", "targets"), [("llama", ["q_proj"]), ("qwen3-tied", ["q_proj", "lm_head"])])
+@pytest.mark.parametrize("dtypes", [[torch.bfloat16], [torch.half], [torch.bfloat16, torch.float32]], ids=str)
+def test_embeddings_that_were_only_rounded_replace_those_of_the_base(tiny, tmp_path, name, targets, dtypes):
+    model, _ = random_adapter(tiny(name), tmp_path, {"target_modules": targets})
+    for dtype in dtypes:
+        model.to(dtype)
+    model.save_pretrained(tmp_path, save_embedding_layers=True)
+    assert_loads_as_in_peft(tiny(name), tmp_path)
+
+
+def test_tensors_for_which_the_model_has_no_place_are_ignored(tiny, tmp_path):
+    random_adapter(tiny("llama"), tmp_path, TARGETS)
+    attention = "base_model.model.model.layers.0.self_attn"
+    names = [
+        f"{attention}.rotary_emb.inv_freq",
+        f"{attention}.q_proj.weight",
+        "v_head.summary.weight",
+        "lm_head.weight",
+    ]
+    edit(tmp_path, add={name: torch.ones(32, 32) for name in names})
+    assert_loads_as_in_peft(tiny("llama"), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "trained"),
+    [("qwen2-tied", "k_proj.base_layer.bias"), ("glm", "gate_up_proj"), ("granite", "router.weight")],
+)
+def test_a_whole_state_dict_loads_unless_the_base_in_it_has_changed(tiny, tmp_path, name, trained):
+    model, _ = random_adapter(tiny(name), tmp_path, {"target_modules": "all-linear"})
+    state = {key: tensor.clone() for key, tensor in model.state_dict().items()}
+    save_file(state, tmp_path / WEIGHTS)
+    assert_loads_as_in_peft(tiny(name), tmp_path)
+    state[next(key for key in reversed(state) if key.endswith(trained))].view(-1)[-1] += 0.1
+    save_file(state, tmp_path / WEIGHTS)
+    with pytest.raises(InputError, match="not a LoRA factor or a copy of the base's"):
+        MegatronWorker(config(tiny(name), lora=tmp_path))
+
+
+@pytest.mark.parametrize("safetensors", [True, False])
+def test_an_adapter_may_be_named_as_on_the_hub(tiny, tmp_path, monkeypatch, safetensors):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    repository, commit = tmp_path / "models--me--adapter", "a" * 40
+    (repository / "refs").mkdir(parents=True)
+    (repository / "refs" / "main").write_text(commit)
+    model, _ = random_adapter(tiny("llama"), tmp_path / "scratch", TARGETS)
+    model.save_pretrained(repository / "snapshots" / commit, safe_serialization=safetensors)
+    with MegatronWorker(config(tiny("llama"), lora="me/adapter")) as worker:
+        reference.assert_logprobs_close(worker.compute_logps(SAMPLES), reference.logprobs(model, SAMPLES))
+    for name in ("me/adaptor", "out/run/adapter"):
+        with pytest.raises(InputError, match=f"lora={name!r} is neither a folder .* nor an adapter that the hub"):
+            MegatronWorker(config(tiny("llama"), lora=name))

@@ -190,6 +190,14 @@ def test_a_new_all_linear_adapter_takes_the_routers_that_it_names(tiny, name):
     assert named.targets.keys() == plain.targets.keys() | set(named.routers.values())
 
 
+def test_beside_all_linear_a_name_means_what_it_does_alone(tiny):
+    one_router = ALL | {"target_parameters": ["model.layers.1.mlp.gate.weight"]}
+    assert list(PeftTargets(one_router, read_family(tiny("moe"))).routers) == ["1"]
+    for model, name in (("granite", "gate.weight"), ("granite", "experts.down_prj"), ("llama", "gate.weight")):
+        with pytest.raises(InputError, match=f"{name!r}, which matches nothing"):
+            PeftTargets(ALL | {"target_parameters": [name]}, read_family(tiny(model)))
+
+
 @pytest.mark.parametrize(
     ("lora", "message"),
     [
@@ -238,8 +246,8 @@ def test_the_base_is_teacher_and_earlier_factors_are_the_reference_with_no_secon
     ("lora", "message"),
     [
         ({"target_modules": ["nothing"]}, "peft cannot apply.*nothing"),
-        ({"target_modules": ["q_proj", "lm_head"]}, "lm_head.weight is a target"),
-        ({"target_modules": ["embed_tokens"]}, "embed_tokens.weight is a target"),
+        (ALL | {"target_parameters": ["router.weight"]}, "'router.weight', which matches nothing"),
+        ({"target_modules": [], "target_parameters": ["embed_tokens.weight"]}, "the embedding in target_modules"),
         ({"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]}, r"modules_to_save=\['lm_head'\] is not"),
         ({"init_lora_weights": "eva"}, "init_lora_weights='eva' is not supported"),
         ({"target_modules": ["q_proj", "v_prj"]}, "'v_prj', which matches nothing"),
@@ -249,7 +257,7 @@ def test_the_base_is_teacher_and_earlier_factors_are_the_reference_with_no_secon
         ({"use_dora": True}, "use_dora=True is not supported"),
         ({"lora_dropout": 0.1}, "lora_dropout=0.1 is not supported"),
         ({"rank": 4}, "Unknown key 'rank'"),
-        ("nowhere", "readable adapter_config.json"),
+        ("./nowhere", "readable adapter_config.json"),
     ],
 )
 def test_what_lora_cannot_do_is_refused_by_name(tiny, lora, message):

@@ -37,6 +37,11 @@ CASES = {
         {"parallel": {"tp": 2, "dp": 2, "ep": 2, "etp": 2}, "optimizer": {"offload": True}},
     ),
     "lora": ("moe-mixed", WIDE_MOE, {"parallel": {"tp": 2, "dp": 2, "ep": 2}, "lora": LORA}),
+    "lora-tied-ends": (
+        "qwen3-tied",
+        WIDE | {"vocab_size": 1001},
+        {"parallel": {"tp": 2, "dp": 2}, "lora": {"r": 16, "target_modules": ["embed_tokens", "lm_head"]}},
+    ),
     "tied-teacher": ("qwen3-5-layers", WIDE, {"parallel": {"tp": 2, "pp": 2}, "loss": {"name": "gkd"}}),
 }
 

@@ -13,10 +13,12 @@ from megatron_rl import MegatronWorker, WorkerConfig
 from megatron_rl.losses import GKDLoss, GRPOLoss, SFTLoss, ValueLoss
 from megatron_rl.ranks import gather
 from megatron_rl.weights.exchange import Exchange
+from tests.support import reference
+from tests.support.adapters import factors, peft_gradient, random_adapter
 from tests.support.models import make_samples
 from tests.support.pretend_gpu.launch import on_pretend_gpus
 from tests.support.routes import with_random_routes
-from tests.support.workers import weights
+from tests.support.workers import PROBE_LR, weights
 
 SAMPLES = with_random_routes(make_samples())
 ON_POLICY = [sample.replace(old_logprobs=None) for sample in SAMPLES]
@@ -70,6 +72,25 @@ def test_an_adapter_on_the_gates_trains_and_merges(tiny):
             return {name.split(".")[-2] for name, one in weights(worker).items() if not torch.equal(one, before[name])}
 
     assert on_pretend_gpus(2, run) == [{"gate", "shared_expert_gate"}] * 2
+
+
+def test_an_adapter_on_a_tied_embedding_and_output_layer_has_pefts_gradient_and_merges(tiny, tmp_path):
+    path, samples = tiny("qwen3-tied"), make_samples()
+    model, start = random_adapter(path, tmp_path, {"target_modules": ["embed_tokens", "lm_head"]})
+    optimizer = {"name": "sgd", "lr": PROBE_LR, "clip_grad": 0}
+    options = on_cuda(path, {"tp": 2, "pp": 2}, lora=tmp_path, optimizer=optimizer)
+
+    def run(gpu):
+        with MegatronWorker(options) as worker:
+            merged = weights(worker)
+            worker.train_step(samples, SFTLoss())
+            found = {key: (start[key] - after.cpu().float()) / PROBE_LR for key, after in factors(worker).items()}
+            return found, torch.equal(merged["lm_head.weight"], merged["model.embed_tokens.weight"])
+
+    found, is_tied = on_pretend_gpus(4, run)[0]
+    wanted = peft_gradient(model, samples, lambda logprobs, sample: -reference.chosen(logprobs, sample))
+    assert largest_error(found, wanted)[0] <= MODEL["bfloat16"]
+    assert not is_tied
 
 
 def test_teachers_checkpoints_exports_and_critics_run(tiny, tmp_path):

@@ -117,6 +117,19 @@ def test_lora_goes_as_the_adapter_alone_or_merged(restored):
         assert sampled(rollout)[0].weight_version == 3
 
 
+def test_an_adapter_on_tied_embeddings_goes_alone_and_never_merged(restored):
+    server, lora = restored("llama3-tied"), LoraConfig(r=4, target_modules=["embed_tokens", "q_proj", "lm_head"])
+    with (
+        MegatronWorker(config(server.model, lora=lora, optimizer={"lr": 0.02})) as worker,
+        engine(server.url) as rollout,
+    ):
+        worker.train_step(make_samples(), GRPOLoss())
+        with pytest.raises(InputError, match="the server's model ties them"):
+            worker.update_weights(rollout)
+        worker.update_weights(rollout, adapter_only=True)
+        assert gap(worker, sampled(rollout)) < 1e-4
+
+
 def test_several_replicas_are_served_by_different_ranks_and_stages(served):
     server = served("moe")
     options = config(server.model, parallel={"pp": 2, "dp": 2, "ep": 2}, optimizer={"lr": 0.01})

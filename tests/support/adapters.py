@@ -14,11 +14,11 @@ def factors(worker):
 
 
 def saved_by_peft(model, folder=None):
+    """Return the factors. The folder also has the base's embeddings, if they are targets."""
     with tempfile.TemporaryDirectory() as scratch:
         model.save_pretrained(folder or scratch)
-        return {
-            name: value.clone() for name, value in load_file(f"{folder or scratch}/adapter_model.safetensors").items()
-        }
+        saved = load_file(f"{folder or scratch}/adapter_model.safetensors")
+        return {name: value.clone() for name, value in saved.items() if ".lora_" in name}
 
 
 def random_adapter(path, folder, options):
@@ -29,8 +29,8 @@ def random_adapter(path, folder, options):
     return model, saved_by_peft(model, folder)
 
 
-def peft_gradient(model, samples):
-    losses = [reference.clipped_surrogate(reference.distribution(model, sample), sample) for sample in samples]
+def peft_gradient(model, samples, token_loss=reference.clipped_surrogate):
+    losses = [token_loss(reference.distribution(model, sample), sample) for sample in samples]
     reference.reduce(losses, samples, "token_mean").backward()
     for parameter in model.parameters():
         if parameter.requires_grad:

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from megatron_rl.bridges.adapter import EMBEDDING, OUTPUT_LAYER
 from megatron_rl.bridges.pieces import Piece
 
 
@@ -55,5 +54,5 @@ def _rows(piece: Piece, vocab_size: int) -> tuple[int, list[tuple[int, int, int]
     if ".linear_fc1." in piece.name:
         half = rows // 2
         return rows * piece.count, [(0, half, half * piece.index), (half, half, half * (piece.count + piece.index))]
-    height, top = vocab_size if piece.name in (EMBEDDING, OUTPUT_LAYER) else rows * piece.count, rows * piece.index
+    height, top = rows * piece.count if piece.name.startswith("decoder.") else vocab_size, rows * piece.index
     return height, [(0, min(rows, height - top), top)]
