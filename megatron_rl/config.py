@@ -201,7 +201,7 @@ class WorkerConfig(Section):
     packing: PackingConfig = PackingConfig()
     moe: MoEConfig = MoEConfig()
     lora: dict[str, Any] | str | None = None
-    """Train only an adapter: a `peft.LoraConfig`, a dict of its arguments, or the folder of a saved adapter."""
+    """Train only an adapter: a `peft.LoraConfig`, a dict of its arguments, or a saved adapter's folder or hub name."""
     temperature: PositiveFloat = 1.0
     """Divides the logits for every log-prob and entropy. Sample at the same value."""
     device: Literal["auto", "cpu", "cuda"] = "auto"

@@ -13,6 +13,9 @@ from megatron_rl.weights.transports.http import encode
 if TYPE_CHECKING:
     from megatron_rl.bridges.peft_targets import PeftTargets
 
+# SGLang fuses these. If the first lacks the second, it fails, or drops the first and answers 200.
+_NEEDS = {"q_proj": "v_proj", "k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}
+
 
 def check_adapter(peft: "PeftTargets | None", server: Server) -> None:
     if peft is None:
@@ -25,6 +28,9 @@ def check_adapter(peft: "PeftTargets | None", server: Server) -> None:
             (target.rank, target.scale) != (config.r, config.lora_alpha / config.r) for target in targets
         ),
     }
+    for name in peft.targets:
+        if (module := name.split(".")[-2]) in _NEEDS and name.replace(module, _NEEDS[module]) not in peft.targets:
+            faults[f"adapts {module} without {_NEEDS[module]}"] = True
     if what := next(filter(faults.get, faults), None):
         raise InputError(f"SGLang cannot load an adapter that {what}. Leave out adapter_only, to send it merged.")
     if not server.facts["enable_lora"]:

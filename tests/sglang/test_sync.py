@@ -118,7 +118,7 @@ def test_lora_goes_as_the_adapter_alone_or_merged(restored):
 
 
 def test_an_adapter_on_tied_embeddings_goes_alone_and_never_merged(restored):
-    server, lora = restored("llama3-tied"), LoraConfig(r=4, target_modules=["embed_tokens", "q_proj", "lm_head"])
+    server, lora = restored("llama3-tied"), LoraConfig(r=4, target_modules=["embed_tokens", "o_proj", "lm_head"])
     with (
         MegatronWorker(config(server.model, lora=lora, optimizer={"lr": 0.02})) as worker,
         engine(server.url) as rollout,
