@@ -17,7 +17,7 @@ from megatron_rl.engine.model import Model
 from megatron_rl.errors import InputError
 from megatron_rl.ranks import gather, together
 
-_ROUNDING = {"rtol": 2**-7, "atol": 2**-24}  # one step of bf16, and the smallest number of fp16
+_BF16_STEP, _LEAST_FP16 = 2**-7, 2**-24
 
 
 def load_saved_base(model: Model, folder: Path, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -36,7 +36,7 @@ def load_saved_base(model: Model, folder: Path, tensors: dict[str, Tensor]) -> d
             fits = all(saved[name].shape == shape for name, shape in shapes.items())
             ours = places[0].data.cpu()
             theirs = converter.read(both, piece).to(piece.dtype) if fits else None
-            if theirs is None or not torch.allclose(theirs, ours, **_ROUNDING):
+            if theirs is None or not torch.allclose(theirs, ours, rtol=_BF16_STEP, atol=_LEAST_FP16):
                 raise InputError(
                     f"{folder} holds {' and '.join(shapes)}, which is not a LoRA factor or a copy of the base's. "
                     f"{MERGE_INSTEAD}"

@@ -204,9 +204,6 @@ def test_beside_all_linear_a_name_means_what_it_does_alone(tiny):
         ({"target_modules": ["q_proj", "gate"]}, "adapts a router"),
         ({"target_modules": ["q_proj", "shared_expert_gate"]}, "adapts a router or a shared expert's gate"),
         (SPARSE, "adapts routed experts"),
-        ({"target_modules": ["q_proj", "lm_head"]}, "adapts q_proj without v_proj"),
-        ({"target_modules": ["k_proj", "v_proj"]}, "adapts k_proj without q_proj"),
-        ({"target_modules": r".*shared_expert\.up_proj"}, "adapts up_proj without gate_proj"),
         ({"target_modules": ATTENTION, "alpha_pattern": {"q_proj": 3}}, "has rank_pattern, alpha_pattern"),
         ({"target_modules": ATTENTION, "rank_pattern": {"nothing": 3}}, "--enable-lora"),
     ],
@@ -215,6 +212,13 @@ def test_an_adapter_that_sglang_would_not_apply_is_not_sent_alone(tiny, lora, me
     server = SimpleNamespace(url="server", facts={"enable_lora": False})
     with pytest.raises(InputError, match=message):
         check_adapter(PeftTargets(lora, read_family(tiny("qwen2-moe"), "lm")), server)
+
+
+@pytest.mark.parametrize("module", ["q_proj", "k_proj", "v_proj", "up_proj"])
+def test_a_part_of_what_sglang_fuses_is_not_sent_alone(tiny, module):
+    server = SimpleNamespace(url="server", facts={"enable_lora": True})
+    with pytest.raises(InputError, match=f"adapts {module} without"):
+        check_adapter(PeftTargets({"target_modules": [module, "lm_head"]}, read_family(tiny("llama"))), server)
 
 
 def test_exports_never_touch_the_base(tiny):
