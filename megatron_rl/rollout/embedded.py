@@ -205,6 +205,9 @@ class EmbeddedEngine(RolloutEngine):
         slots, self._version = checkpoint_slots(self._model), None
         for bucket in buckets:
             for name, tensor in bucket.items():
+                if name == "lm_head.weight" and self._model.lm_head.weight is self._model.get_input_embeddings().weight:
+                    slots[name] = self._model.lm_head.weight.clone()  # an adapter has changed the two apart
+                    self._model.lm_head.weight = torch.nn.Parameter(slots[name], requires_grad=False)
                 if name not in slots or slots[name].shape != tensor.shape:
                     raise InputError(f"The engine's model has no place left for {name} of shape {list(tensor.shape)}.")
                 slots.pop(name).copy_(tensor)

@@ -59,6 +59,17 @@ def test_an_incomplete_update_stops_generation(tiny):
         engine.generate(PROMPTS, max_new_tokens=1)
 
 
+def test_a_tied_engine_is_untied_for_an_adapter_on_its_embeddings(tiny):
+    engine, lora = embedded(tiny("qwen3-tied")), {"r": 2, "target_modules": ["embed_tokens", "lm_head"]}
+    with MegatronWorker(config(tiny("qwen3-tied"), lora=lora, optimizer={"lr": 0.02})) as worker:
+        for _ in range(2):
+            worker.train_step(make_samples(), GRPOLoss())
+            worker.update_weights(engine)
+            [[drawn]] = engine.generate(PROMPTS[:1], max_new_tokens=8, stop_token_ids=[])
+            wanted = worker.compute_logps([Sample(prompt=PROMPTS[0], response=drawn.tokens)])
+            reference.assert_logprobs_close([torch.tensor(drawn.logprobs)], wanted)
+
+
 def embedded(folder, **options):
     return EmbeddedEngine(folder, dtype="float32", device="cpu", **options)
 
