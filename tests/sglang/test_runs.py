@@ -105,6 +105,7 @@ def test_sets_are_drawn_together_each_with_its_settings_and_training_with_none(r
     options = ["eval={temperature: 0.6, top_p: 0.95, top_k: 20, samples_per_prompt: 3}", "packing.max_tokens=16"]
     options += ["eval.sets.a={data: {path: held_out.jsonl}, temperature: 0, max_new_tokens: 40}"]
     options += ["eval.sets.b.data.path=held_out.jsonl", "rollout.samples_per_prompt=8", "steps=1"]
+    options += ["data.system_prompt=null"]
     with proxy(server.url, meet) as (url, _), in_this_process():
         metrics = run("demo.yaml", server.model, REWARD, f"rollout.sglang={{urls: ['{url}']}}", *options)
     assert asked == {(1, 1, 1, 40, 1), (0.6, 20, 0.95, 4, 3), (1, -1, 1, 4, 8)}
