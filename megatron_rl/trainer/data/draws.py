@@ -22,7 +22,15 @@ class Draws(Iterator[Row]):
         while True:
             finished, at = divmod(self.position, count := len(self._rows))
             while self._passes <= finished:  # on resuming, earlier passes are shuffled again, but no row is read
-                self._order, self._passes = array("q", self._random.sample(range(count), count)), self._passes + 1
+                self._order, self._passes = self._shuffled(count), self._passes + 1
             self.position += 1
             if self._fits(row := self._rows[self._order[at]]):
                 return row
+
+    def _shuffled(self, count: int) -> "array[int]":
+        """The order of `random.sample`, which checkpoints rely on, without a Python object for each row."""
+        order = array("q", range(count))
+        self._random.shuffle(order)
+        self._random.randrange(1)  # `sample` draws for the last place too
+        order.reverse()
+        return order
