@@ -13,8 +13,13 @@ from megatron_rl.errors import InputError
 
 INDEX_FILE = "model.safetensors.index.json"
 WEIGHT_FILES = ("model*.safetensors", INDEX_FILE)
-_ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 _PREFERRED = ("model.safetensors", INDEX_FILE, "pytorch_model.bin", "pytorch_model.bin.index.json")  # as transformers
+
+
+def is_hub_name(path: str) -> bool:
+    """Whether it has the form of one."""
+    return bool(path) and not path.startswith(("/", ".", "~")) and path.count("/") <= 1
 
 
 def locate(path: str | os.PathLike[str], patterns: Sequence[str]) -> Path:
@@ -28,7 +33,7 @@ def locate(path: str | os.PathLike[str], patterns: Sequence[str]) -> Path:
             return folder.absolute()
     except OSError as error:
         raise InputError(f"The model path {path!r} cannot be read: {error.strerror}.") from error
-    if folder.exists() or path.startswith(("/", ".", "~")) or path.count("/") > 1:
+    if folder.exists() or not is_hub_name(path):
         raise InputError(f"The model path {path!r} is not a folder. Give the folder of config.json, or a hub name.")
     try:
         if len(patterns) == 1:  # spares a listing of the repository
@@ -61,7 +66,7 @@ def fp8_block(folder: Path) -> list[int] | None:
     return options["weight_block_size"]
 
 
-def _weight_files(path: str, folder: Path) -> list[Path]:
+def weight_files(path: str, folder: Path) -> list[Path]:
     """Many repositories hold their weights in several forms, so only the one that is used is downloaded."""
 
     def fetch(names: Sequence[str]) -> list[Path]:
@@ -97,9 +102,9 @@ class Checkpoint:
     """
 
     def __init__(self, path: str) -> None:
-        self.folder = locate(path, ["config.json", _ADAPTER_CONFIG, *WEIGHT_FILES])
+        self.folder = locate(path, ["config.json", ADAPTER_CONFIG, *WEIGHT_FILES])
         self.name = str(self.folder) if os.path.isdir(os.path.expanduser(path)) else path
-        self.files, self.inputs = _weight_files(path, self.folder), Inputs()
+        self.files, self.inputs = weight_files(path, self.folder), Inputs()
         self.inputs.add(self.folder, "the starting weights, which serve as the reference", self.files)
         self._stamp, self.fp8_block = self._current_stamp(), fp8_block(self.folder)
 
@@ -112,10 +117,10 @@ class Checkpoint:
     def refuse_other_adapter(self, lora: object) -> None:
         """transformers applies an adapter that lies beside a folder's weights, so they alone are another model."""
         is_here = isinstance(lora, str) and os.path.isdir(lora) and self.folder.samefile(lora)
-        if (self.folder / _ADAPTER_CONFIG).is_file() and not (is_here or lora == self.name):
+        if (self.folder / ADAPTER_CONFIG).is_file() and not (is_here or lora == self.name):
             raise InputError(
                 f"{self.name} holds an adapter beside its weights, which transformers would apply. "
-                f"Give it as lora too, or load the weights from a folder without {_ADAPTER_CONFIG}."
+                f"Give it as lora too, or load the weights from a folder without {ADAPTER_CONFIG}."
             )
 
     def _current_stamp(self) -> list[tuple[int, int]]:

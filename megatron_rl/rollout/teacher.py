@@ -12,6 +12,7 @@ from megatron_rl.errors import InputError, RolloutError
 from megatron_rl.packing.validate import check_samples
 from megatron_rl.rollout.replicas import Ask, Replicas, RequestOptions, describe, find_key
 from megatron_rl.rollout.served_model import ServedModel
+from megatron_rl.rollout.served_weights import check_served_weights
 from megatron_rl.sample import Sample, TopK
 from megatron_rl.weights.server import Seconds, Server
 
@@ -47,6 +48,7 @@ class SGLangTeacher:
             url, timeout=checked.timeout, api_key=key, key_name=f"the teacher's api_key, ${_KEY_VARIABLE}"
         )
         served = ServedModel(servers, None if model is None else os.fspath(model))
+        check_served_weights(servers, served, is_given=model is not None)
         self.model_path, self._vocab_size = served.path, served.config.vocab_size
         self._replicas = Replicas(servers, checked)
 

@@ -1,10 +1,13 @@
+import contextlib
+
 import pytest
 import torch
+from peft import LoraConfig
 
 from megatron_rl import InputError, MegatronWorker, RolloutError, Sample
 from megatron_rl.losses import GKDLoss
 from megatron_rl.rollout import SGLangTeacher
-from tests.support import reference
+from tests.support import forms, reference, servers
 from tests.support.models import VOCAB, make_samples
 from tests.support.servers import KEYS, proxy
 from tests.support.workers import config, step_gradient
@@ -60,3 +63,19 @@ def test_scores_of_other_tokens_are_an_error(restored):
         pytest.raises(RolloutError, match=r"did not score each token of samples\[0\]"),
     ):
         teacher.compute_teacher_logps(make_samples()[:1], temperature=1.0)
+
+
+@pytest.mark.parametrize(("name", "form"), [("moe", forms.state_dict), ("llama3-tied", forms.head_only)])
+def test_a_server_that_skipped_tensors_is_used_only_after_a_whole_update(tiny, tmp_path, name, form):
+    model = forms.rewritten(tiny(name, intermediate_size=64), tmp_path / "model", form)
+    flags = {"enable_lora": True, "max_lora_rank": 8, "lora_target_modules": "o_proj"}
+    with contextlib.closing(servers.start(model, **flags)) as process:
+        url, lora = process.wait(240), LoraConfig(r=4, target_modules=["o_proj"])
+        with pytest.raises(InputError, match="under no other name"):
+            SGLangTeacher(url, api_key=KEYS["api_key"])
+        with MegatronWorker(config(model, lora=lora)) as worker, servers.engine(url) as rollout:
+            with pytest.raises(RolloutError, match="log-probs differ"):
+                worker.update_weights(rollout, adapter_only=True)
+            worker.update_weights(rollout)
+            wanted = torch.cat(worker.compute_logps(make_samples()))
+        torch.testing.assert_close(servers.served_logprobs(url, make_samples()), wanted, rtol=0, atol=1e-4)
