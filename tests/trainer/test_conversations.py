@@ -205,12 +205,20 @@ def test_a_completion_of_several_turns_is_trained_whole_without_the_tools_output
     assert [word in trained for word in ("Other", "Oslo", "Sunny", "First")] == [False, True, False, True]
 
 
-@pytest.mark.parametrize("mark", [{"weight": 0}, {"loss": False}, {"step_loss_mask": 0}])
+@pytest.mark.parametrize("mark", [{"weight": 0}, {"loss": False}, {"step_loss_mask": "0"}, {"train": "false"}])
 def test_a_turn_that_is_marked_as_context_is_not_imitated(load, mark):
     records = [{"messages": [ASK, REPLY | mark, AGAIN, LAST]}, {"messages": [ASK, REPLY | mark]}]
     data = load(*records, train_on="all_turns")
     assert [trained for _, trained in shown(data, byte_tokenizer("qwen2_5"))] == ["Second." + END]
     assert data.dropped == {"the response has a weight of 0": 1}
+
+
+@pytest.mark.parametrize("template", ["deepseek_r1_distill", "qwen3_thinking_2507"])
+def test_a_thinking_block_that_the_prompt_opens_keeps_its_white_space(load, template):
+    tokenizer, thought = byte_tokenizer(template), "Hmm.\n</think>\n\nFirst."
+    data = load({"messages": [ASK, turn("assistant", f"<think>\n{thought}")]})
+    [(whole, trained)] = shown(data, tokenizer)
+    assert (whole, trained[: len(thought)]) == (written(tokenizer, [ASK], asking=True) + trained, thought)
 
 
 @pytest.mark.parametrize("name", ["rows.jsonl", "rows.csv"])
