@@ -18,9 +18,9 @@ import torch
 
 from megatron_rl.ranks import LOOPBACK
 from megatron_rl.rollout import Completion
-from megatron_rl.rollout.completions import read_completion
-from megatron_rl.rollout.decode_script import decode
-from megatron_rl.rollout.decoders import Decoders
+from megatron_rl.rollout.sglang.completions import read_completion
+from megatron_rl.rollout.sglang.decode_script import decode
+from megatron_rl.rollout.sglang.decoders import Decoders
 from megatron_rl.weights.server import Reader, Server
 
 # One prompt's group in the Qwen3-235B-A22B launcher.

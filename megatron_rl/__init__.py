@@ -4,8 +4,8 @@ from megatron_rl.advantages import group_advantages
 from megatron_rl.bridges.tokenizer import check_tokenizers
 from megatron_rl.config import WorkerConfig
 from megatron_rl.dispatch import dispatch_collect
-from megatron_rl.dispatch.group import WorkerGroup
 from megatron_rl.errors import DamagedError, InputError, LossError, RolloutError, WorkerError
+from megatron_rl.group import WorkerGroup
 from megatron_rl.sample import Sample, TopK
 from megatron_rl.worker import MegatronWorker
 

@@ -46,7 +46,7 @@ def _print_packages() -> bool:
 
 
 def _print_servers(python: str | None, device: str) -> bool:
-    from megatron_rl.rollout.preflight import survey
+    from megatron_rl.rollout.sglang.preflight import survey
 
     if python is None and not packages.is_installed("sglang"):
         print("\nSGLang was not checked. If another interpreter has it, name that with --sglang-python.")

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from megatron_rl.doctor.packages import Finding
-from megatron_rl.rollout.interpreter import Interpreter
+from megatron_rl.rollout.sglang.interpreter import Interpreter
 
 
 def findings(found: Interpreter, device: str) -> Iterator[Finding]:

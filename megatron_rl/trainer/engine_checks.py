@@ -2,9 +2,9 @@
 
 from megatron_rl import InputError
 from megatron_rl.bridges.checkpoint import locate
-from megatron_rl.rollout.flags import check_records_routes
-from megatron_rl.rollout.quantization import quantized_by_checkpoint, quantized_by_flag, with_quantization
-from megatron_rl.rollout.replicas import connect
+from megatron_rl.rollout.sglang.flags import check_records_routes
+from megatron_rl.rollout.sglang.quantization import quantized_by_checkpoint, quantized_by_flag, with_quantization
+from megatron_rl.rollout.sglang.replicas import connect
 from megatron_rl.trainer.config import RunConfig
 from megatron_rl.weights.checks import check_server
 
@@ -37,7 +37,7 @@ def check_server_interpreter(config: RunConfig) -> None:
     served = config.rollout.sglang
     if served is None or served.urls:
         return
-    from megatron_rl.rollout.preflight import check_interpreter  # it loads Ray
+    from megatron_rl.rollout.sglang.preflight import check_interpreter  # it loads Ray
 
     by_group = served.transport == "process_group" or (served.transport == "auto" and not served.colocate)
     check_interpreter(served.python, config.device, broadcasts=by_group and not served.adapter_only)

@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeFloat, PositiveInt, ValidationError, fiel
 
 from megatron_rl.config import Section
 from megatron_rl.rollout import Truncation
-from megatron_rl.rollout.sglang import GREEDY_BELOW
+from megatron_rl.rollout.sglang.engine import GREEDY_BELOW
 from megatron_rl.trainer.data import DataConfig
 from megatron_rl.trainer.rewards import RewardConfig
 from megatron_rl.trainer.rollout_config import GroupSize, ResponseTokens

@@ -7,10 +7,10 @@ from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_v
 
 from megatron_rl.config import Section
 from megatron_rl.rollout.base import MAX_SAMPLES_PER_PROMPT
-from megatron_rl.rollout.flags import check_flags, check_memory_saver, check_records_routes
-from megatron_rl.rollout.replicas import MAX_REPLICAS, ServerURL
-from megatron_rl.rollout.sglang import EngineOptions
-from megatron_rl.rollout.teacher import TeacherOptions
+from megatron_rl.rollout.sglang.engine import EngineOptions
+from megatron_rl.rollout.sglang.flags import check_flags, check_memory_saver, check_records_routes
+from megatron_rl.rollout.sglang.replicas import MAX_REPLICAS, ServerURL
+from megatron_rl.rollout.sglang.teacher import TeacherOptions
 
 _FOR_LAUNCHING = ("replicas", "tp", "colocate", "flags", "python")
 MAX_SAMPLES = 1 << 20  # in one step

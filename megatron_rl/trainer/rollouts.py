@@ -9,8 +9,8 @@ import torch
 
 from megatron_rl import RolloutError, WorkerGroup
 from megatron_rl.rollout import EmbeddedEngine, SGLangEngine
-from megatron_rl.rollout.flags import records_routes
-from megatron_rl.rollout.sglang import EngineOptions
+from megatron_rl.rollout.sglang.engine import EngineOptions
+from megatron_rl.rollout.sglang.flags import records_routes
 from megatron_rl.trainer.background import in_background
 from megatron_rl.trainer.batch import Batch
 from megatron_rl.trainer.config import RunConfig

@@ -2,7 +2,7 @@
 
 from megatron_rl import InputError
 from megatron_rl.losses import OPSM, GKDLoss, ImportanceSampling, LossBase, WeightedSum
-from megatron_rl.rollout.teacher import check_teacher_temperature
+from megatron_rl.rollout.sglang.teacher import check_teacher_temperature
 from megatron_rl.trainer.config import RunConfig
 
 _AVAILABLE = {"advantages", "old_logprobs", "rollout_logprobs", "ref_logprobs", "returns", "old_values"}

@@ -11,7 +11,7 @@ import torch
 from megatron_rl import InputError
 from megatron_rl.compat.ray import loopback_ray
 from megatron_rl.dispatch.cluster import Ranks
-from megatron_rl.rollout.preflight import check_interpreter
+from megatron_rl.rollout.sglang.preflight import check_interpreter
 from tests.support.interpreters import OTHER_NCCL, make_interpreter, site_packages
 
 NCCL2 = "TORCH_DIST_USE_NCCL2"

@@ -8,7 +8,7 @@ from megatron_rl import device
 from megatron_rl.cli import app
 from megatron_rl.doctor import server
 from megatron_rl.doctor.parity import transformer_engine_config, worker_configs
-from megatron_rl.rollout.interpreter import examine
+from megatron_rl.rollout.sglang.interpreter import examine
 from tests.support.interpreters import OTHER_NCCL, make_interpreter
 
 

@@ -10,7 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from megatron_rl import InputError, RolloutError, Sample
 from megatron_rl.rollout import SGLangEngine, SGLangTeacher
-from megatron_rl.rollout.replicas import ServerURL
+from megatron_rl.rollout.sglang.replicas import ServerURL
 from tests.support.servers import listening
 
 KEY = 'made/up"secret'

@@ -9,12 +9,12 @@ import psutil
 import pytest
 
 from megatron_rl import RolloutError
-from megatron_rl.rollout.decoders import LARGE_BYTES, Decoders
+from megatron_rl.rollout.sglang.decoders import LARGE_BYTES, Decoders
 
 SMALL, LARGE = 10, LARGE_BYTES // 4
 SCRIPT = """
 import asyncio, json, os, psutil
-from megatron_rl.rollout.decoders import LARGE_BYTES, Decoders
+from megatron_rl.rollout.sglang.decoders import LARGE_BYTES, Decoders
 
 async def chunks():
     yield json.dumps({"meta_info": {"routed_experts": "A" * LARGE_BYTES}}).encode()

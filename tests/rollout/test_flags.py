@@ -2,7 +2,7 @@ import pytest
 
 from megatron_rl import InputError
 from megatron_rl.rollout import SGLangEngine
-from megatron_rl.rollout.flags import check_flags, default_flags, records_routes
+from megatron_rl.rollout.sglang.flags import check_flags, default_flags, records_routes
 from megatron_rl.trainer.rollout_config import RolloutConfig
 
 ROUTES = {"enable-return-routed-experts": True}

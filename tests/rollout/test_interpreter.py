@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from megatron_rl import InputError
-from megatron_rl.rollout.interpreter import examine
-from megatron_rl.rollout.preflight import survey
-from megatron_rl.rollout.process import ServerProcess
+from megatron_rl.rollout.sglang.interpreter import examine
+from megatron_rl.rollout.sglang.preflight import survey
+from megatron_rl.rollout.sglang.process import ServerProcess
 from tests.support.interpreters import OTHER_NCCL, make_interpreter, site_packages
 from tests.support.runs import make_run_folder, train_here
 

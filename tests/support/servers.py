@@ -10,7 +10,7 @@ import httpx
 import torch
 
 from megatron_rl.rollout import SGLangEngine, SGLangTeacher
-from megatron_rl.rollout.process import ServerProcess
+from megatron_rl.rollout.sglang.process import ServerProcess
 from megatron_rl.weights.server import Server
 
 KEYS = {"api_key": "generation-secret", "admin_api_key": "admin-secret"}

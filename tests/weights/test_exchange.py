@@ -9,7 +9,7 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 from megatron_rl import MegatronWorker
-from megatron_rl.rollout.served_model import ServedModel
+from megatron_rl.rollout.sglang.served_model import ServedModel
 from megatron_rl.weights.bucket import Layout
 from megatron_rl.weights.exchange import Exchange, Sources
 from tests.support.models import MODELS

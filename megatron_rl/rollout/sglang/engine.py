@@ -11,18 +11,18 @@ from torch import Tensor
 
 from megatron_rl.errors import InputError, RolloutError
 from megatron_rl.rollout.base import Completion, RolloutEngine, Truncation, check_request
-from megatron_rl.rollout.completions import fresh_seed, read_completion, sampling_params
-from megatron_rl.rollout.flags import check_records_routes, records_routes
-from megatron_rl.rollout.quantization import with_quantization
-from megatron_rl.rollout.replicas import Ask, Replicas, RequestOptions, connect
-from megatron_rl.rollout.served_model import ServedModel
+from megatron_rl.rollout.sglang.completions import fresh_seed, read_completion, sampling_params
+from megatron_rl.rollout.sglang.flags import check_records_routes, records_routes
+from megatron_rl.rollout.sglang.quantization import with_quantization
+from megatron_rl.rollout.sglang.replicas import Ask, Replicas, RequestOptions, connect
+from megatron_rl.rollout.sglang.served_model import ServedModel
 from megatron_rl.weights.checks import Probe
 from megatron_rl.weights.server import Server, each, each_that_answers
 from megatron_rl.weights.stream import load_stream
 from megatron_rl.weights.update import Report, Request, ServedEngine, SyncOptions
 
 if TYPE_CHECKING:
-    from megatron_rl.dispatch.group import WorkerGroup
+    from megatron_rl.group import WorkerGroup
 
 _FAILED = "The last weight update failed, so the servers are paused."
 _MEMORY = {"weights", "kv_cache", "cuda_graph"}
@@ -91,7 +91,7 @@ class SGLangEngine(RolloutEngine, ServedEngine):
             python: The interpreter that has SGLang installed. Defaults to this one.
             api_key: For generation, in place of `$SGLANG_API_KEY` or else a fresh one.
         """
-        from megatron_rl.rollout.launch import Launch, launched
+        from megatron_rl.rollout.sglang.launch import Launch, launched
 
         timeout = EngineOptions(**options).timeout
         wanted = Launch(os.fspath(model), replicas, tp, dict(flags or {}), python, api_key)

@@ -8,7 +8,7 @@ from functools import partial
 
 from megatron_rl.dispatch.cluster import expected_device, on_each_node
 from megatron_rl.errors import InputError
-from megatron_rl.rollout.interpreter import Interpreter, anchored, examine
+from megatron_rl.rollout.sglang.interpreter import Interpreter, anchored, examine
 
 
 def survey(python: str | os.PathLike[str] | None, device: str, *, nccl: bool) -> list[Interpreter]:

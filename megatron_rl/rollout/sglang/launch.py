@@ -15,13 +15,13 @@ from megatron_rl.dispatch.cluster import connected
 from megatron_rl.errors import InputError, RolloutError
 from megatron_rl.ranks import LOOPBACK
 from megatron_rl.rollout.base import check_count
-from megatron_rl.rollout.flags import check_flags, check_memory_saver, default_flags, with_absolute_paths
-from megatron_rl.rollout.interpreter import anchored
-from megatron_rl.rollout.process import ServerProcess
-from megatron_rl.rollout.replicas import MAX_REPLICAS, find_key
+from megatron_rl.rollout.sglang.flags import check_flags, check_memory_saver, default_flags, with_absolute_paths
+from megatron_rl.rollout.sglang.interpreter import anchored
+from megatron_rl.rollout.sglang.process import ServerProcess
+from megatron_rl.rollout.sglang.replicas import MAX_REPLICAS, find_key
 
 if TYPE_CHECKING:
-    from megatron_rl.dispatch.group import WorkerGroup
+    from megatron_rl.group import WorkerGroup
 
 _PLACEMENT_SECONDS = 120
 _MAX_TP = 1024

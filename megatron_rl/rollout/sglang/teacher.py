@@ -10,9 +10,9 @@ from torch import Tensor
 
 from megatron_rl.errors import InputError, RolloutError
 from megatron_rl.packing.validate import check_samples
-from megatron_rl.rollout.replicas import Ask, Replicas, RequestOptions, describe, find_key
-from megatron_rl.rollout.served_model import ServedModel
-from megatron_rl.rollout.served_weights import check_served_weights
+from megatron_rl.rollout.sglang.replicas import Ask, Replicas, RequestOptions, describe, find_key
+from megatron_rl.rollout.sglang.served_model import ServedModel
+from megatron_rl.rollout.sglang.served_weights import check_served_weights
 from megatron_rl.sample import Sample, TopK
 from megatron_rl.weights.server import Seconds, Server
 

@@ -15,8 +15,8 @@ from contextlib import suppress
 from typing import Any
 
 from megatron_rl.errors import RolloutError
-from megatron_rl.rollout import decode_script
-from megatron_rl.rollout.decode_script import LENGTH, decode
+from megatron_rl.rollout.sglang import decode_script
+from megatron_rl.rollout.sglang.decode_script import LENGTH, decode
 
 LARGE_BYTES = 1 << 20  # a smaller reply is decoded in a few milliseconds
 _MOST_HELPERS = 8

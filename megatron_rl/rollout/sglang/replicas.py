@@ -18,7 +18,7 @@ from pydantic import AfterValidator, Field
 
 from megatron_rl.config import Section
 from megatron_rl.errors import InputError, RolloutError
-from megatron_rl.rollout.decoders import Decoders
+from megatron_rl.rollout.sglang.decoders import Decoders
 from megatron_rl.weights.server import Refused, Server, each
 
 T = TypeVar("T")
