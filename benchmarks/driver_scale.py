@@ -1,6 +1,6 @@
 """Time what the driver does for one large step: 8,192 samples of up to 32k tokens, over 64 DP ranks.
 
-No worker starts. The driver's own dispatch checks the samples, plans the step and cuts the shards, for a model with
+No worker starts. The driver's own dispatch checks the samples, plans the step and cuts the batches, for a model with
 the costs of Qwen3-30B-A3B. The balance is then counted anew, from the packs that the ranks would build.
 """
 
@@ -17,7 +17,7 @@ from megatron_rl import MegatronWorker, Sample, WorkerConfig
 from megatron_rl.dispatch.modes import World
 from megatron_rl.losses import GRPOLoss
 from megatron_rl.packing.pack import build_pack
-from megatron_rl.packing.plan import ModelCosts, Shard
+from megatron_rl.packing.plan import ModelCosts, RankBatch
 from megatron_rl.ranks import ParallelInfo
 
 SAMPLES, RANKS, LONGEST, GROUP = 8192, 64, 32768, 16
@@ -100,9 +100,9 @@ class Work(NamedTuple):
     cost: float
 
 
-def work(shard: Shard, costs: ModelCosts) -> Work:
+def work(batch: RankBatch, costs: ModelCosts) -> Work:
     """Count from the packs: a token attends to as many keys as its position says."""
-    packs = [build_pack([shard[at] for at in members], share=True) for members in shard.micro_batches if members]
+    packs = [build_pack([batch[at] for at in members], share=True) for members in batch.micro_batches if members]
     tokens = sum(pack.computed_tokens for pack in packs)
     pairs, targets = sum(int(pack.positions.sum()) for pack in packs), sum(len(pack.targets) for pack in packs)
     return Work(tokens, tokens + costs.attention_pair * pairs + costs.head_token * targets)
@@ -115,7 +115,7 @@ def make_world(ranks: int, max_tokens: int, costs: ModelCosts) -> World:
     return World(config, places, costs)
 
 
-def dispatch(world: World, samples: Sequence[Sample]) -> list[Shard]:
+def dispatch(world: World, samples: Sequence[Sample]) -> list[RankBatch]:
     """What `WorkerGroup.train_step` does before it sends anything."""
     route = MegatronWorker.train_step.route
     return [call.args[0] for call in route.split(world, route.bind((samples, GRPOLoss()), {}))]
@@ -133,17 +133,17 @@ def timed(action: Callable[[], object], repeats: int) -> list[float]:
 def measure(world: World, shape: str, seed: int, repeats: int) -> bool:
     samples = make_step(shape, SAMPLES, seed)
     planning = timed(lambda: dispatch(world, samples), repeats)
-    shards, sizes = dispatch(world, samples), []
-    [pickling] = timed(lambda: sizes.extend(len(pickle.dumps(shard, protocol=5)) for shard in shards), 1)
-    tokens, costs = zip(*(work(shard, COSTS) for shard in shards), strict=True)
+    batches, sizes = dispatch(world, samples), []
+    [pickling] = timed(lambda: sizes.extend(len(pickle.dumps(batch, protocol=5)) for batch in batches), 1)
+    tokens, costs = zip(*(work(batch, COSTS) for batch in batches), strict=True)
     lengths = [len(sample.prompt) + len(sample.response) for sample in samples]
     seconds, imbalance = statistics.median(planning), max(costs) / statistics.mean(costs)
     print(
         f"{shape}: {sum(lengths) / 1e6:.1f}M tokens (median {statistics.median(lengths):.0f}, longest {max(lengths)}), "
-        f"{sum(tokens) / 1e6:.1f}M computed, {len(shards[0].micro_batches)} micro-batches a rank\n"
+        f"{sum(tokens) / 1e6:.1f}M computed, {len(batches[0].micro_batches)} micro-batches a rank\n"
         f"  check, plan and cut  {seconds:.2f} s (from {min(planning):.2f} to {max(planning):.2f})\n"
         f"  busiest rank         {imbalance - 1:.2%} over the mean cost\n"
-        f"  serialize the shards {pickling:.2f} s for {sum(sizes) / 2**20:.0f} MiB",
+        f"  serialize the batches {pickling:.2f} s for {sum(sizes) / 2**20:.0f} MiB",
         flush=True,
     )
     return seconds < MAX_SECONDS and imbalance <= MAX_IMBALANCE

@@ -50,7 +50,7 @@ def measure_stock(sizes: argparse.Namespace, results: str) -> int:
     from megatron.core import ModelParallelConfig
     from megatron.core.tensor_parallel import ColumnParallelLinear, vocab_parallel_cross_entropy
 
-    from megatron_rl.engine.topology import joined, megatron_scope
+    from megatron_rl.backend.megatron.topology import joined, megatron_scope
 
     hidden, weight, ids, factors = make_inputs(sizes)
     device = select_device("cpu")

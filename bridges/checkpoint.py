@@ -94,7 +94,7 @@ def weight_files(path: str, folder: Path) -> list[Path]:
     raise InputError(f"{path} has no {' or '.join(choices)}.")
 
 
-class Checkpoint:
+class HFCheckpoint:
     """Attributes:
     name: Its hub name, or else its folder, for a reader who has another home or working folder.
     files: Those that hold its weights.

@@ -7,11 +7,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_rl.bridges.adapter import EMBEDDING, HF_EMBEDDING, HF_OUTPUT_LAYER, OUTPUT_LAYER, VALUE_HEAD, Adapter
 from megatron_rl.bridges.architectures import is_classifier
-from megatron_rl.bridges.checkpoint import Checkpoint
+from megatron_rl.bridges.checkpoint import HFCheckpoint
 from megatron_rl.bridges.family import Family
 from megatron_rl.bridges.fusion import cut, spans, whole_shapes
+from megatron_rl.bridges.mbridge_mapping import (
+    EMBEDDING,
+    HF_EMBEDDING,
+    HF_OUTPUT_LAYER,
+    OUTPUT_LAYER,
+    VALUE_HEAD,
+    MBridgeMapping,
+)
 from megatron_rl.bridges.pieces import Piece
 from megatron_rl.bridges.reader import Stored
 from megatron_rl.bridges.spellings import respell
@@ -43,18 +50,18 @@ class Placement(NamedTuple):
 
 class Converter:
     def __init__(self, family: Family) -> None:
-        self.family, self.adapter = family, Adapter(family)
+        self.family, self.mapping = family, MBridgeMapping(family)
 
-    def open(self, checkpoint: Checkpoint) -> dict[str, Stored]:
+    def open(self, checkpoint: HFCheckpoint) -> dict[str, Stored]:
         """Return the checkpoint's tensors under the names of `hf_names`, however its files spell and stack them."""
-        return respell(checkpoint.open(), self.family, self.adapter)
+        return respell(checkpoint.open(), self.family, self.mapping)
 
     def hf_names(self, piece: Piece) -> list[str]:
-        return self.adapter.hf_names(piece.name, piece.expert)
+        return self.mapping.hf_names(piece.name, piece.expert)
 
     def _is_stacked(self, piece: Piece) -> bool:
         """Whether `save_pretrained` writes all of a layer's experts in one tensor."""
-        return piece.expert is not None and self.hf_names(piece) == self.adapter.hf_names(piece.name, -1)
+        return piece.expert is not None and self.hf_names(piece) == self.mapping.hf_names(piece.name, -1)
 
     def unit(self, piece: Piece) -> str:
         """Pieces of one unit travel in one bucket. SGLang fuses MLA's two down projections only within a call."""

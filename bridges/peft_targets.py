@@ -16,8 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_rl.bridges.adapter import HF_EMBEDDING, HF_OUTPUT_LAYER
 from megatron_rl.bridges.family import Family
+from megatron_rl.bridges.mbridge_mapping import HF_EMBEDDING, HF_OUTPUT_LAYER
 from megatron_rl.bridges.peft_folder import MERGE_INSTEAD, find_adapter, read_arguments, read_tensors
 from megatron_rl.errors import InputError
 

@@ -6,9 +6,9 @@ Nothing is read: an expert of a stacked tensor becomes a box in it.
 import re
 from collections.abc import Iterator, Mapping
 
-from megatron_rl.bridges.adapter import HF_EMBEDDING, HF_OUTPUT_LAYER, VALUE_HEAD, Adapter
 from megatron_rl.bridges.architectures import reads_score_bias
 from megatron_rl.bridges.family import Family
+from megatron_rl.bridges.mbridge_mapping import HF_EMBEDDING, HF_OUTPUT_LAYER, VALUE_HEAD, MBridgeMapping
 from megatron_rl.bridges.reader import Stored
 from megatron_rl.errors import InputError
 
@@ -19,7 +19,7 @@ _MOE = re.compile(r"model\.layers\.(\d+)\.(?:mlp|block_sparse_moe)\.(gate\.weigh
 _STACKS = {"experts.gate_up_proj": "linear_fc1", "experts.down_proj": "linear_fc2"}
 
 
-def respell(stored: Mapping[str, Stored], family: Family, adapter: Adapter) -> dict[str, Stored]:
+def respell(stored: Mapping[str, Stored], family: Family, mapping: MBridgeMapping) -> dict[str, Stored]:
     """Buffers that old checkpoints kept, and that the config determines, are left out."""
     tensors: dict[str, Stored] = {}
     for given, whole in stored.items():
@@ -27,7 +27,7 @@ def respell(stored: Mapping[str, Stored], family: Family, adapter: Adapter) -> d
             continue
         prefixed = _HEAD.sub("", _BODY.sub("model.", given))
         moe = _MOE.fullmatch(prefixed) if family.experts else None
-        for name, tensor in _moe_tensors(moe[1], moe[2], whole, adapter) if moe else [(prefixed, whole)]:
+        for name, tensor in _moe_tensors(moe[1], moe[2], whole, mapping) if moe else [(prefixed, whole)]:
             if name in tensors:
                 raise InputError(f"The checkpoint holds {name} twice, in {tensors[name].name} and in {given}.")
             tensors[name] = tensor
@@ -38,9 +38,9 @@ def respell(stored: Mapping[str, Stored], family: Family, adapter: Adapter) -> d
     return tensors
 
 
-def _moe_tensors(layer: str, rest: str, tensor: Stored, adapter: Adapter) -> Iterator[tuple[str, Stored]]:
+def _moe_tensors(layer: str, rest: str, tensor: Stored, mapping: MBridgeMapping) -> Iterator[tuple[str, Stored]]:
     def names(module: str, expert: int | None = None) -> list[str]:
-        return adapter.hf_names(f"decoder.layers.{layer}.mlp.{module}.weight", expert)
+        return mapping.hf_names(f"decoder.layers.{layer}.mlp.{module}.weight", expert)
 
     if not rest.startswith("experts."):
         yield names("router")[0], tensor

@@ -14,7 +14,7 @@ from torch import Tensor
 from megatron_rl.bridges.layout import check_layout
 from megatron_rl.bridges.registry import FAMILIES, read_family
 from megatron_rl.config import WorkerConfig
-from megatron_rl.dispatch.decorator import Route, own_route
+from megatron_rl.dispatch.decorator import DispatchSpec, own_spec
 from megatron_rl.dispatch.modes import COLLECT_MODES, DISPATCH_MODES, Call, World
 from megatron_rl.errors import InputError, WorkerError
 from megatron_rl.weights.update import update_engine
@@ -134,20 +134,20 @@ class WorkerGroup:
     def __getattr__(self, name: str) -> Any:
         classes = vars(self).get("_worker_cls", object).__mro__
         versions = [vars(cls)[name] for cls in classes if name in vars(cls)]
-        if not any(hasattr(version, "route") for version in versions):
+        if not any(hasattr(version, "dispatch_spec") for version in versions):
             raise AttributeError(f"{classes[0].__name__} has no method {name!r} that @dispatch_collect decorates.")
         # An override without the decorator runs as it does under torchrun: whole, on every rank.
-        whole = Route(versions[0], DISPATCH_MODES["broadcast"], COLLECT_MODES["first"])
-        route = own_route(versions[0]) or whole
+        whole = DispatchSpec(versions[0], DISPATCH_MODES["broadcast"], COLLECT_MODES["first"])
+        spec = own_spec(versions[0]) or whole
 
         def submit(*args: Any, **kwargs: Any) -> Pending:
             self._check_open()
-            calls = route.split(self._world, route.bind(args, kwargs))
+            calls = spec.split(self._world, spec.bind(args, kwargs))
             shared = zip(self._ranks.share(calls), self._world.ranks, strict=True)
-            arguments = [(name, call, route.collect.sends(info)) for call, info in shared]
-            return self._submit("call", arguments, functools.partial(route.merge, self._world, calls))
+            arguments = [(name, call, spec.collect.sends(info)) for call, info in shared]
+            return self._submit("call", arguments, functools.partial(spec.merge, self._world, calls))
 
-        @functools.wraps(route.method)
+        @functools.wraps(spec.method)
         def call(*args: Any, **kwargs: Any) -> Any:
             return submit(*args, **kwargs).result()
 

@@ -15,16 +15,16 @@ from megatron_rl.config import WorkerConfig
 from megatron_rl.dispatch import World, dispatch_collect
 from megatron_rl.errors import InputError, LossError, RolloutError, WorkerError
 from megatron_rl.losses import LossBase
-from megatron_rl.packing.plan import Shard
+from megatron_rl.packing.plan import RankBatch
 from megatron_rl.ranks import ParallelInfo, gather
 from megatron_rl.sample import Sample, TopK
 from megatron_rl.weights.export import BUCKET_BYTES
 from megatron_rl.weights.update import Report, Request, update_engine
 
 if TYPE_CHECKING:
-    from megatron_rl.engine.outputs import Outputs
-    from megatron_rl.engine.state import RankState
     from megatron_rl.rollout import RolloutEngine
+    from megatron_rl.step.outputs import Outputs
+    from megatron_rl.step.state import RankState
 
 
 class MegatronWorker:
@@ -38,7 +38,7 @@ class MegatronWorker:
     """
 
     def __init__(self, config: WorkerConfig) -> None:
-        from megatron_rl.engine.state import RankState
+        from megatron_rl.step.state import RankState
 
         self.config = WorkerConfig.model_validate(config)
         lockstep.check()
@@ -76,8 +76,8 @@ class MegatronWorker:
 
         With `return_routes`, return a pair of lists: those, and the experts that were chosen, as `routed_experts`.
         """
-        shard = _whole(samples)
-        return self._state.logprobs_and_routes(shard) if return_routes else self._state.logprobs(shard)
+        batch = _whole(samples)
+        return self._state.logprobs_and_routes(batch) if return_routes else self._state.logprobs(batch)
 
     @dispatch_collect("_without_routes", "samples")
     def compute_ref_logps(self, samples: Sequence[Sample]) -> list[Tensor]:
@@ -106,20 +106,20 @@ class MegatronWorker:
     @dispatch_collect("_without_routes", "samples")
     def compute_teacher_logps(self, samples: Sequence[Sample]) -> list[Tensor]:
         """Like `compute_logps`, under the teacher, which reads `teacher_prompt` where a sample has one."""
-        shard = _whole(samples)
-        return self._state.teacher_for(shard).logprobs(shard)
+        batch = _whole(samples)
+        return self._state.teacher_for(batch).logprobs(batch)
 
     @dispatch_collect("_without_routes", "samples")
     def compute_teacher_hidden(self, samples: Sequence[Sample]) -> list[Tensor]:
         """Return each sample's `teacher_hidden`, from which a student recovers the teacher's exact distribution."""
-        shard = _whole(samples)
-        return self._state.teacher_for(shard).hidden_states(shard)
+        batch = _whole(samples)
+        return self._state.teacher_for(batch).hidden_states(batch)
 
     @dispatch_collect("_without_routes", "samples")
     def compute_teacher_topk(self, samples: Sequence[Sample], k: int, *, temperature: float = 1.0) -> list[TopK]:
         """Return each sample's `teacher_topk`. Give the temperature of the loss that will read it."""
-        shard = _whole(samples)
-        return self._state.teacher_for(shard).top_k(shard, k, temperature)
+        batch = _whole(samples)
+        return self._state.teacher_for(batch).top_k(batch, k, temperature)
 
     @dispatch_collect("samples", "first")
     def train_step(self, samples: Sequence[Sample], loss: LossBase) -> dict[str, float]:
@@ -139,7 +139,7 @@ class MegatronWorker:
         Several calls equal one call on all their samples. The reference and teacher run here if the loss needs them.
         """
         self._check_loaded()
-        return self._unfinished_state.forward_backward(cast(Shard, samples), loss)
+        return self._unfinished_state.forward_backward(cast(RankBatch, samples), loss)
 
     @dispatch_collect("broadcast", "first")
     def optimizer_step(self, lr: float | None = None) -> dict[str, float]:
@@ -302,11 +302,11 @@ def _bucket_by_bucket(stream: Generator[dict[str, Tensor], None, None]) -> Gener
             bucket = next(stream, None)
 
 
-def _whole(samples: Sequence[Sample]) -> Shard:
-    shard = cast(Shard, samples)
-    if not shard.summary.complete:
+def _whole(samples: Sequence[Sample]) -> RankBatch:
+    batch = cast(RankBatch, samples)
+    if not batch.summary.complete:
         raise InputError(
             "These samples were packed for a loss that skips some of them, so they cannot all be scored. "
             "Give your method the dispatch mode 'broadcast'."
         )
-    return shard
+    return batch

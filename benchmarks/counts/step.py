@@ -18,8 +18,8 @@ from benchmarks.counts.hollow_gpu import HollowGpu
 from megatron_rl import InputError, MegatronWorker, Sample, WorkerConfig
 from megatron_rl.bridges import Family
 from megatron_rl.bridges.registry import read_family
-from megatron_rl.engine.model import Model
 from megatron_rl.losses import GRPOLoss
+from megatron_rl.model.model import Model
 from megatron_rl.plan.activations import training_bytes
 from megatron_rl.trainer.config_file import apply_overrides
 from tests.support.large_models import ARCHITECTURES
@@ -87,7 +87,7 @@ def count_step(job: str, overrides: Sequence[str] = ()) -> Counts:
     activations = gpu.memory.peak - resting
     work = gpu.operators, gpu.waits_in_layers, gpu.waits.copy(), gpu.kernels.copy(), gpu.moved.copy()
     worker.optimizer_step()
-    with mock.patch("megatron_rl.engine.offload._as_bytes", return_value=torch.empty(0)):  # there are none to copy
+    with mock.patch("megatron_rl.backend.offload._as_bytes", return_value=torch.empty(0)):  # there are none to copy
         worker.offload_to_cpu()
     gc.collect()
     return Counts(resting, activations, planned, gpu.memory.allocated, *work)

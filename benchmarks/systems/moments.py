@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from megatron_rl.bridges.convert import Converter
-from megatron_rl.bridges.pieces import find_pieces
 from megatron_rl.bridges.registry import read_family
 from megatron_rl.compat.megatron import OptimizerShard
+from megatron_rl.model.pieces import find_pieces
 
 
 def named_moments(model: str, chunks: Sequence[torch.nn.Module], shards: Iterable[OptimizerShard]) -> dict[str, Tensor]:

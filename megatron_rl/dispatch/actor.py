@@ -21,7 +21,7 @@ from megatron_rl import lockstep
 from megatron_rl.bridges import register_family
 from megatron_rl.config import WorkerConfig
 from megatron_rl.device import select_device
-from megatron_rl.dispatch.decorator import own_route
+from megatron_rl.dispatch.decorator import own_spec
 from megatron_rl.dispatch.modes import Call
 from megatron_rl.errors import DamagedError, InputError, LossError, RolloutError
 from megatron_rl.ranks import LOOPBACK, loopback_interface
@@ -118,8 +118,8 @@ class RankActor:
 
     def _call(self, name: str, call: Call, send: bool) -> Any:
         method = getattr(self._worker, name)
-        route = own_route(method)
-        result = route.run(self._worker, call) if route else method(*call.args, **call.kwargs)
+        spec = own_spec(method)
+        result = spec.run(self._worker, call) if spec else method(*call.args, **call.kwargs)
         return result if send else None
 
     def _get(self, name: str) -> Any:

@@ -17,7 +17,7 @@ from megatron_rl import lockstep
 from megatron_rl.ambient import torch_defaults
 from megatron_rl.dispatch.modes import COLLECT_MODES, DISPATCH_MODES, Call, Collect, Dispatch, DispatchSamples, World
 from megatron_rl.errors import InputError, suggest
-from megatron_rl.packing.plan import Shard
+from megatron_rl.packing.plan import RankBatch
 from megatron_rl.ranks import gather, together
 from megatron_rl.sample import Sample
 
@@ -25,7 +25,7 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True)
-class Route:
+class DispatchSpec:
     """A decorated method, with its modes."""
 
     method: Callable[..., Any]
@@ -72,41 +72,41 @@ def dispatch_collect(dispatch: str = "broadcast", collect: str = "all") -> Calla
         raise InputError("collect='samples' needs dispatch='samples', which records the input order.")
 
     def decorate(method: Method) -> Method:
-        route = Route(method, DISPATCH_MODES[dispatch], COLLECT_MODES[collect])
+        spec = DispatchSpec(method, DISPATCH_MODES[dispatch], COLLECT_MODES[collect])
 
         @functools.wraps(method)
         def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
-            return _call_without_driver(self, route, route.bind(args, kwargs))
+            return _call_without_driver(self, spec, spec.bind(args, kwargs))
 
-        vars(wrapper)["route"] = route
+        vars(wrapper)["dispatch_spec"] = spec
         return cast(Method, wrapper)
 
     return decorate
 
 
-def own_route(method: Any) -> Route | None:
-    """Return None if other code stands around the decorated method: `functools.wraps` copies `route` to a wrapper."""
-    route = getattr(method, "route", None)
-    return route if route is not None and getattr(method, "__wrapped__", None) is route.method else None
+def own_spec(method: Any) -> DispatchSpec | None:
+    """Return None if other code stands around the decorated method: `functools.wraps` copies the spec to a wrapper."""
+    spec = getattr(method, "dispatch_spec", None)
+    return spec if spec is not None and getattr(method, "__wrapped__", None) is spec.method else None
 
 
-def _call_without_driver(worker: Any, route: Route, call: Call) -> Any:
+def _call_without_driver(worker: Any, spec: DispatchSpec, call: Call) -> Any:
     worker._check_open()
-    takes_samples = isinstance(route.dispatch, DispatchSamples)
-    already_cut = bool(call.args) and isinstance(call.args[0], Shard) if takes_samples else worker._dispatched
+    takes_samples = isinstance(spec.dispatch, DispatchSamples)
+    already_cut = bool(call.args) and isinstance(call.args[0], RankBatch) if takes_samples else worker._dispatched
     if already_cut:
-        return route.run(worker, call)
+        return spec.run(worker, call)
     world, info = worker._world, worker.parallel_info
     with lockstep.watched(), torch_defaults():
         with together():
-            calls = route.split(world, call)
+            calls = spec.split(world, call)
         if takes_samples and info.world_size > 1 and len(set(gather(_fingerprint(call.args[0])))) > 1:
             raise InputError(
                 "The ranks passed different samples. Pass the whole batch on every rank: the worker shares it out."
             )
-        result = route.run(worker, calls[info.rank])
-        results = gather(result if route.collect.sends(info) else None)
-    return route.merge(world, calls, results)
+        result = spec.run(worker, calls[info.rank])
+        results = gather(result if spec.collect.sends(info) else None)
+    return spec.merge(world, calls, results)
 
 
 def _fingerprint(samples: Sequence[Sample]) -> int:

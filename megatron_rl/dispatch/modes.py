@@ -11,7 +11,7 @@ import torch
 from megatron_rl.config import WorkerConfig
 from megatron_rl.errors import InputError
 from megatron_rl.losses.base import LossBase
-from megatron_rl.packing.plan import ModelCosts, Shard, plan
+from megatron_rl.packing.plan import ModelCosts, RankBatch, plan
 from megatron_rl.ranks import ParallelInfo
 
 
@@ -133,8 +133,8 @@ class DispatchSamples:
                 s.replace(routed_experts=None) if getattr(s, "routed_experts", None) is not None else s for s in samples
             ]
         loss = next((value for value in call.values() if isinstance(value, LossBase)), None)
-        shards = plan(samples, loss, world.config, world.costs, read_all=bool(call.kwargs.get("return_routes")))
-        return _by_dp_rank(world, lambda rank: call._replace(args=(shards[rank], *call.args[1:])))
+        batches = plan(samples, loss, world.config, world.costs, read_all=bool(call.kwargs.get("return_routes")))
+        return _by_dp_rank(world, lambda rank: call._replace(args=(batches[rank], *call.args[1:])))
 
 
 def _all(world: World, calls: Sequence[Call], results: dict[int, Any]) -> list[Any]:
@@ -161,10 +161,10 @@ def _dp_flat(world: World, calls: Sequence[Call], results: dict[int, Any]) -> An
 def _in_input_order(world: World, calls: Sequence[Call], results: dict[int, Any]) -> list[Any]:
     ordered: dict[int, Any] = {}
     for rank, items in results.items():
-        shard: Shard = calls[rank].args[0]
-        if len(items) != len(shard):
-            raise InputError(f"rank {rank} returned {len(items)} results for its {len(shard)} samples.")
-        ordered.update(zip(shard.indices, items, strict=True))
+        batch: RankBatch = calls[rank].args[0]
+        if len(items) != len(batch):
+            raise InputError(f"rank {rank} returned {len(items)} results for its {len(batch)} samples.")
+        ordered.update(zip(batch.indices, items, strict=True))
     return [ordered[index] for index in range(len(ordered))]
 
 

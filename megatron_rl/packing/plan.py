@@ -1,6 +1,6 @@
-"""Plan one call: check the samples, and cut them into one shard per DP rank.
+"""Plan one call: check the samples, and cut them into one batch per DP rank.
 
-Every sample is in exactly one shard. Samples that add no gradient are in no micro-batch, but they are in the counts.
+Every sample is in exactly one batch. Samples that add no gradient are in no micro-batch, but they are in the counts.
 """
 
 import math
@@ -60,12 +60,12 @@ class Summary:
 
 
 @dataclass(frozen=True, eq=False)
-class Shard(Sequence[Sample]):
+class RankBatch(Sequence[Sample]):
     """One DP rank's samples, as a sequence, with how to run them.
 
     Attributes:
         indices: Each sample's place in the caller's list.
-        micro_batches: Places in this shard. An empty one is filler.
+        micro_batches: Places in this batch. An empty one is filler.
         teacher_micro_batches: The same samples, packed by their lengths with `teacher_prompt`.
         loss: The loss that the plan was made for, if any.
     """
@@ -83,14 +83,14 @@ class Shard(Sequence[Sample]):
     def __getitem__(self, index: Any) -> Any:
         return self.samples[index]
 
-    def for_teacher(self) -> "Shard":
+    def for_teacher(self) -> "RankBatch":
         return replace(self, samples=list(map(_teacher_view, self)), micro_batches=self.teacher_micro_batches)
 
 
 @without_collections()
 def plan(
     samples: Sequence[Sample], loss: LossBase | None, config: WorkerConfig, costs: ModelCosts, *, read_all: bool = False
-) -> list[Shard]:
+) -> list[RankBatch]:
     check_samples(samples, costs.vocab_size)
     check_routes(samples, costs.routers)
     if loss is not None:
@@ -119,13 +119,13 @@ def plan(
         views = [Reading.of(_teacher_view(sample), read_all) for sample in samples]
         teacher_schedule = _repack(views, schedule, config, costs)
 
-    shards = []
+    batches = []
     for rank, both in enumerate(zip(schedule, teacher_schedule, strict=True)):
         indices = sorted([index for members in both[0] for index in members] + idle[rank :: len(schedule)])
         place = {index: at for at, index in enumerate(indices)}
         own, teachers = ([[place[index] for index in members] for members in micro_batches] for micro_batches in both)
-        shards.append(Shard([samples[index] for index in indices], indices, own, teachers, summary, loss))
-    return shards
+        batches.append(RankBatch([samples[index] for index in indices], indices, own, teachers, summary, loss))
+    return batches
 
 
 def _sets_to_run(

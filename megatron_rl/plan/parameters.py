@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from megatron_rl.bridges.adapter import HF_EMBEDDING, HF_OUTPUT_LAYER
 from megatron_rl.bridges.family import Family
 from megatron_rl.bridges.layout import split_layers
+from megatron_rl.bridges.mbridge_mapping import HF_EMBEDDING, HF_OUTPUT_LAYER
 from megatron_rl.bridges.peft_targets import PeftTargets, Target
 from megatron_rl.config import ParallelConfig
 from megatron_rl.errors import InputError

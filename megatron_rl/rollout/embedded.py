@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from megatron_rl.bridges.checkpoint import Checkpoint
+from megatron_rl.bridges.checkpoint import HFCheckpoint
 from megatron_rl.device import resolve
 from megatron_rl.errors import InputError, RolloutError
 from megatron_rl.rollout.base import Completion, RolloutEngine, Truncation, check_count, check_request
@@ -52,7 +52,7 @@ class EmbeddedEngine(RolloutEngine):
         self._batch_size, self.dtype = check_count("batch_size", batch_size), dtype
         seed = check_count("seed", seed, 2**64 - 1, least=-(2**63))
         self._device = torch.device(resolve(device, has_gpu=torch.cuda.is_available()))
-        if (checkpoint := Checkpoint(str(path))).fp8_block:
+        if (checkpoint := HFCheckpoint(str(path))).fp8_block:
             raise InputError(f"{path} is in FP8, which the embedded engine does not run. Convert it with save_hf.")
         checkpoint.open()  # names a damaged file, or a pickle that is not plain weights
         model, loading = AutoModelForCausalLM.from_pretrained(

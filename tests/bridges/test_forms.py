@@ -11,7 +11,7 @@ import transformers
 from safetensors.torch import load_file
 
 from megatron_rl import InputError, MegatronWorker, Sample
-from megatron_rl.bridges.checkpoint import Checkpoint
+from megatron_rl.bridges.checkpoint import HFCheckpoint
 from megatron_rl.bridges.reader import CheckpointReader
 from megatron_rl.losses import GKDLoss, GRPOLoss
 from megatron_rl.rollout import EmbeddedEngine
@@ -212,9 +212,9 @@ def test_an_adapter_in_a_hub_repository_is_noticed_and_one_alone_is_no_model(tin
         return cache
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    Checkpoint("me/both").refuse_other_adapter("me/both")
+    HFCheckpoint("me/both").refuse_other_adapter("me/both")
     with pytest.raises(InputError, match="me/both holds an adapter beside its weights"):
-        Checkpoint("me/both").refuse_other_adapter(None)
+        HFCheckpoint("me/both").refuse_other_adapter(None)
 
 
 def test_no_export_goes_over_weights_that_the_config_names(tiny, tmp_path):
@@ -246,7 +246,7 @@ def test_a_hub_name_downloads_no_pickle_that_is_not_used(tiny, tmp_path, monkeyp
         return cache
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    checkpoint = Checkpoint("someone/model")
+    checkpoint = HFCheckpoint("someone/model")
     assert checkpoint.files == [cache / name for name in wanted]
     assert set(cache.glob("*.bin")) <= set(checkpoint.files)
     assert checkpoint.open().keys() == load_file(f"{tiny('llama')}/model.safetensors").keys()

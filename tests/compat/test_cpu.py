@@ -8,8 +8,8 @@ import sys
 import torch
 
 from megatron_rl import MegatronWorker
+from megatron_rl.backend.megatron.topology import megatron_scope
 from megatron_rl.device import select_device
-from megatron_rl.engine.topology import megatron_scope
 from megatron_rl.losses import GRPOLoss
 from tests.support import reference
 from tests.support.models import make_samples

@@ -15,7 +15,8 @@ from tests.support.workers import config
 
 @pytest.mark.parametrize("name", ["qwen3-tied", "deepseek"])
 def test_a_start_shows_only_what_is_not_known(tiny, name, monkeypatch, caplog, capsys):
-    from megatron_rl.engine import model, optimizer
+    from megatron_rl.backend.megatron import optimizer
+    from megatron_rl.model import model
 
     def noisy(build):
         def wrapper(*args, **kwargs):
@@ -41,5 +42,5 @@ def test_a_start_shows_only_what_is_not_known(tiny, name, monkeypatch, caplog, c
 
 @pytest.mark.slow
 def test_importing_megatron_is_quiet():
-    command = [sys.executable, "-c", "import megatron_rl.engine.state"]
+    command = [sys.executable, "-c", "import megatron_rl.step.state"]
     assert subprocess.check_output(command, stderr=subprocess.STDOUT, text=True, timeout=200) == ""

@@ -17,14 +17,14 @@ import transformers
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from typer.testing import CliRunner
 
-import megatron_rl.engine  # noqa: F401  (its import of Megatron is the quiet one)
+import megatron_rl.model  # noqa: F401  (its import of Megatron is the quiet one)
+from megatron_rl.backend.megatron.topology import joined, mpu
 from megatron_rl.bridges.fusion import whole_shapes
 from megatron_rl.bridges.registry import read_family
 from megatron_rl.cli import app
 from megatron_rl.compat import cpu
 from megatron_rl.device import select_device
-from megatron_rl.engine.model import Model
-from megatron_rl.engine.topology import joined, mpu
+from megatron_rl.model.model import Model
 from megatron_rl.plan.parameters import Parameters
 from megatron_rl.trainer.config_file import read_config
 from tests.support.large_models import save_architectures
@@ -68,7 +68,7 @@ def pretending_to_be(rank, parallel):
     try:
         with (
             mock.patch.multiple(mpu, create_group=own_group, generate_masked_orthogonal_rank_groups=rank_groups),
-            mock.patch("megatron_rl.engine.topology.control_group", nullcontext),
+            mock.patch("megatron_rl.backend.megatron.topology.control_group", nullcontext),
             joined(parallel, select_device("cpu")) as info,
         ):
             yield info
@@ -79,7 +79,7 @@ def pretending_to_be(rank, parallel):
 @pytest.fixture
 def _on_cpu(monkeypatch):
     """Once for all the ranks, and not on each call into Megatron."""
-    monkeypatch.setattr("megatron_rl.engine.topology.megatron_on_cpu", nullcontext)
+    monkeypatch.setattr("megatron_rl.backend.megatron.topology.megatron_on_cpu", nullcontext)
     with cpu.megatron_on_cpu():
         yield
 

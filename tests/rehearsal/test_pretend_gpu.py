@@ -86,19 +86,29 @@ def cut_out(function, fragment):
     ("function", "fragment", "check", "message"),
     [
         (
-            "experts:GroupedExperts.forward",
+            "model.experts:GroupedExperts.forward",
             ".to(tokens.device, non_blocking=True)",
             training.replay,
             "_grouped_mm.default mixes the GPU's tensors with host tensors",
         ),
-        ("routing:Routing.report", ", device=self._mismatches.device", training.replay, "allreduce_ got a host tensor"),
-        ("scoring:score", "model.device.synchronize()", learning.rl, "non-blocking copy to the host before any wait"),
+        (
+            "model.routing:Routing.report",
+            ", device=self._mismatches.device",
+            training.replay,
+            "allreduce_ got a host tensor",
+        ),
+        (
+            "step.scoring:score",
+            "model.device.synchronize()",
+            learning.rl,
+            "non-blocking copy to the host before any wait",
+        ),
     ],
     ids=["experts-ends-on-the-host", "host-tensor-on-nccl", "no-wait-for-a-copy"],
 )
 def test_a_planted_fault_fails_the_rehearsal_and_not_the_cpu(function, fragment, check, message):
     def plant():
-        cut_out(pkgutil.resolve_name(f"megatron_rl.engine.{function}"), fragment)
+        cut_out(pkgutil.resolve_name(f"megatron_rl.{function}"), fragment)
 
     with pytest.raises(AssertionError, match=f"GpuError: .*{re.escape(message)}"):
         on_pretend_gpus(1, lambda gpu: (plant(), check("cuda", "bfloat16")))

@@ -84,7 +84,7 @@ def test_weights_trained_in_bf16_and_served_in_fp32_match_transformers_on_the_ex
     torch.testing.assert_close(served_logprobs(server.url, samples), wanted.detach(), rtol=0, atol=1e-4)
 
 
-def test_the_servers_own_routes_are_replayed(served):
+def test_the_servers_own_specs_are_replayed(served):
     server = served("moe")
     with MegatronWorker(config(server.model, temperature=0.7)) as worker, engine(server.url) as rollout:
         worker.update_weights(rollout)

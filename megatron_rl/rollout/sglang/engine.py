@@ -172,7 +172,7 @@ class SGLangEngine(RolloutEngine, ServedEngine):
             options.get("truncation"),
             options["stop_token_ids"],
         )
-        asks = self._asks([prompt], 1, *sampling, return_routes=True, known_routes=known)
+        asks = self._asks([prompt], 1, *sampling, return_routes=True, known_specs=known)
         return (await asyncio.wrap_future(self._replicas.submit(asks, options["affinity"])))[0][0]
 
     def _asks(
@@ -184,7 +184,7 @@ class SGLangEngine(RolloutEngine, ServedEngine):
         truncation: Truncation | None,
         stop_token_ids: Sequence[int] | None,
         return_routes: bool,
-        known_routes: int = 0,
+        known_specs: int = 0,
     ) -> list[Ask[list[Completion]]]:
         """Check everything first: an id outside the vocabulary kills a server."""
         config, servers = self._model.config, self._replicas.servers
@@ -211,7 +211,7 @@ class SGLangEngine(RolloutEngine, ServedEngine):
             limit = min(limits[index], longest + 1 - len(prompt))
             params = sampling_params(each_draws, limit, temperature, truncation, stops)
             body = {"input_ids": prompt, "return_logprob": truncation is None}
-            body |= {"return_routed_experts": return_routes, "routed_experts_start_len": known_routes}
+            body |= {"return_routed_experts": return_routes, "routed_experts_start_len": known_specs}
 
             async def ask(server: Server) -> list[Completion]:
                 self._check_ready()
@@ -225,7 +225,7 @@ class SGLangEngine(RolloutEngine, ServedEngine):
                         f"{server.url} sampled at weight version {server.quote(min(versions))}, not {self._version}. "
                         "It has restarted, or someone else updates it."
                     )
-                routed = len(prompt) - known_routes
+                routed = len(prompt) - known_specs
                 return [read_completion(server, one, routed, routes, is_truncated=bool(truncation)) for one in replies]
 
             return ask

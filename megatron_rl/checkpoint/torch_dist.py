@@ -1,0 +1,127 @@
+"""Write and read boxes in Megatron's `torch_dist` format. Each rank writes one file, and each value is written once.
+
+`dist_checkpointing.save` is not called: it starts helper processes that outlive it, and an error on one rank can leave
+the others waiting. Nor is `load`, which unpickles whatever the folder holds. torch's writer and reader, on which both
+are built, get Megatron's description of the tensors directly.
+"""
+
+import io
+import pickle
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from megatron.core.dist_checkpointing import ShardedTensor
+from megatron.core.dist_checkpointing.strategies.torch import mcore_to_pyt_state_dict
+
+from megatron_rl.checkpoint.boxes import Box
+from megatron_rl.errors import InputError
+from megatron_rl.ranks import control, together
+
+_METADATA_CLASSES = {
+    "torch": {"Size", "bfloat16", "float32"},
+    "torch.serialization": {"_get_layout"},
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.distributed.checkpoint.metadata": {
+        *("Metadata", "MetadataIndex", "StorageMeta", "TensorStorageMetadata", "ChunkStorageMetadata"),
+        *("TensorProperties", "_MEM_FORMAT_ENCODING"),
+    },
+}
+
+
+def small_files(user_state: Any) -> dict[str, bytes]:
+    """Return the files that Megatron expects beside the tensors. The user's state is its common state."""
+    common = io.BytesIO()
+    try:
+        torch.save({"user_state": user_state}, common)
+        torch.load(io.BytesIO(common.getvalue()), map_location="cpu", weights_only=True)
+    except Exception as error:
+        raise InputError(
+            "user_state may hold only tensors, numbers, strings, None, and lists, tuples and dicts of them, so that "
+            "loading it runs no code. Convert NumPy values and your own objects first."
+        ) from error
+    return {"common.pt": common.getvalue(), "metadata.json": b'{"sharded_backend": "torch_dist"}\n'}
+
+
+def read_user_state(folder: Path) -> Any:
+    content = io.BytesIO((folder / "common.pt").read_bytes())  # torch would disguise a read error
+    try:
+        return torch.load(content, map_location="cpu", weights_only=True)["user_state"]
+    except pickle.UnpicklingError as error:
+        raise InputError(f"{folder / 'common.pt'} holds objects that cannot be loaded without running code.") from error
+
+
+def _state_dict(boxes: Iterable[Box]) -> dict[str, Any]:
+    tensors = defaultdict(list)
+    for key, whole, offset, data in boxes:
+        tensors[key].append(ShardedTensor(key, data, data.dtype, tuple(data.shape), whole, offset, None))
+    return mcore_to_pyt_state_dict(tensors)
+
+
+class _Writer(dcp.FileSystemWriter):
+    def storage_meta(self) -> None:
+        """Leave out the folder's name, which is about to change."""
+
+    def finish(self, metadata: dcp.Metadata, results: Any) -> None:
+        """Pickle five properties of each tensor. torch 2.15 adds a sixth, the strides, which torch 2.13 cannot read."""
+        for tensor in metadata.state_dict_metadata.values():
+            if isinstance(tensor, dcp.TensorStorageMetadata):
+                state = tensor.properties.__getstate__()[:5]
+                vars(tensor.properties)["__getstate__"] = partial(tuple, state)
+        super().finish(metadata, results)
+
+
+def write_tensors(folder: Path, boxes: Iterable[Box]) -> None:
+    """A collective, which fails on all ranks or none. Ranks that hold the same boxes share the work of writing them."""
+    planner = dcp.DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+    try:
+        writer = _Writer(folder, per_thread_copy_ahead=0)
+        dcp.save(_state_dict(boxes), storage_writer=writer, planner=planner, process_group=control())
+    except dcp.CheckpointException as error:
+        rank, (cause, _) = min(error.failures.items())
+        # torch also wraps an interrupt, which must not pass for a fault of the disk.
+        raise (OSError(f"rank {rank}: {cause!r}") if isinstance(cause, Exception) else cause) from None
+    with together():
+        if dist.get_rank() == 0:  # a torch that writes what we would refuse to read must fail now, and not at a resume
+            TensorReader(folder)
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if name not in _METADATA_CLASSES.get(module, ()):
+            raise InputError(f"The checkpoint's .metadata names {module}.{name}, which has no place there.")
+        return super().find_class(module, name)
+
+
+class TensorReader(dcp.FileSystemReader):
+    """Reads only what overlaps this rank's boxes, and starts no collective."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        with (folder / ".metadata").open("rb") as file:
+            self._metadata: dcp.Metadata = _MetadataUnpickler(file).load()
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
+        return self._metadata
+
+    def check(self, boxes: Iterable[Box]) -> None:
+        for key, whole, _, _ in boxes:
+            found = self._metadata.state_dict_metadata.get(key)
+            size = tuple(found.size) if isinstance(found, dcp.TensorStorageMetadata) else None
+            if size != whole:
+                raise InputError(f"In {self.path}, {key} has shape {size}, but this worker's has {whole}.")
+
+    def fill(self, boxes: Iterable[Box]) -> None:
+        planner = dcp.DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "torch.distributed is disabled")
+                dcp.load(_state_dict(boxes), storage_reader=self, planner=planner, no_dist=True)
+        except dcp.CheckpointException as error:  # not an Exception, so the other ranks would not be told
+            raise error.failures[0][0] from None

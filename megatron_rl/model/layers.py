@@ -1,0 +1,79 @@
+"""Megatron's layer spec, local or for Transformer Engine, with our attention and what else it lacks."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, cast
+
+import torch
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
+from megatron.core.transformer.identity_op import IdentityOp
+from megatron.core.transformer.mlp import MLP
+from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
+from megatron.core.transformer.spec_utils import ModuleSpec
+from torch import Tensor
+
+from megatron_rl.bridges.family import Family
+from megatron_rl.compat.megatron import replace_dense_mlp, replace_experts, replace_shared_experts
+from megatron_rl.kernels.layer_passes import Norm
+from megatron_rl.kernels.norm_rope import rms_norm
+from megatron_rl.kernels.swiglu import swiglu
+from megatron_rl.model.attention import FusedSelfAttention, PackedAttention, RingAttention
+from megatron_rl.model.experts import GroupedExperts
+from megatron_rl.model.latent_attention import LatentAttention
+from megatron_rl.model.options import LayerOptions
+
+
+class RMSNorm(torch.nn.RMSNorm):
+    """Megatron's own refuses sequence parallelism."""
+
+    def __init__(self, config: Any, hidden_size: int, eps: float, **unused: Any) -> None:
+        super().__init__(hidden_size, eps=eps, dtype=config.params_dtype)
+        self.passes = config.layer_passes
+
+    def forward(self, x: Tensor) -> Tensor:
+        return rms_norm(x, Norm(self.weight, cast(float, self.eps)), self.passes)
+
+
+class DenseMLP(MLP):
+    """Megatron's own needs a compiler for its fused activation, and without one keeps two more tensors."""
+
+    def forward(self, hidden: Tensor, **unused: Any) -> tuple[Tensor, None]:
+        return self.linear_fc2(swiglu(self.linear_fc1(hidden)[0], self.config.layer_passes))
+
+
+class SharedExperts(SharedExpertMLP, DenseMLP):
+    """Megatron's gate, around the MLP above."""
+
+
+def _add_to_residual(factor: float, output: tuple[Tensor, None], residual: Tensor, dropout: float) -> Tensor:
+    return torch.add(residual, output[0], alpha=factor)
+
+
+def block_spec(config: Any, family: Family, layer_options: LayerOptions, vp_stage: int | None) -> Any:
+    fused = layer_options.transformer_engine
+    spec = get_gpt_decoder_block_spec(config, use_transformer_engine=fused, normalization="RMSNorm", vp_stage=vp_stage)
+    norm = spec.layer_norm = spec.layer_norm if fused else RMSNorm
+
+    def residual_step(training: bool, fused: bool) -> Callable[..., Tensor]:
+        return partial(_add_to_residual, family.multipliers.residual)
+
+    for layer in {id(layer): layer.submodules for layer in spec.layer_specs}.values():  # like layers share one spec
+        attention = layer.self_attention.submodules
+        for owner, name in ((layer, "input_layernorm"), (layer, "pre_mlp_layernorm")):
+            if getattr(owner, name) is not IdentityOp:  # where it is, the next linear layer holds the norm
+                setattr(owner, name, norm)
+        layer.self_attn_bda = layer.mlp_bda = residual_step
+        attention.core_attention = RingAttention if layer_options.ring else PackedAttention
+        if config.qk_layernorm:
+            attention.q_layernorm = attention.k_layernorm = norm
+        if config.multi_latent_attention:
+            options = {"parts": attention, "interleaved": bool(family.hf.rope_interleave)}
+            layer.self_attention = ModuleSpec(module=LatentAttention, params=options)
+        elif not fused and FusedSelfAttention.suits(config):
+            layer.self_attention.module = FusedSelfAttention
+        if not fused:
+            layer.mlp = replace_dense_mlp(layer.mlp, DenseMLP)
+            replace_shared_experts(layer.mlp, SharedExperts)
+        if layer_options.grouped_experts and not fused:
+            replace_experts(layer.mlp, GroupedExperts)
+    return spec

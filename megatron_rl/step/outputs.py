@@ -1,0 +1,121 @@
+"""A model's weights on their way out: whole, with any adapter merged into a copy, or as the adapter alone."""
+
+from collections.abc import Callable, Collection, Generator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from functools import cached_property
+from itertools import chain
+from numbers import Integral
+from pathlib import Path
+from typing import cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from megatron_rl.dispatch import World
+from megatron_rl.errors import InputError
+from megatron_rl.model.lora import LoraAdapter
+from megatron_rl.model.model import Model
+from megatron_rl.model.rows import TrainedRows
+from megatron_rl.packing.plan import plan
+from megatron_rl.ranks import gather, on_first_rank, together
+from megatron_rl.sample import Sample
+from megatron_rl.step.scoring import score
+from megatron_rl.weights.export import BUCKET_BYTES, Exporter
+from megatron_rl.weights.hf_folder import ADAPTER_FOLDER, SavedAdapter, write_adapter_folder, write_hf_folder
+from megatron_rl.weights.sync import ServerSync, Source
+from megatron_rl.weights.update import Report, Request
+
+
+class Outputs:
+    """Every method but `close` is a collective."""
+
+    def __init__(self, model: Model, adapter: LoraAdapter | None, version: Callable[[], int]) -> None:
+        self._model, self._adapter, self._version = model, adapter, version
+        self._sync: ServerSync | None = None
+
+    @cached_property
+    def _whole(self) -> Exporter:
+        model = self._model
+        read = self._adapter.merged if self._adapter else lambda piece: model.slots[piece][0].data
+        return Exporter(model.slots, read, model.converter, model.device.place)
+
+    @cached_property
+    def _factors(self) -> Exporter:
+        if (adapter := self._adapter) is None:
+            raise InputError("There is no adapter to export: the worker's config has no lora.")
+        slots = adapter.slots
+        return Exporter(slots, lambda piece: slots[piece][0].data, adapter.format, self._model.device.place)
+
+    def stream(self, bucket_bytes: int, adapter_only: bool = False) -> Generator[dict[str, Tensor], None, None]:
+        if bucket_bytes < 1:
+            raise InputError(f"bucket_bytes={bucket_bytes} must be positive.")
+        return (self._factors if adapter_only else self._whole).stream(bucket_bytes, self._version)
+
+    def save_hf(self, folder: Path, stop_token_ids: Sequence[int]) -> None:
+        model, stops = self._model, self._token_ids(stop_token_ids)
+        self._refuse_inputs(folder, *[folder / ADAPTER_FOLDER] * (self._adapter is not None))
+        adapter = None if self._adapter is None else self._gather_adapter()
+        with together(), closing(self.stream(BUCKET_BYTES)) as buckets:
+            if dist.get_rank() == 0:
+                everything, changes = chain(buckets, model.untrained_tensors()), model.hf_config_changes()
+                source = model.checkpoint.folder
+                write_hf_folder(folder, everything, source=source, changes=changes, adapter=adapter, stops=stops)
+
+    def save_adapter(self, folder: Path) -> None:
+        self._refuse_inputs(folder)
+        adapter = self._gather_adapter()
+        on_first_rank(lambda: write_adapter_folder(folder, adapter))
+
+    def _token_ids(self, given: Sequence[int]) -> list[int]:
+        size = self._model.family.hf.vocab_size
+        if not (isinstance(given, Collection) and all(isinstance(one, Integral) and 0 <= one < size for one in given)):
+            raise InputError(f"stop_token_ids={given!r} must be a list of integers from 0 to {size - 1}.")
+        return list(map(int, given))
+
+    def _refuse_inputs(self, *targets: Path) -> None:
+        with together():
+            for target in targets:
+                self._model.checkpoint.inputs.refuse(target)
+
+    def _gather_adapter(self) -> SavedAdapter:
+        """Only rank 0 gets the factors."""
+        with together(), closing(self.stream(BUCKET_BYTES, adapter_only=True)) as buckets:
+            mine = buckets if dist.get_rank() == 0 else ()
+            factors = {name: factor.cpu() for bucket in mine for name, factor in bucket.items()}
+        adapter = cast(LoraAdapter, self._adapter)
+        return SavedAdapter(factors | adapter.rounded_base, adapter.format.peft.config, self._model.checkpoint.name)
+
+    def sync(self, request: Request, world: World, version: int) -> Report:
+        model = self._model
+        if model.is_critic:
+            raise InputError("A critic's weights cannot be served: update_weights needs model.head='lm'.")
+        if self._sync is None:
+            source = Source(
+                exporter=self._whole,
+                converter=model.converter,
+                ranks=world.ranks,
+                lora=self._adapter.format.peft if self._adapter else None,
+                factors=lambda: self.stream(BUCKET_BYTES, adapter_only=True),
+                score=lambda tokens: self._score(tokens, world),
+                max_tokens=model.config.packing.max_tokens,
+                dtype=model.config.model.dtype,
+            )
+            self._sync = ServerSync(source)
+        return self._sync.run(request, version)
+
+    def _score(self, tokens: list[int], world: World) -> Tensor:
+        """Return the log-probs of all tokens but the first, at temperature 1, as a server scores a prompt."""
+
+        def read(rows: TrainedRows) -> Tensor:
+            head, ids = replace(self._model.head(), temperature=1.0), rows.own(torch.tensor(tokens[1:]))
+            return rows.join(head.scores(rows.hidden, ids[:, None])[0][:, 0])
+
+        batches = plan([Sample(prompt=tokens[:1], response=tokens[1:])], None, world.config, world.costs)
+        found = score(self._model, batches[world.ranks[dist.get_rank()].dp_rank], read)
+        return next(theirs[0] for theirs in gather(found) if theirs)
+
+    def close(self) -> None:
+        if self._sync is not None:
+            self._sync.close()

@@ -1,0 +1,114 @@
+"""What a loss is given as `policy`: the whole micro-batch's outputs, the same on every TP and CP rank."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megatron_rl.errors import InputError
+from megatron_rl.kernels.divergence import bucket_logprobs, exact_divergence, top_ids
+from megatron_rl.kernels.head import Head
+from megatron_rl.kernels.passes import jsd_terms
+from megatron_rl.losses.base import PolicyOutput
+from megatron_rl.model.rows import TrainedRows
+from megatron_rl.packing.plan import RankBatch
+from megatron_rl.sample import TopK
+
+# fp32 log-probs cannot show a smaller mass outside the top k, and a mass of 0 would make the reverse KL infinite.
+_LEAST_TAIL = 1e-7
+
+
+@dataclass(frozen=True)
+class Lessons:
+    """The teacher's outputs for a batch. Without a head, they are the samples' own `teacher_topk`.
+
+    Attributes:
+        head: Cut like the student's, over the vocabulary that the two share.
+        hidden: For each place in the batch, the hidden states at its trained tokens.
+    """
+
+    batch: RankBatch
+    head: Head | None = None
+    hidden: Mapping[int, Tensor] | None = None
+
+
+class ShardedCritic(PolicyOutput):
+    def __init__(self, rows: TrainedRows) -> None:
+        score = rows.model.chunks[-1].score
+        self._values = rows.join(F.linear(rows.hidden.float(), score.weight.float(), score.bias.float()).squeeze(1))
+
+    @property
+    def values(self) -> Tensor:
+        return self._values
+
+
+class ShardedPolicy(PolicyOutput):
+    def __init__(self, rows: TrainedRows, lessons: Lessons | None = None, members: Sequence[int] = ()) -> None:
+        self._rows, self._head, self._lessons, self._members = rows, rows.model.head(), lessons, members
+        self._targets = rows.model.on_device(rows.pack.targets)[:, None]
+        self._entropy: Tensor | None = None
+        if torch.is_grad_enabled():  # most losses report the entropy, which later would cost all the logits again
+            logprobs, entropy = self._head.scores(rows.hidden, self._targets)
+            self._entropy = rows.join(entropy)
+        else:
+            logprobs = self._head.logprobs(rows.hidden, self._targets)
+        self._logprobs = rows.join(logprobs.squeeze(1))
+
+    @property
+    def logprobs(self) -> Tensor:
+        return self._logprobs
+
+    def entropy(self) -> Tensor:
+        if self._entropy is None:
+            self._entropy = self._rows.join(self._head.scores(self._rows.hidden, self._targets)[1])
+        return self._entropy
+
+    def logprobs_at(self, ids: Tensor) -> Tensor:
+        rows = self._rows
+        if ids.ndim not in (1, 2) or len(ids) != rows.tokens or ids.is_floating_point():
+            raise InputError(
+                f"logprobs_at needs integer ids of shape [{rows.tokens}] or [{rows.tokens}, k], "
+                f"not {ids.dtype} of shape {list(ids.shape)}."
+            )
+        ids = rows.model.on_device(ids).long()
+        logprobs = self._head.logprobs(rows.hidden, rows.own(ids.view(rows.tokens, -1)))
+        # Raising would need a host sync. A NaN factor reaches the gradient, so the step is skipped and reported.
+        known = (ids >= 0) & (ids < self._head.vocab_size)
+        return rows.join(logprobs).view(ids.shape) * (known / known)
+
+    def divergence(self, *, beta: float, temperature: float = 1.0, top_k: int | None = None) -> Tensor:
+        rows, lessons = self._rows, self._lessons
+        if lessons is None:
+            raise InputError("policy.divergence needs a teacher. Add 'teacher' to the loss's `requires`.")
+        if not 0 <= beta <= 1 or not temperature > 0 or (top_k is not None and top_k < 1):
+            raise InputError(f"policy.divergence got beta={beta}, temperature={temperature} and top_k={top_k}.")
+        student = replace(self._head, temperature=temperature)
+        if lessons.head is None or lessons.hidden is None:
+            ids, taught = self._carried_top_k(lessons.batch, top_k, temperature)
+        else:
+            teacher = replace(lessons.head, temperature=temperature)
+            student = replace(student, vocab_size=teacher.vocab_size)
+            hidden = rows.own(torch.cat([lessons.hidden[at] for at in self._members])).to(rows.hidden.dtype)
+            if top_k is None:
+                return rows.join(exact_divergence(student, rows.hidden, teacher, hidden, beta))
+            with torch.no_grad():
+                ids = top_ids(teacher, hidden, top_k)
+                taught = bucket_logprobs(teacher, hidden, ids)
+        outcomes = min(ids.shape[1] + 1, student.vocab_size)  # there is no rest if the ids are the whole vocabulary
+        learned = bucket_logprobs(student, rows.hidden, ids)
+        return rows.join(jsd_terms(learned[:, :outcomes], taught[:, :outcomes], beta)[0].sum(1))
+
+    def _carried_top_k(self, batch: RankBatch, k: int | None, temperature: float) -> tuple[Tensor, Tensor]:
+        ids, logprobs = [], []
+        for at in self._members:
+            top, trained = cast(TopK, batch[at].teacher_topk), batch[at].trained
+            top.check_serves(f"samples[{batch.indices[at]}]", k, temperature)
+            best = top.logprobs[trained].topk(cast(int, k))
+            ids.append(top.ids[trained].gather(1, best.indices))
+            logprobs.append(best.values.double())
+        known = torch.cat(logprobs)
+        rest = (1 - known.exp().sum(1, keepdim=True)).clamp(min=_LEAST_TAIL).log()
+        return self._rows.own(torch.cat(ids)), self._rows.own(torch.cat([known, rest], 1).log_softmax(1).float())

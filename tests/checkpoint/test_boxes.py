@@ -1,0 +1,29 @@
+import itertools
+
+import pytest
+import torch
+
+from megatron_rl.bridges.pieces import Piece
+from megatron_rl.checkpoint.boxes import boxes
+
+WHOLE = torch.arange(1.0, 37).view(6, 6)
+
+
+@pytest.mark.parametrize(
+    ("name", "dim", "parts"),
+    [
+        ("mlp.linear_fc2.weight", 1, WHOLE.chunk(3, 1)),
+        ("mlp.linear_fc1.weight", 0, [WHOLE[[rank, 3 + rank]] for rank in range(3)]),
+        ("output_layer.weight", 0, torch.cat([WHOLE, torch.zeros(4, 6)]).chunk(5)),  # two ranks hold only padding
+    ],
+)
+def test_shards_cut_anywhere_cover_the_whole_exactly_once(name, dim, parts):
+    for cuts in itertools.combinations_with_replacement(range(parts[0].numel() + 1), 2):
+        total = torch.zeros_like(WHOLE)
+        for index, part in enumerate(parts):
+            piece = Piece(name, None, dim, index, len(parts), tuple(part.shape), part.dtype)
+            for start, shard in zip((0, *cuts), part.contiguous().view(-1).tensor_split(cuts), strict=True):
+                for _, whole, (top, left), data in boxes("weights", piece, shard, start, vocab_size=6):
+                    assert whole == WHOLE.shape
+                    total[top : top + data.shape[0], left : left + data.shape[1]] += data
+        assert torch.equal(total, WHOLE)
