@@ -76,7 +76,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("workloads", nargs="*", default=WORKLOADS, help=f"of {', '.join(WORKLOADS)}")
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a dense model with unscaled RoPE")
-    add("--systems", nargs="+", choices=NAMES, default=["trl", "ours", "ours-mkl", "megatron"])
+    add("--systems", nargs="+", choices=NAMES, default=["trl", "ours", "megatron"])
     add("--seeds", "--seed", nargs="+", type=int, default=[0, 1, 2])
     add("--repeats", type=int, default=1, help="timed updates per seed; their median counts")
     add("--max-tokens", type=int, help="our packing.max_tokens; by default the worker's own")
@@ -102,7 +102,6 @@ def line_up(options: argparse.Namespace) -> dict[str, tuple[str, Setup]]:
     every = {
         "trl": trl(options.trl_micro_batch, options.trl_generation_batch),
         "ours": ("ours", Setup(options.model, max_tokens=options.max_tokens)),
-        "ours-mkl": ("ours-mkl", Setup(options.model, max_tokens=options.max_tokens)),
         "megatron": ("megatron", Setup(options.model, max_tokens=options.megatron_max_tokens)),
         "transformers": ("transformers", Setup(options.model)),
     }

@@ -1,6 +1,5 @@
 """The one place that chooses between CPU and CUDA, and the kernels and backend that follow from the choice."""
 
-import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -24,8 +23,6 @@ class Device:
     """Attributes:
     backend: Of `torch.distributed`.
     head_dtype: What the output head's operands are cast to, or None to leave them. Its products are fp32 either way.
-    enough_tokens: What a micro-batch should have on average, at most. On a CPU each page of activations costs a fault,
-        and the next micro-batch can use many of them again.
     """
 
     place: torch.device
@@ -34,7 +31,6 @@ class Device:
     head_dtype: torch.dtype | None
     head_passes: Passes
     layer_passes: LayerPasses
-    enough_tokens: float = math.inf
 
     @contextmanager
     def seeded(self, seed: int) -> Iterator[None]:
@@ -61,7 +57,7 @@ def resolve(option: str, *, has_gpu: bool) -> str:
 def select_device(option: str) -> Device:
     if resolve(option, has_gpu=torch.cuda.is_available()) == "cpu":
         place = torch.device("cpu")
-        return Device(place, "gloo", blockwise_cpu_attention, torch.float32, TORCH_PASSES, TORCH_LAYER_PASSES, 2048)
+        return Device(place, "gloo", blockwise_cpu_attention, torch.float32, TORCH_PASSES, TORCH_LAYER_PASSES)
     # torch brings Triton only where it is built for CUDA.
     from megatron_rl.kernels.fused import TRITON_LAYER_PASSES
     from megatron_rl.kernels.triton_passes import TRITON_PASSES

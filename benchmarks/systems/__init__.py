@@ -6,7 +6,6 @@ from benchmarks.systems.base import Setup, System
 
 _CLASSES = {
     "ours": ("ours", "Ours"),
-    "ours-mkl": ("ours", "OursWithoutOneDNN"),
     "trl": ("trl_trainer", "TRL"),
     "megatron": ("stock_megatron", "StockMegatron"),
     "transformers": ("plain_transformers", "PlainTransformers"),

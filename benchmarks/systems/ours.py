@@ -1,6 +1,5 @@
 """`MegatronWorker.train_step`, with the default options."""
 
-import torch
 from torch import Tensor
 
 from benchmarks.systems.base import BETAS, CLIP, LEARNING_RATE, Setup, System
@@ -29,11 +28,3 @@ class Ours(System):
         from benchmarks.systems.moments import named_moments  # the worker is the first to import Megatron
 
         return named_moments(self.setup.model, self._worker.model_chunks, self._worker._state._optimizer.shards())
-
-
-class OursWithoutOneDNN(Ours):
-    """Leaves the matrix products to the library that the other systems use, as `Ours` does on most CPUs."""
-
-    def step(self, samples: list[dict]) -> float:
-        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
-            return super().step(samples)

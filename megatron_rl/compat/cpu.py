@@ -15,8 +15,6 @@ from unittest import mock
 
 import torch
 
-from megatron_rl.kernels import products
-
 _CPU = torch.device("cpu")
 
 
@@ -62,17 +60,6 @@ def _all_gather(outputs: list[torch.Tensor], tensor: torch.Tensor, group: Any = 
     for source, output in enumerate(outputs):
         torch.distributed.broadcast(output, group=group, group_src=source)
     return None
-
-
-def _unless_alone(collective: Callable[..., Any]) -> Callable[..., Any]:
-    """With one rank, a buffer's shard is the buffer. gloo would still copy it out and back."""
-
-    def call(output: torch.Tensor, source: torch.Tensor, *, group: Any, async_op: bool, **options: Any) -> Any:
-        if group.size() == 1 and not async_op and output.data_ptr() == source.data_ptr():
-            return None
-        return collective(output, source, group=group, async_op=async_op, **options)
-
-    return call
 
 
 # A generator of its own, so that Megatron's seeding leaves the user's random numbers alone.
@@ -126,7 +113,6 @@ def _megatron_modules(loaded: int) -> list[ModuleType]:
 @contextlib.contextmanager
 def megatron_on_cpu() -> Iterator[None]:
     """Wrap every call into Megatron in this. Every change lasts only for the block."""
-    from megatron.core.distributed import param_and_grad_buffer as buffers
     from megatron.core.tensor_parallel import random
     from megatron.core.transformer.moe import moe_utils, token_dispatcher
 
@@ -139,8 +125,6 @@ def megatron_on_cpu() -> Iterator[None]:
             (torch.Tensor, "cuda", _cuda),
             (torch.Tensor, "type", _type),
             (random, "_set_cuda_rng_state", lambda state, *_, **__: _GENERATOR.set_state(state)),
-            (buffers, "dist_reduce_scatter_func", _unless_alone(buffers.dist_reduce_scatter_func)),
-            (buffers, "dist_all_gather_func", _unless_alone(buffers.dist_all_gather_func)),
             (moe_utils, "te_general_gemm", None),  # the stock router uses it wherever Transformer Engine is installed
             (token_dispatcher, "maybe_move_tensor_to_cpu", _split_sizes_to_numpy),
             (token_dispatcher.MoEAlltoAllTokenDispatcher, "cuda_dtoh_stream", _Stream()),  # cached on the class
@@ -148,22 +132,4 @@ def megatron_on_cpu() -> Iterator[None]:
             undo.enter_context(mock.patch.object(owner, name, value))
         # Megatron's jit_fuser is torch.compile, which on a CPU needs a C++ compiler and recompiles for new lengths.
         undo.enter_context(torch.compiler.set_stance("force_eager"))
-        yield
-
-
-def _matmul(self: torch.Tensor, other: torch.Tensor, **options: Any) -> torch.Tensor:
-    if options or not _called_by_megatron() or not self.ndim >= other.ndim == 2:
-        return torch.matmul(self, other, **options)
-    return products.product(self, other).contiguous()
-
-
-@contextlib.contextmanager
-def faster_linear_layers() -> Iterator[None]:
-    """Send the products inside the autograd functions of Megatron's linear layers to oneDNN, where that is faster."""
-    from megatron.core.tensor_parallel import layers
-
-    with contextlib.ExitStack() as undo:
-        if products.ONEDNN:
-            undo.enter_context(mock.patch.object(layers, "torch", _Overlay(layers.torch, matmul=_matmul)))
-            undo.enter_context(mock.patch.object(torch.Tensor, "matmul", _matmul))
         yield

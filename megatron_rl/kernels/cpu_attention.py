@@ -1,6 +1,6 @@
 """`sdpa_attention` for the CPU, from the blocks of a pack that are wholly causal or wholly visible."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,8 +9,6 @@ from torch import Tensor
 
 from megatron_rl.kernels.attention import heads_first
 from megatron_rl.packing.pack import Span
-
-LONGEST_CAUSAL = 192  # up to 512 keys the kernel computes the masked half too, so longer blocks are cut
 
 
 def blockwise_cpu_attention(query: Tensor, key: Tensor, value: Tensor, spans: Sequence[Span], scale: float) -> Tensor:
@@ -32,24 +30,13 @@ class _Block(NamedTuple):
     causal: bool
 
 
-def _triangle(query: int, key: int, length: int) -> Iterator[_Block]:
-    """Cover the causal block that starts at this query and key."""
-    if length <= LONGEST_CAUSAL:
-        yield _Block(slice(query, query + length), slice(key, key + length), True)
-        return
-    half = length // 2
-    yield from _triangle(query, key, half)
-    yield from _triangle(query + half, key + half, length - half)
-    yield _Block(slice(query + half, query + length), slice(key, key + half), False)
-
-
 def _blocks(spans: Sequence[Span]) -> list[_Block]:
     """Each query is in one causal block, which comes before its others."""
     blocks: list[_Block] = []
     readers: dict[tuple[int, int], list[slice]] = {}
     for queries, keys, prefixes in spans:
         split = keys.stop - (queries.stop - queries.start)
-        blocks += _triangle(queries.start, split, keys.stop - split)
+        blocks.append(_Block(queries, slice(split, keys.stop), True))
         if keys.start < split:
             blocks.append(_Block(queries, slice(keys.start, split), False))
         for prefix in prefixes:

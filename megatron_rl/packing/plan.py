@@ -3,7 +3,6 @@
 Every sample is in exactly one batch. Samples that add no gradient are in no micro-batch, but they are in the counts.
 """
 
-import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,17 +20,12 @@ from megatron_rl.sample import Sample
 
 @dataclass(frozen=True)
 class ModelCosts:
-    """What planning needs to know of a model. Costs are relative to one token's pass through the linear layers.
-
-    Attributes:
-        enough_tokens: Beyond this many on a CP rank, a micro-batch is slower than two.
-    """
+    """What planning needs to know of a model. Costs are relative to one token's pass through the linear layers."""
 
     vocab_size: int
     attention_pair: float
     head_token: float
     routers: Routers | None = None
-    enough_tokens: float = math.inf
 
 
 @dataclass(frozen=True)
@@ -111,7 +105,7 @@ def plan(
                 f"{type(loss).__name__} keeps group {samples[members[0]].group!r} (samples{members}) in one "
                 f"micro-batch, but its {atom.tokens} tokens are over {_budget(config)}"
             )
-    schedule = teacher_schedule = _balance(bundler, config.parallel.dp, config, costs)
+    schedule = teacher_schedule = _balance(bundler, config.parallel.dp, config)
     idle = sorted(set(range(len(samples))).difference(*sets))
     summary = _summarize(samples, readings, loss, idle, read_all)
     # The teacher takes no routes, so with them too its prefix tree is another.
@@ -154,10 +148,10 @@ def _budget(config: WorkerConfig) -> str:
     )
 
 
-def _balance(bundler: Bundler, ranks: int, config: WorkerConfig, costs: ModelCosts) -> Schedule:
+def _balance(bundler: Bundler, ranks: int, config: WorkerConfig) -> Schedule:
     parallel = config.parallel
     multiple = parallel.pp if parallel.vpp > 1 else 1  # the interleaved schedule runs groups of `pp` micro-batches
-    return balance(bundler, ranks=ranks, multiple=multiple, enough=costs.enough_tokens * parallel.cp)
+    return balance(bundler, ranks=ranks, multiple=multiple)
 
 
 def _bundler(readings: list[Reading], sets: list[list[int]], config: WorkerConfig, costs: ModelCosts) -> Bundler:
@@ -175,7 +169,7 @@ def _repack(readings: list[Reading], schedule: Schedule, config: WorkerConfig, c
     repacked = []
     for micro_batches in schedule:
         sets = [[index] for members in micro_batches for index in members]
-        repacked += _balance(_bundler(readings, sets, config, costs), 1, config, costs)
+        repacked += _balance(_bundler(readings, sets, config, costs), 1, config)
     count = max(map(len, repacked))
     return [mine + [[] for _ in range(count - len(mine))] for mine in repacked]
 

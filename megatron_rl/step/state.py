@@ -95,7 +95,6 @@ class RankState:
             attention_pair=family.attention_width * hf.num_hidden_layers / family.active_parameters,
             head_token=hf.hidden_size * hf.vocab_size / family.active_parameters,
             routers=Routers(family.sparse_layers, family.experts, family.top_k) if family.experts else None,
-            enough_tokens=self.policy.device.enough_tokens,
         )
 
     @cached_property

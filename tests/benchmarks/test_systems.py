@@ -16,7 +16,7 @@ from tests.support import reference
 from tests.support.models import VOCAB
 
 
-@pytest.mark.parametrize("name", ["ours", "ours-mkl", "megatron", "transformers"])
+@pytest.mark.parametrize("name", ["ours", "megatron", "transformers"])
 def test_each_system_reports_the_gradient_of_transformers(tiny, name):
     path, rows = tiny("qwen3"), shortened(make_workload("cpu-grouped", VOCAB), 64)
     _, wanted = reference.gradient(path, [Sample(**row) for row in rows])

@@ -8,12 +8,9 @@ import sys
 import torch
 
 from megatron_rl import MegatronWorker
-from megatron_rl.backend.megatron.topology import megatron_scope
-from megatron_rl.device import select_device
 from megatron_rl.losses import GRPOLoss
 from tests.support import reference
 from tests.support.models import make_samples
-from tests.support.onednn import everything_on_onednn, needs_onednn
 from tests.support.workers import config
 
 
@@ -56,16 +53,3 @@ def test_megatron_itself_is_stock_between_calls(tiny):
             assert vars(module).get("torch", torch) is sys.modules.get(f"{module.__name__}.torch", torch)
         dispatcher = sys.modules["megatron.core.transformer.moe.token_dispatcher"]
         assert dispatcher.MoEAlltoAllTokenDispatcher.cuda_dtoh_stream is None
-
-
-@needs_onednn
-def test_all_three_products_of_megatrons_linear_layer_go_to_onednn_and_the_users_do_not(tiny):
-    with MegatronWorker(config(tiny("llama"))) as worker:
-        layer, hidden = worker.model_chunks[0].decoder.layers[0].mlp.linear_fc1, torch.ones(5, 1, 32).requires_grad_()
-        with everything_on_onednn() as onednn, megatron_scope(select_device("cpu")):
-            layer(hidden)[0].sum().backward()
-            with torch.no_grad():
-                hidden.matmul(other=layer.weight.T)
-    assert onednn.call_count == 3
-    assert "matmul" not in vars(torch.Tensor)
-    assert sys.modules[type(layer).__module__].torch is torch

@@ -4,7 +4,6 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from megatron_rl.kernels import cpu_attention
 from megatron_rl.kernels import varlen_attention as varlen
 from megatron_rl.kernels.attention import sdpa_attention
 from megatron_rl.kernels.cpu_attention import blockwise_cpu_attention
@@ -41,13 +40,9 @@ def test_kernels_match_a_dense_mask(kernel, dtype, tolerance, layout):
     assert_matches_a_dense_mask(kernel, *LAYOUTS[layout](), dtype, tolerance)
 
 
-@pytest.mark.parametrize("longest", [1, 3])
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_long_causal_blocks_are_cut_without_changing_the_result(layout, longest, monkeypatch):
-    monkeypatch.setattr(cpu_attention, "LONGEST_CAUSAL", longest)
-    spans, keys = LAYOUTS[layout]()
-    assert all(rows.stop - rows.start <= longest for rows, _, causal in cpu_attention._blocks(spans) if causal)
-    assert_matches_a_dense_mask(blockwise_cpu_attention, spans, keys, *PRECISIONS[0], (12, 6))
+def test_the_cpus_kernel_takes_keys_and_values_of_two_widths(layout):
+    assert_matches_a_dense_mask(blockwise_cpu_attention, *LAYOUTS[layout](), *PRECISIONS[0], (12, 6))
 
 
 @pytest.mark.parametrize("widths", [(8, 8), (12, 6), (8, 16)])

@@ -10,7 +10,6 @@ from megatron_rl import MegatronWorker
 from megatron_rl.losses import GRPOLoss
 from tests.support import reference
 from tests.support.models import MODELS, make_samples
-from tests.support.onednn import everything_on_onednn, needs_onednn
 from tests.support.ranks import on_ranks
 from tests.support.workers import config, step_gradient, weights
 
@@ -117,25 +116,6 @@ def test_the_large_families_match_transformers_in_mixed_layouts(tiny, subtests, 
 def test_moe_options_leave_the_gradient_alone(tiny, moe, parallel):
     options = config(tiny("qwen2-moe"), parallel=parallel, moe=moe, packing={"max_tokens": 28})
     check(tiny("qwen2-moe"), "token_mean", on_ranks(4, lambda: measure(options, "token_mean"))[0])
-
-
-@needs_onednn
-@pytest.mark.parametrize(
-    ("name", "sections"),
-    [
-        ("qwen2-tied", {"parallel": {"tp": 2, "sequence_parallel": False}}),
-        ("deepseek", {"parallel": {"tp": 2, "etp": 2}, "moe": {"experts": "sequential"}}),
-    ],
-)
-def test_gradients_from_onednn_match_transformers(tiny, name, sections):
-    """A tiny model's products would be too small for it."""
-    options = config(tiny(name), **sections)
-
-    def run():
-        with everything_on_onednn():
-            return measure(options, "token_mean")
-
-    check(tiny(name), "token_mean", on_ranks(2, run)[0])
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state as mpu
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 
-from megatron_rl.compat.cpu import faster_linear_layers, megatron_on_cpu
+from megatron_rl.compat.cpu import megatron_on_cpu
 from megatron_rl.compat.linear import without_apex
 from megatron_rl.compat.megatron import destroy_parallel_state, without_known_warnings
 from megatron_rl.compat.moe import mended_moe
@@ -36,7 +36,6 @@ def megatron_scope(device: Device) -> Iterator[None]:
         mended_moe(device.layer_passes),
         without_apex(),
         megatron_on_cpu() if device.place.type == "cpu" else nullcontext(),
-        faster_linear_layers() if device.place.type == "cpu" else nullcontext(),
     ):
         yield
 

@@ -21,7 +21,6 @@ def _indices(operator, args):
 def check_operator(operator, args, kwargs, on_host):
     """For an operator with an operand on the GPU. `on_host` has its other operands."""
     kind = operator.overloadpacket
-    require(operator.namespace != "mkldnn", f"{operator} exists only on a CPU.")
     require(kind not in PRODUCTS or args[0].is_floating_point(), f"{operator} has no integer form on a GPU.")
     indices = _indices(operator, args)
     on_host = [one for one in on_host if not any(one is index for index in indices)]
