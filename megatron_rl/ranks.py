@@ -123,12 +123,15 @@ def loopback_interface() -> str:
 
 
 @contextmanager
-def environment(**defaults: str) -> Iterator[None]:
-    """Set, for the length of a block, those environment variables that the user has not set."""
-    added = {name: value for name, value in defaults.items() if name not in os.environ}
-    os.environ.update(added)
+def environment(*, replace: bool = False, **values: str) -> Iterator[None]:
+    """Set environment variables for the length of a block. Without `replace`, those that the user has set stay."""
+    before = {name: os.environ.get(name) for name in values if replace or name not in os.environ}
+    os.environ.update({name: values[name] for name in before})
     try:
         yield
     finally:
-        for name in added:
-            os.environ.pop(name, None)
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value

@@ -11,9 +11,10 @@ import sys
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
-from unittest import mock
 
 import torch
+
+from megatron_rl.patching import patched
 
 _CPU = torch.device("cpu")
 
@@ -121,15 +122,14 @@ def megatron_on_cpu() -> Iterator[None]:
             if vars(module).get("torch") is torch:
                 vars(module)["torch"] = _TORCH
                 undo.callback(setattr, module, "torch", torch)
-        for owner, name, value in (
-            (torch.Tensor, "cuda", _cuda),
-            (torch.Tensor, "type", _type),
-            (random, "_set_cuda_rng_state", lambda state, *_, **__: _GENERATOR.set_state(state)),
-            (moe_utils, "te_general_gemm", None),  # the stock router uses it wherever Transformer Engine is installed
-            (token_dispatcher, "maybe_move_tensor_to_cpu", _split_sizes_to_numpy),
-            (token_dispatcher.MoEAlltoAllTokenDispatcher, "cuda_dtoh_stream", _Stream()),  # cached on the class
+        for patch in (
+            patched(torch.Tensor, cuda=_cuda, type=_type),
+            patched(random, _set_cuda_rng_state=lambda state, *_, **__: _GENERATOR.set_state(state)),
+            patched(moe_utils, te_general_gemm=None),  # the router uses it wherever Transformer Engine is installed
+            patched(token_dispatcher, maybe_move_tensor_to_cpu=_split_sizes_to_numpy),
+            patched(token_dispatcher.MoEAlltoAllTokenDispatcher, cuda_dtoh_stream=_Stream()),  # cached on the class
         ):
-            undo.enter_context(mock.patch.object(owner, name, value))
+            undo.enter_context(patch)
         # Megatron's jit_fuser is torch.compile, which on a CPU needs a C++ compiler and recompiles for new lengths.
         undo.enter_context(torch.compiler.set_stance("force_eager"))
         yield

@@ -3,13 +3,13 @@
 import contextlib
 from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
 
 from megatron_rl.compat.megatron import layers
 from megatron_rl.kernels.products import add_product
+from megatron_rl.patching import patched
 
 
 def _add_weight_gradient(hidden: Tensor, grad: Tensor, total: Tensor) -> None:
@@ -18,7 +18,7 @@ def _add_weight_gradient(hidden: Tensor, grad: Tensor, total: Tensor) -> None:
 
 def without_apex() -> contextlib.AbstractContextManager[Any]:
     """Supply the one function of Apex that `gradient_accumulation_fusion` needs."""
-    return mock.patch.multiple(
+    return patched(
         layers,
         create=True,
         fused_weight_gradient_mlp_cuda=SimpleNamespace(wgrad_gemm_accum_fp32=_add_weight_gradient),

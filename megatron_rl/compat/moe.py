@@ -5,7 +5,6 @@ import inspect
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -14,6 +13,7 @@ from megatron_rl.compat.megatron import moe_utils, router, token_dispatcher
 from megatron_rl.kernels.copies import add_copies, index_copies, make_copies, reorder
 from megatron_rl.kernels.layer_passes import Copies, LayerPasses
 from megatron_rl.kernels.router import router_logits
+from megatron_rl.patching import patched
 
 _PERMUTE_RETURNS_COUNTS = "tokens_per_expert" in inspect.signature(moe_utils.permute).parameters
 
@@ -67,8 +67,8 @@ def mended_moe(passes: LayerPasses) -> Iterator[None]:
     """
     permute, unpermute = partial(_permute, passes), partial(_unpermute, passes)
     with (
-        mock.patch.multiple(token_dispatcher, permute=permute, unpermute=unpermute, sort_chunks_by_idxs=_sort_chunks),
-        mock.patch.object(router, "router_gating_linear", _router_logits),
+        patched(token_dispatcher, permute=permute, unpermute=unpermute, sort_chunks_by_idxs=_sort_chunks),
+        patched(router, router_gating_linear=_router_logits),
     ):
         yield
 

@@ -4,11 +4,11 @@ import contextlib
 import signal
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import ray
 from ray._private import node, parameter, ray_constants
 
+from megatron_rl.patching import patched
 from megatron_rl.ranks import LOOPBACK, environment
 
 
@@ -17,9 +17,9 @@ def _starting(host: str) -> Iterator[None]:
     with (
         environment(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=str(int(host != LOOPBACK))),
         # Ray swaps 127.0.0.1 for the machine's address unless this is off. It read the variable when it was imported.
-        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", host != LOOPBACK),
+        patched(ray_constants, ENABLE_RAY_CLUSTER=host != LOOPBACK),
         # Even with the dashboard and usage stats off, the dashboard's process asks three cloud metadata addresses.
-        mock.patch.object(node.Node, "start_api_server"),
+        patched(node.Node, start_api_server=lambda *_, **__: None),
     ):
         yield
 
@@ -53,7 +53,7 @@ def loopback_ray() -> Iterator[None]:
     try:
         yield
     finally:
-        with mock.patch.object(node.Node, "kill_all_processes", _kill_at_once):
+        with patched(node.Node, kill_all_processes=_kill_at_once):
             ray.shutdown()
 
 

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -18,6 +17,7 @@ from torch import Tensor
 from megatron_rl.losses.base import Reduction
 from megatron_rl.model.model import Model
 from megatron_rl.packing.pack import Pack
+from megatron_rl.patching import patched
 
 
 class _Parts(NamedTuple):
@@ -56,7 +56,7 @@ class AuxLoss:
             for layer in (layer for chunk in self._model.chunks for layer in chunk.decoder.layers):
                 if router := getattr(layer.mlp, "router", None):
                     undo.enter_context(layer.register_forward_pre_hook(self._note_pack, with_kwargs=True))
-                    undo.enter_context(mock.patch.object(router, "routing", partial(self._route, router.routing)))
+                    undo.enter_context(patched(router, routing=partial(self._route, router.routing)))
             yield
 
     def total(self) -> float:

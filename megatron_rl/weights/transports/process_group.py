@@ -14,14 +14,13 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from megatron_rl.errors import InputError, RolloutError
-from megatron_rl.ranks import loopback_interface, together
+from megatron_rl.ranks import environment, loopback_interface, together
 from megatron_rl.weights.bucket import Bucket
 from megatron_rl.weights.server import Server, each
 from megatron_rl.weights.transports.base import Transport, Wait, own_address
@@ -70,7 +69,7 @@ class _Link:
             options._devices = [backend.create_device(hostname=host)]
             return backend(store, 0, size, options)
         # By default, a group whose other end dies takes this process with it.
-        with _ENVIRONMENT, mock.patch.dict(os.environ, TORCH_NCCL_ASYNC_ERROR_HANDLING="2"):
+        with _ENVIRONMENT, environment(replace=True, TORCH_NCCL_ASYNC_ERROR_HANDLING="2"):
             return backend(store, 0, size, options)
 
     def broadcast(self, buffer: Tensor, reply: "Future[Any]") -> Any:
