@@ -152,6 +152,11 @@ class OptimizerConfig(Section):
     bucket_size: PositiveInt | None = None
     """With `overlap`, how many parameters go in one collective. Megatron's default is 40 million or more."""
 
+    @property
+    def moments(self) -> list[str]:
+        """torch's names for the values that the optimizer keeps for each weight."""
+        return ["exp_avg", "exp_avg_sq"] if self.name == "adamw" else ["momentum_buffer"] if self.momentum else []
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         if not all(0 <= beta < 1 for beta in self.betas):

@@ -1,7 +1,10 @@
-"""Make what was written outlast a crash, and keep two writers out of one folder."""
+"""Write a folder whole or not at all, make it outlast a crash, and keep two writers out of it."""
 
 import errno
 import os
+import re
+import shutil
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -22,6 +25,30 @@ def sync_to_disk(*paths: Path) -> None:
                 raise
         finally:
             os.close(descriptor)
+
+
+@contextmanager
+def staging_folder(parent: Path, prefix: str) -> Iterator[Path]:
+    """Yield a new folder in `parent`, which is gone after the block. So are any that a killed writer left there."""
+    for leftover in parent.glob(".*"):
+        if re.fullmatch(re.escape(prefix) + "[0-9a-f]{1,8}", leftover.name):
+            shutil.rmtree(leftover, ignore_errors=True)
+    staging = parent / f"{prefix}{uuid.uuid4().hex[:8]}"
+    try:
+        staging.mkdir(parents=True)
+        yield staging
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+@contextmanager
+def atomic_folder(path: Path, prefix: str) -> Iterator[Path]:
+    """Yield a staging folder, which becomes `path` if the block ends well. The caller syncs the files in it."""
+    with staging_folder(path.parent, prefix) as staging:
+        yield staging
+        sync_to_disk(staging)
+        staging.rename(path)
+        sync_to_disk(path.parent)
 
 
 @contextmanager

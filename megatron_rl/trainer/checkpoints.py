@@ -8,7 +8,6 @@ import json
 import math
 import os
 import re
-import shutil
 import uuid
 import warnings
 from collections.abc import Iterator, Mapping
@@ -18,7 +17,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from megatron_rl import DamagedError, InputError
-from megatron_rl.disk import sync_to_disk
+from megatron_rl.disk import atomic_folder, staging_folder, sync_to_disk
 
 _FORMAT, _RECORD, _PARTIAL = 1, "trainer.json", ".partial-"
 
@@ -122,18 +121,16 @@ class Checkpoints:
         score = float(score) if score is not None and math.isfinite(score) else None
         record = {"format": _FORMAT, "workers": sorted(workers), "state": state, "score": score, "setting": setting}
         path = self.folder / f"step-{step:06d}"
-        with self._staging() as staging:
+        with self._writing(path) as staging:
             for name, worker in workers.items():
                 worker.save_checkpoint(staging / name)
                 if not (staging / name).is_dir():
                     raise InputError(f"The {name}'s ranks see another {self.folder}. Save to a shared file system.")
             sizes = {file.relative_to(staging).as_posix(): file.stat().st_size for file in staging.glob("*/*")}
             (staging / _RECORD).write_text(json.dumps(record | {"files": sizes}, indent=1), encoding="utf-8")
-            sync_to_disk(staging / _RECORD, staging)
+            sync_to_disk(staging / _RECORD)
             if step in damaged:
                 _set_aside(path)
-            staging.rename(path)
-            sync_to_disk(self.folder)
         if prune:
             self._prune()
         return path
@@ -149,21 +146,16 @@ class Checkpoints:
         for old in whole[: -self._keep_last]:
             with suppress(OSError):  # the next save tries again
                 if old.step not in best and not old.path.is_symlink() and _is_all_ours(old):
-                    # Renamed first, so that a kill leaves no half of it in view.
-                    shutil.rmtree(old.path.rename(self.folder / f"{_PARTIAL}{old.path.name}"), ignore_errors=True)
+                    with staging_folder(self.folder, _PARTIAL) as trash:  # so that a kill leaves no half of it in view
+                        old.path.rename(trash / old.path.name)
 
     @contextmanager
-    def _staging(self) -> Iterator[Path]:
-        for leftover in self.folder.glob(f"{_PARTIAL}*"):
-            shutil.rmtree(leftover, ignore_errors=True)
-        staging = self.folder / f"{_PARTIAL}{uuid.uuid4().hex[:8]}"
+    def _writing(self, path: Path) -> Iterator[Path]:
         try:
-            staging.mkdir(parents=True)
-            yield staging
+            with atomic_folder(path, _PARTIAL) as staging:
+                yield staging
         except OSError as error:
             raise InputError(f"A checkpoint could not be written in {self.folder}: {error}") from error
-        finally:
-            shutil.rmtree(staging, ignore_errors=True)
 
     def _scan(self) -> _Found:
         try:

@@ -8,18 +8,15 @@ import filecmp
 import itertools
 import json
 import re
-import shutil
-import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from safetensors import SafetensorError
 
-from megatron_rl.disk import sync_to_disk
+from megatron_rl.disk import staging_folder, sync_to_disk
 from megatron_rl.errors import InputError
 
-_PARTIAL = ".megatron-rl-partial-"
 _RECORD = re.compile(r"\.megatron-rl-\w+\.json")
 _CONFIGS = ("config.json", "adapter_config.json")  # nothing loads without its config
 
@@ -31,19 +28,14 @@ def exporting(folder: Path, kind: str, rivals: Callable[[set[Path]], set[Path]])
     Args:
         rivals: Given the files of the earlier export, returns the others that cannot stay beside the new one.
     """
-    staging = folder / f"{_PARTIAL}{uuid.uuid4().hex[:8]}"
     try:
-        for leftover in folder.glob(f"{_PARTIAL}*"):
-            shutil.rmtree(leftover, ignore_errors=True)
-        staging.mkdir(parents=True)
-        yield staging
-        record(staging, kind)
-        earlier = exported(folder, kind)
-        _publish(staging, folder, earlier | rivals(earlier))
+        with staging_folder(folder, ".megatron-rl-partial-") as staging:
+            yield staging
+            record(staging, kind)
+            earlier = exported(folder, kind)
+            _publish(staging, folder, earlier | rivals(earlier))
     except (OSError, SafetensorError) as error:
         raise InputError(f"The {kind} could not be written in {folder}: {error}") from error
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
 
 
 def record(folder: Path, kind: str) -> None:
