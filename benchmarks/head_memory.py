@@ -16,6 +16,7 @@ from benchmarks.isolated import in_fresh_process, peak_bytes, reset_peak
 from megatron_rl.config import PackingConfig, ParallelConfig
 from megatron_rl.device import select_device
 from megatron_rl.kernels.head import Head
+from megatron_rl.kernels.sets import CPU_KERNELS
 
 TOLERANCE = 1e-4
 MOST_OF_STOCK = 0.1
@@ -33,7 +34,13 @@ def make_inputs(sizes: argparse.Namespace) -> tuple[Tensor, Tensor, Tensor, Tens
 def measure_ours(sizes: argparse.Namespace, results: str) -> int:
     hidden, weight, ids, factors = make_inputs(sizes)
     chunk_tokens = max(1, sizes.head_chunk_logits // sizes.vocabulary)
-    head = Head(weight=weight, vocab_size=sizes.vocabulary, temperature=1, chunk_tokens=chunk_tokens)
+    head = Head(
+        weight=weight,
+        vocab_size=sizes.vocabulary,
+        temperature=1,
+        chunk_tokens=chunk_tokens,
+        gradient_buffers={weight: weight.main_grad},
+    )
     reset_peak()
     before = peak_bytes()
     logprobs = head.scores(hidden, ids[:, None])[0][:, 0]
@@ -50,11 +57,12 @@ def measure_stock(sizes: argparse.Namespace, results: str) -> int:
     from megatron.core import ModelParallelConfig
     from megatron.core.tensor_parallel import ColumnParallelLinear, vocab_parallel_cross_entropy
 
-    from megatron_rl.backend.megatron.topology import joined, megatron_scope
+    from megatron_rl.backend.megatron.topology import joined
+    from megatron_rl.compat.scope import megatron_scope
 
     hidden, weight, ids, factors = make_inputs(sizes)
     device = select_device("cpu")
-    with joined(ParallelConfig(), device), megatron_scope(device):
+    with joined(ParallelConfig(), device, CPU_KERNELS), megatron_scope(device, CPU_KERNELS):
         # As GPTModel builds it for a weight that is tied to the embedding.
         options = {"init_method": None, "bias": False, "skip_weight_param_allocation": True}
         layer = ColumnParallelLinear(sizes.width, sizes.vocabulary, config=ModelParallelConfig(), **options)

@@ -77,10 +77,10 @@ class _UnderEngineNames(torch.nn.Module):
 def mbridge_export(worker: MegatronWorker) -> Callable[[], Iterator[tuple[str, Tensor]]]:
     from mbridge.core.bridge import _MODEL_REGISTRY
 
-    policy = worker._state.policy
+    policy = worker._training.models.policy
     hf = copy.copy(policy.family.hf)
     vars(hf)["rope_theta"] = hf.rope_parameters["rope_theta"]
-    bridge = _MODEL_REGISTRY[hf.model_type](hf, dtype=policy.dtype)
+    bridge = _MODEL_REGISTRY[hf.model_type](hf, dtype=policy.pretrained.dtype)
     if hf.tie_word_embeddings:
         bridge._DIRECT_MAPPING = {**bridge._DIRECT_MAPPING, "output_layer.weight": "model.embed_tokens.weight"}
 

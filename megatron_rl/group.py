@@ -6,13 +6,16 @@ import sys
 import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
+from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from torch import Tensor
 
+from megatron_rl.backend.choice import backend_device
+from megatron_rl.bridges.family import Family
 from megatron_rl.bridges.layout import check_layout
-from megatron_rl.bridges.registry import FAMILIES, read_family
+from megatron_rl.bridges.registry import FAMILIES, read_family, register_family
 from megatron_rl.config import WorkerConfig
 from megatron_rl.dispatch.decorator import DispatchSpec, own_spec
 from megatron_rl.dispatch.modes import COLLECT_MODES, DISPATCH_MODES, Call, World
@@ -68,6 +71,12 @@ def _absolute(path: str) -> str:
     return str(folder.absolute()) if folder.is_dir() else path
 
 
+def _prepare_rank(config: WorkerConfig, families: list[type[Family]]) -> str:
+    for family in families:
+        register_family(family)
+    return backend_device(config).collectives
+
+
 def _check_overrides(worker_cls: Any, group_cls: type) -> None:
     if not (isinstance(worker_cls, type) and issubclass(worker_cls, MegatronWorker)):
         raise InputError(f"worker_cls must be a subclass of MegatronWorker, not {worker_cls!r}.")
@@ -104,6 +113,7 @@ class WorkerGroup:
         timeout: float | None = None,
         placement_timeout: float = 120.0,
     ) -> None:
+        from megatron_rl.dispatch.actor import Recipe
         from megatron_rl.dispatch.cluster import Ranks
 
         _check_overrides(worker_cls, type(self))
@@ -122,8 +132,10 @@ class WorkerGroup:
             model = config.model.model_copy(update={"path": _absolute(config.model.path)})
             lora = _absolute(config.lora) if isinstance(config.lora, str) else config.lora
             theirs = config.model_copy(update={"model": model, "lora": lora, "device": ranks.device})
-            shared = ranks.share([worker_cls, theirs, list(FAMILIES.values())])
-            starts = [(*shared, rank, ranks.host, ranks.port, ranks.threads[rank]) for rank in range(self._size)]
+            prepare = functools.partial(_prepare_rank, theirs, list(FAMILIES.values()))
+            patience = timedelta(minutes=config.parallel.timeout_minutes)
+            [recipe] = ranks.share([Recipe(self._size, patience, prepare, functools.partial(worker_cls, theirs))])
+            starts = [(recipe, rank, ranks.host, ranks.port, ranks.threads[rank]) for rank in range(self._size)]
             self._world: World = ranks.wait(ranks.submit("start", starts), None)[0]
             if self._world.config != theirs:  # the subclass has changed it
                 self.config = self._world.config

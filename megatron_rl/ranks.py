@@ -3,7 +3,7 @@
 import os
 import socket
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -43,6 +43,7 @@ class ParallelInfo:
 
 class _Control:
     group: dist.ProcessGroup | None = None
+    for_saving: dist.ProcessGroup | None = None
 
 
 @contextmanager
@@ -51,43 +52,45 @@ def control_group(timeout: timedelta) -> Iterator[None]:
 
     On NCCL each message would make the host wait for the GPU, and a waiting rank would keep its GPU busy.
     """
-    _Control.group = group = dist.new_group(backend="gloo", timeout=timeout)
+    _Control.group, _Control.for_saving = (dist.new_group(backend="gloo", timeout=timeout) for _ in range(2))
     try:
         lockstep.start(broadcast(uuid.uuid4().hex))
         yield
     finally:
-        _Control.group = None
-        if group in dist.distributed_c10d._world.pg_map:  # the user may have destroyed all groups
-            dist.destroy_process_group(group)
+        for group in (_Control.group, _Control.for_saving):
+            if group in dist.distributed_c10d._world.pg_map:  # the user may have destroyed all groups
+                dist.destroy_process_group(group)
+        _Control.group = _Control.for_saving = None
 
 
-def control() -> dist.ProcessGroup | None:
-    """Return the group for messages in host memory. Outside a worker, that is None for the default group."""
-    return _Control.group
+def saving_group() -> dist.ProcessGroup:
+    """Return a second gloo group, for a checkpoint's messages alone."""
+    assert _Control.for_saving is not None
+    return _Control.for_saving
 
 
-def gather(value: T) -> list[T]:
-    """Return every rank's `value`, in rank order."""
+def gather(value: T, group: dist.ProcessGroup | None = None) -> list[T]:
+    """Return every rank's `value`, in rank order. A `group` of all the ranks takes the control group's place."""
     if dist.get_world_size() == 1:
         return [value]
     lockstep.check()
     values: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value, control())
+    dist.all_gather_object(values, value, group or _Control.group)
     return values
 
 
-def broadcast(value: T) -> T:
+def broadcast(value: T, group: dist.ProcessGroup | None = None) -> T:
     """Return rank 0's `value`."""
     if dist.get_world_size() == 1:
         return value
     lockstep.check()
     values = [value]
-    dist.broadcast_object_list(values, 0, control())
+    dist.broadcast_object_list(values, 0, group or _Control.group)
     return values[0]
 
 
 @contextmanager
-def together() -> Iterator[None]:
+def together(group: dist.ProcessGroup | None = None) -> Iterator[None]:
     """If the block raises on any rank, raise on all, so that none is left waiting."""
     failure: Exception | None = None
     try:
@@ -95,7 +98,7 @@ def together() -> Iterator[None]:
     except Exception as error:
         failure = error
     kind = next((kind for kind in (InputError, RolloutError) if isinstance(failure, kind)), None)
-    reports = gather(None if failure is None else (kind, f"{failure}", f"{failure!r}"))
+    reports = gather(None if failure is None else (kind, f"{failure}", f"{failure!r}"), group)
     for rank, report in enumerate(reports):
         if report is not None:
             kind, message, description = report
@@ -123,10 +126,11 @@ def loopback_interface() -> str:
 
 
 @contextmanager
-def environment(*, replace: bool = False, **values: str) -> Iterator[None]:
-    """Set environment variables for the length of a block. Without `replace`, those that the user has set stay."""
-    before = {name: os.environ.get(name) for name in values if replace or name not in os.environ}
-    os.environ.update({name: values[name] for name in before})
+def environment(forced: Mapping[str, str] = {}, /, **defaults: str) -> Iterator[None]:
+    """Set environment variables for the length of a block. Of the `defaults`, those that the user has set stay."""
+    values = {name: value for name, value in defaults.items() if name not in os.environ} | dict(forced)
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
     try:
         yield
     finally:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from megatron_rl import lockstep
 from megatron_rl.ambient import torch_defaults
+from megatron_rl.backend.choice import backend_class, backend_device
 from megatron_rl.config import WorkerConfig
 from megatron_rl.dispatch import World, dispatch_collect
 from megatron_rl.errors import InputError, LossError, RolloutError, WorkerError
@@ -23,8 +24,7 @@ from megatron_rl.weights.update import Report, Request, update_engine
 
 if TYPE_CHECKING:
     from megatron_rl.rollout import RolloutEngine
-    from megatron_rl.step.outputs import Outputs
-    from megatron_rl.step.state import RankState
+    from megatron_rl.step.training import Training
 
 
 class MegatronWorker:
@@ -38,20 +38,23 @@ class MegatronWorker:
     """
 
     def __init__(self, config: WorkerConfig) -> None:
-        from megatron_rl.step.state import RankState
-
         self.config = WorkerConfig.model_validate(config)
         lockstep.check()
+        device, backend = backend_device(self.config), backend_class(self.config)
+        from megatron_rl.step.models import RankModels
+        from megatron_rl.step.training import Training
+
         with torch_defaults(), torch.enable_grad():
-            self._live: RankState | None = RankState(self.config)
-        self.parallel_info: ParallelInfo = self._state.info
-        self._world = World(self.config, gather(self.parallel_info), self._state.costs)
+            models = RankModels(self.config, backend, device)
+        self._training: Training | None = Training(models)
+        self.parallel_info: ParallelInfo = models.info
+        self._world = World(self.config, gather(self.parallel_info), models.costs)
         self._dispatched = False
 
     @property
     def weight_version(self) -> int:
         """How many optimizer steps have changed the weights."""
-        return self._unfinished_state.version
+        return self._check_open().models.version
 
     @property
     def model_chunks(self) -> list[torch.nn.Module]:
@@ -60,7 +63,7 @@ class MegatronWorker:
         With `optimizer.overlap` every rank must ask, since this waits for the last step's weights.
         """
         with lockstep.watched():
-            return list(self._state.policy.chunks)
+            return self._ready().models.policy.modules()
 
     @overload
     def compute_logps(self, samples: Sequence[Sample], *, return_routes: Literal[False] = False) -> list[Tensor]: ...
@@ -76,18 +79,18 @@ class MegatronWorker:
 
         With `return_routes`, return a pair of lists: those, and the experts that were chosen, as `routed_experts`.
         """
-        batch = _whole(samples)
-        return self._state.logprobs_and_routes(batch) if return_routes else self._state.logprobs(batch)
+        batch, models = _whole(samples), self._ready().models
+        return models.logprobs_and_routes(batch) if return_routes else models.logprobs(batch)
 
     @dispatch_collect("_without_routes", "samples")
     def compute_ref_logps(self, samples: Sequence[Sample]) -> list[Tensor]:
         """Like `compute_logps`, under the reference: the starting weights, which are loaded when first needed."""
-        return self._state.reference_logprobs(_whole(samples))
+        return self._ready().models.reference.logprobs(_whole(samples))
 
     @dispatch_collect("samples", "samples")
     def compute_values(self, samples: Sequence[Sample]) -> list[Tensor]:
         """Like `compute_logps`, for a critic: entry `i` is the value of the state before `response[i]`."""
-        return self._state.values(_whole(samples))
+        return self._ready().models.values(_whole(samples))
 
     @dispatch_collect("_model_path", "first")
     def init_teacher_model(
@@ -101,35 +104,37 @@ class MegatronWorker:
             offload: Keep the teacher's layers in host memory between its passes.
             head_only: Load only the output layer, for samples that carry `teacher_hidden` from another group.
         """
-        self._state.init_teacher(None if path is None else os.fspath(path), offload=offload, head_only=head_only)
+        self._ready().models.init_teacher(
+            None if path is None else os.fspath(path), offload=offload, head_only=head_only
+        )
 
     @dispatch_collect("_without_routes", "samples")
     def compute_teacher_logps(self, samples: Sequence[Sample]) -> list[Tensor]:
         """Like `compute_logps`, under the teacher, which reads `teacher_prompt` where a sample has one."""
         batch = _whole(samples)
-        return self._state.teacher_for(batch).logprobs(batch)
+        return self._ready().models.teacher_for(batch).logprobs(batch)
 
     @dispatch_collect("_without_routes", "samples")
     def compute_teacher_hidden(self, samples: Sequence[Sample]) -> list[Tensor]:
         """Return each sample's `teacher_hidden`, from which a student recovers the teacher's exact distribution."""
         batch = _whole(samples)
-        return self._state.teacher_for(batch).hidden_states(batch)
+        return self._ready().models.teacher_for(batch).hidden_states(batch)
 
     @dispatch_collect("_without_routes", "samples")
     def compute_teacher_topk(self, samples: Sequence[Sample], k: int, *, temperature: float = 1.0) -> list[TopK]:
         """Return each sample's `teacher_topk`. Give the temperature of the loss that will read it."""
         batch = _whole(samples)
-        return self._state.teacher_for(batch).top_k(batch, k, temperature)
+        return self._ready().models.teacher_for(batch).top_k(batch, k, temperature)
 
     @dispatch_collect("samples", "first")
     def train_step(self, samples: Sequence[Sample], loss: LossBase) -> dict[str, float]:
         """Run `forward_backward` and then `optimizer_step`, and return the step's metrics."""
-        state = self._unfinished_state
-        state.step_follows = True
+        training = self._check_open()
+        training.step_follows = True
         try:
             self.forward_backward(samples, loss)
         finally:
-            state.step_follows = False
+            training.step_follows = False
         return self.optimizer_step()
 
     @dispatch_collect("samples", "first")
@@ -138,8 +143,7 @@ class MegatronWorker:
 
         Several calls equal one call on all their samples. The reference and teacher run here if the loss needs them.
         """
-        self._check_loaded()
-        return self._unfinished_state.forward_backward(cast(RankBatch, samples), loss)
+        return self._ready(settle=False).forward_backward(cast(RankBatch, samples), loss)
 
     @dispatch_collect("broadcast", "first")
     def optimizer_step(self, lr: float | None = None) -> dict[str, float]:
@@ -148,7 +152,7 @@ class MegatronWorker:
         They include `loss`, `grad_norm` (before clipping), `lr` and `skipped_step`. The last is 1 if the gradient was
         not finite, in which case nothing changed.
         """
-        return self._state.optimizer_step(lr)
+        return self._ready().optimizer_step(lr)
 
     @dispatch_collect("broadcast", "first")
     def get_metric_reductions(self) -> dict[str, tuple[str, float]]:
@@ -156,17 +160,17 @@ class MegatronWorker:
 
         Each has `mean`, `sum`, `max` or `min`, and a count: for a mean what it is over, and otherwise 0.
         """
-        return dict(self._unfinished_state.reductions)
+        return dict(self._check_open().reductions)
 
     @dispatch_collect("broadcast", "first")
     def reset_reference(self) -> None:
         """Make the current weights the reference."""
-        self._state.reset_reference()
+        self._ready().models.reference.reset()
 
     @dispatch_collect("broadcast", "first")
     def reset_optimizer(self) -> None:
         """Forget the optimizer's moments, and start its schedule again."""
-        self._state.reset_optimizer()
+        self._ready().reset_optimizer()
 
     def export_weights(
         self, *, bucket_bytes: int = BUCKET_BYTES, adapter_only: bool = False
@@ -178,7 +182,7 @@ class MegatronWorker:
         yielded, under peft's names.
         """
         with lockstep.watched(), torch_defaults():
-            buckets = _bucket_by_bucket(self._outputs.stream(bucket_bytes, adapter_only))
+            buckets = _bucket_by_bucket(self._ready("weights").models.outputs.stream(bucket_bytes, adapter_only))
         next(buckets)  # closing a generator that has not started would run none of its code
         return buckets
 
@@ -192,7 +196,7 @@ class MegatronWorker:
     @dispatch_collect("broadcast", "first")
     def _sync_servers(self, request: Request) -> Report:
         with lockstep.watched(sends=True):
-            return self._outputs.sync(request, self._world, self.weight_version)
+            return self._ready("weights").models.outputs.sync(request, self._world, self.weight_version)
 
     @dispatch_collect("broadcast", "first")
     def offload_to_cpu(self, *, keep_weights: bool = False) -> None:
@@ -200,12 +204,12 @@ class MegatronWorker:
 
         With `keep_weights` the weights stay, so that they can still be exported or sent. Safe to call twice.
         """
-        self._open_state.offload(keep_weights)
+        self._ready("nothing").models.offload(keep_weights)
 
     @dispatch_collect("broadcast", "first")
     def reload_to_gpu(self) -> None:
         """Undo `offload_to_cpu`. Safe to call twice."""
-        self._open_state.reload()
+        self._ready("nothing").models.reload()
 
     @dispatch_collect("_path", "first")
     def save_hf(self, path: str | os.PathLike[str], *, stop_token_ids: Sequence[int] = ()) -> None:
@@ -213,22 +217,22 @@ class MegatronWorker:
 
         The saved model stops at the source's stop tokens, at its tokenizer's EOS, and at `stop_token_ids`.
         """
-        self._outputs.save_hf(Path(path).expanduser(), stop_token_ids)
+        self._ready("weights").models.outputs.save_hf(Path(path).expanduser(), stop_token_ids)
 
     @dispatch_collect("_path", "first")
     def save_adapter(self, path: str | os.PathLike[str]) -> None:
         """Have rank 0 write the LoRA adapter as a folder that peft loads, and that the `lora` option accepts."""
-        self._outputs.save_adapter(Path(path).expanduser())
+        self._ready("weights").models.outputs.save_adapter(Path(path).expanduser())
 
     @dispatch_collect("_path", "first")
     def save_checkpoint(self, path: str | os.PathLike[str], *, user_state: Any = None) -> None:
         """Write all that training needs to go on, in any layout, with `user_state`. The folder is whole or absent."""
-        self._state.save_checkpoint(Path(path).expanduser(), user_state)
+        self._ready().save_checkpoint(Path(path).expanduser(), user_state)
 
     @dispatch_collect("_path", "first")
     def load_checkpoint(self, path: str | os.PathLike[str]) -> Any:
         """Go on from a checkpoint of the same model, saved in any layout, and return its `user_state`."""
-        return self._state.load_checkpoint(Path(path).expanduser())
+        return self._ready().load_checkpoint(Path(path).expanduser())
 
     @dispatch_collect("broadcast", "all")
     def get_parallel_info(self) -> ParallelInfo:
@@ -237,11 +241,10 @@ class MegatronWorker:
 
     def shutdown(self) -> None:
         """Free the models, and destroy Megatron's process groups. Safe to call twice."""
-        state, self._live = self._live, None
-        if state is not None:
-            state.outputs.close()
-            state.close()
-            del state
+        training, self._training = self._training, None
+        if training is not None:
+            training.models.close()
+            del training
             # The models are in reference cycles, with their groups' threads and sockets. Some come loose only after
             # a first pass has freed their owners.
             gc.collect()
@@ -256,35 +259,21 @@ class MegatronWorker:
         if (is_shared and lockstep.position() != lockstep.LOST) or self.parallel_info.world_size == 1:
             self.shutdown()
 
-    @property
-    def _unfinished_state(self) -> "RankState":
-        """The last step's weights may still be on their way."""
-        self._check_open()
-        return cast("RankState", self._live)
-
-    @property
-    def _open_state(self) -> "RankState":
-        self._unfinished_state.finish_step()
-        return self._unfinished_state
-
-    @property
-    def _state(self) -> "RankState":
-        self._check_loaded()
-        return self._open_state
-
-    @property
-    def _outputs(self) -> "Outputs":
-        return (self._state if self._open_state.offloaded == "all" else self._open_state).outputs
-
-    def _check_loaded(self) -> None:
-        if self._unfinished_state.offloaded:
-            raise InputError("The worker is offloaded to the CPU. Call reload_to_gpu() first.")
-
-    def _check_open(self) -> None:
-        if self._live is None:
+    def _check_open(self) -> "Training":
+        if self._training is None:
             raise WorkerError("The worker has been shut down.")
-        if self._live.failure is not None:
-            raise WorkerError(self._live.failure)
+        if self._training.models.failure is not None:
+            raise WorkerError(self._training.models.failure)
+        return self._training
+
+    def _ready(self, on_device: Literal["all", "weights", "nothing"] = "all", *, settle: bool = True) -> "Training":
+        """Refuse a call whose tensors are offloaded. With `settle`, wait for the last step's weights."""
+        training = self._check_open()
+        if (gone := training.models.offloaded) and (on_device == "all" or (on_device, gone) == ("weights", "all")):
+            raise InputError("The worker is offloaded to the CPU. Call reload_to_gpu() first.")
+        if settle:
+            training.settle()
+        return training
 
 
 def _bucket_by_bucket(stream: Generator[dict[str, Tensor], None, None]) -> Generator[dict[str, Tensor], None, None]:

@@ -17,9 +17,9 @@ from safetensors.torch import save_file
 from benchmarks.counts.hollow_gpu import HollowGpu
 from megatron_rl import InputError, MegatronWorker, Sample, WorkerConfig
 from megatron_rl.bridges import Family
+from megatron_rl.bridges.pretrained import Pretrained
 from megatron_rl.bridges.registry import read_family
 from megatron_rl.losses import GRPOLoss
-from megatron_rl.model.model import Model
 from megatron_rl.plan.activations import training_bytes
 from megatron_rl.trainer.config_file import apply_overrides
 from tests.support.large_models import ARCHITECTURES
@@ -65,7 +65,7 @@ def by_kind(counts: Counter[tuple[str, str]]) -> Counter[str]:
 def count_step(job: str, overrides: Sequence[str] = ()) -> Counts:
     tree = {key: value for key, value in YAML(typ="safe").load(JOBS[job]).items() if key in WorkerConfig.model_fields}
     apply_overrides(tree, overrides)
-    with tempfile.TemporaryDirectory() as folder, mock.patch.object(Model, "load"):
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(Pretrained, "load"):
         transformers.AutoConfig.for_model(**_ARCHITECTURES[tree["model"]["path"]]).save_pretrained(folder)
         save_file({"nothing": torch.zeros(1)}, f"{folder}/model.safetensors")
         config = WorkerConfig(**tree | {"model": tree["model"] | {"path": folder}, "device": "cuda"})
@@ -79,7 +79,7 @@ def count_step(job: str, overrides: Sequence[str] = ()) -> Counts:
         gpu = HollowGpu().install()
         dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=config.parallel.world_size)
         worker = MegatronWorker(config)
-        worker._state._optimizer.shards()  # makes the moments, which a first step would
+        worker._training.models.policy._optimizer.shards()  # makes the moments, which a first step would
     gc.collect()
     resting = gpu.memory.allocated
     gpu.start_counting()

@@ -9,6 +9,7 @@ from torch.utils.benchmark import Timer
 from megatron_rl.device import select_device
 from megatron_rl.kernels.copies import index_copies
 from megatron_rl.kernels.layer_passes import TORCH_LAYER_PASSES, Norm, Rope
+from megatron_rl.kernels.sets import choose_kernels
 
 _TOKENS, _HIDDEN, _HEAD, _WIDTH, _EXPERTS, _TOP_K = 4096, 2048, 128, 768, 16, 8
 
@@ -42,5 +43,5 @@ def time_passes(device: str, dtype: str, tiny: bool) -> dict[str, tuple[float, f
         timer = Timer("run(*given)", globals={"run": getattr(passes, name), "given": arguments[name]})
         return timer.timeit(1 if tiny else 50).median  # after a warm-up, and with waits for the device
 
-    ours = select_device(device).layer_passes
+    ours = choose_kernels(select_device(device).place).layers
     return {name: (seconds(ours, name), seconds(TORCH_LAYER_PASSES, name)) for name in ours._fields}

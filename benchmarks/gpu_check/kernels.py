@@ -10,8 +10,8 @@ from benchmarks.agreement import largest_error
 from megatron_rl.device import select_device
 from megatron_rl.kernels import varlen_attention
 from megatron_rl.kernels.divergence import bucket_logprobs, exact_divergence
-from megatron_rl.kernels.grouped import grouped_linear
 from megatron_rl.kernels.head import Head
+from megatron_rl.kernels.sets import choose_kernels
 from tests.support.attention import LAYOUTS, beside_a_dense_mask, tree
 from tests.support.elementwise import ELEMENTWISE, beside_its_formula
 
@@ -23,7 +23,7 @@ def _error(found: tuple[Tensor, ...], wanted: tuple[Tensor, ...]) -> float:
 
 def attention(device: str, dtype: str) -> float:
     """With shared prefixes, under CP, at MLA's head sizes, and with more keys than one call gathers."""
-    kernel, errors = select_device(device).attention, []
+    kernel, errors = choose_kernels(select_device(device).place).attention, []
     layouts = [layout() for layout in LAYOUTS.values()] + [tree(scale=17)]
     for widths in ((12, 6), (128, 128), (192, 128)):
         for most_keys in (varlen_attention.MOST_KEYS, 300):
@@ -48,7 +48,7 @@ def _divergence(student: Tensor, teacher: Tensor, beta: float) -> Tensor:
 def head(device: str, dtype: str) -> float:
     """Log-probs, entropy and divergences, over several chunks and a padded vocabulary."""
     torch.manual_seed(0)
-    chosen, vocabulary, tokens, width = select_device(device), 9001, 37, 64
+    chosen, vocabulary, tokens, width = choose_kernels(select_device(device).place), 9001, 37, 64
 
     def random(rows: int, scale: float) -> Tensor:
         return (scale * torch.randn(rows, width)).to(device, getattr(torch, dtype))
@@ -56,7 +56,7 @@ def head(device: str, dtype: str) -> float:
     weight, hidden = random(vocabulary + 7, 0.2).requires_grad_(), random(tokens, 1).requires_grad_()
     teacher_weight, teacher_hidden = random(vocabulary + 7, 0.2), random(tokens, 1)
     ids = torch.rand(tokens, vocabulary, device=device).topk(3).indices
-    options = {"temperature": 0.8, "chunk_tokens": 16, "dtype": chosen.head_dtype, "passes": chosen.head_passes}
+    options = {"temperature": 0.8, "chunk_tokens": 16, "kernels": chosen}
     ours = Head(weight=weight, vocab_size=vocabulary, **options)
     student, teacher = (
         (states.double() @ rows[:vocabulary].double().T / ours.temperature).softmax(1)
@@ -77,6 +77,7 @@ def head(device: str, dtype: str) -> float:
 def experts(device: str, dtype: str) -> float:
     """With idle experts, and with the narrow factors of a LoRA adapter."""
     torch.manual_seed(0)
+    grouped_linear = choose_kernels(select_device(device).place).grouped_linear
     counts, errors = [0, 5, 0, 131, 1, 0], []
     ends = torch.tensor(counts, device=device).cumsum(0, dtype=torch.int32)
     for outputs, inputs in ((96, 64), (3, 64), (96, 3)):
@@ -89,7 +90,7 @@ def experts(device: str, dtype: str) -> float:
 
 def elementwise(device: str, dtype: str) -> float:
     """The norm, RoPE, SwiGLU, the copies of tokens for their experts, and the experts' weight gradients."""
-    passes = select_device(device).layer_passes
+    passes = choose_kernels(select_device(device).place).layers
     return max(beside_its_formula(case, passes, getattr(torch, dtype), device) for case in ELEMENTWISE)
 
 

@@ -27,4 +27,5 @@ class Ours(System):
     def first_moments(self) -> dict[str, Tensor]:
         from benchmarks.systems.moments import named_moments  # the worker is the first to import Megatron
 
-        return named_moments(self.setup.model, self._worker.model_chunks, self._worker._state._optimizer.shards())
+        shards = self._worker._training.models.policy._optimizer.shards()
+        return named_moments(self.setup.model, self._worker.model_chunks, shards)

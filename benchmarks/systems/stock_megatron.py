@@ -38,6 +38,7 @@ from megatron_rl.bridges.registry import read_family
 from megatron_rl.compat.cpu import megatron_on_cpu
 from megatron_rl.config import ParallelConfig
 from megatron_rl.device import select_device
+from megatron_rl.kernels.sets import choose_kernels
 from megatron_rl.model.pieces import find_pieces
 
 _OPTIONS = {
@@ -76,8 +77,8 @@ class _Attention(torch.nn.Module):
 class StockMegatron(System):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self._device, dtype = select_device(setup.device), getattr(torch, setup.dtype)
-        self._groups = joined(ParallelConfig(), self._device)
+        self._device, dtype = select_device(setup.device, CUDA_DEVICE_MAX_CONNECTIONS="1"), getattr(torch, setup.dtype)
+        self._groups = joined(ParallelConfig(), self._device, choose_kernels(self._device.place))
         self._groups.__enter__()
         with quiet(), self._scope():
             self._model = self._load(dtype)

@@ -4,7 +4,8 @@ Megatron's parameters, gradients and optimizer shards are views of a few flat bu
 under them. On a CPU the same code runs, and gains nothing.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -19,6 +20,14 @@ class _Parked(NamedTuple):
     storage: UntypedStorage
     size: int
     copy: list[Tensor] | None  # None for one that held only zeros
+
+    def fill(self) -> None:
+        self.storage.resize_(self.size)
+        if self.copy is None:
+            _as_bytes(self.storage).zero_()
+        else:
+            for block, saved in zip(_as_bytes(self.storage).split(_BLOCK_BYTES), self.copy, strict=True):
+                block.copy_(saved)
 
 
 class HostStore:
@@ -37,20 +46,23 @@ class HostStore:
                 copy = None if are_zero else [_on_host(block, on_gpu) for block in blocks]
                 self._parked.append(_Parked(storage, size, copy))
                 storage.resize_(0)
-        if on_gpu:
-            torch.cuda.empty_cache()
 
     def restore(self) -> None:
         """If the device runs out of memory, the rest stays parked and a later call goes on from there."""
         while self._parked:
-            storage, size, copy = self._parked[-1]
-            storage.resize_(size)
-            if copy is None:
-                _as_bytes(storage).zero_()
-            else:
-                for block, saved in zip(_as_bytes(storage).split(_BLOCK_BYTES), copy, strict=True):
-                    block.copy_(saved)
+            self._parked[-1].fill()
             self._parked.pop()
+
+    @contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """Bring all back for a block that only reads it, and then free it again without another copy."""
+        try:
+            for parked in self._parked:
+                parked.fill()
+            yield
+        finally:
+            for parked in self._parked:
+                parked.storage.resize_(0)
 
 
 def _on_host(block: Tensor, pinned: bool) -> Tensor:

@@ -5,17 +5,14 @@ Writing and verifying are collectives, which fail on all ranks or none. The rank
 
 import json
 import os
-import re
-import shutil
-import uuid
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import torch.distributed as dist
 
-from megatron_rl.disk import sync_to_disk
+from megatron_rl.disk import atomic_folder, sync_to_disk
 from megatron_rl.errors import DamagedError, InputError
 from megatron_rl.ranks import broadcast, gather, together
 
@@ -23,41 +20,34 @@ FORMAT = 1
 FACTS, _MANIFEST = "worker.json", "manifest.json"
 
 
-def write_folder(path: Path, small_files: Mapping[str, bytes], write_tensors: Callable[[Path], None]) -> None:
+def write_folder(
+    path: Path, small_files: Mapping[str, bytes], write_tensors: Callable[[Path], None], group: dist.ProcessGroup
+) -> None:
     """Make `path` from rank 0's `small_files`, and from the `__{rank}_*` files and `.metadata` of `write_tensors`."""
-    rank, prefix = dist.get_rank(), f".{path.name}.partial-"
-    staging = path.with_name(prefix + broadcast(uuid.uuid4().hex[:8]))
-    try:
-        with together(), _saving(path):
+    rank, staging = dist.get_rank(), path
+    with ExitStack() as publish:
+        with together(group), _saving(path):
             if rank == 0:
                 if path.exists() and not (path.is_dir() and not any(path.iterdir())):
                     raise InputError(
                         f"{path} already exists, and a checkpoint never replaces anything. Save elsewhere."
                     )
-                for leftover in path.parent.glob(".*"):
-                    if re.fullmatch(re.escape(prefix) + "[0-9a-f]{1,8}", leftover.name):
-                        shutil.rmtree(leftover, ignore_errors=True)
-                staging.mkdir(parents=True)
+                staging = publish.enter_context(atomic_folder(path, f".{path.name}.partial-"))
                 for name, content in small_files.items():
                     _write(staging / name, content)
-        with together():
+        staging = path.with_name(broadcast(staging.name, group))
+        with together(group):
             if not staging.is_dir():
                 raise InputError(f"{path.parent} is not the folder that rank 0 sees. Save to a shared file system.")
         with _saving(path):
             write_tensors(staging)
-        with together(), _saving(path):
+        with together(group), _saving(path):
             mine = [file.name for file in staging.glob(f"__{rank}_*")] + [*small_files, ".metadata"] * (rank == 0)
             stamps = {name: _stamp(staging / name) for name in mine}
-        files = {name: stamp for theirs in gather(stamps) for name, stamp in theirs.items()}
-        with together(), _saving(path):
+        files = {name: stamp for theirs in gather(stamps, group) for name, stamp in theirs.items()}
+        with together(group), _saving(path), publish.pop_all():
             if rank == 0:
                 _write(staging / _MANIFEST, json.dumps({"format": FORMAT, "files": files}, indent=1).encode())
-                sync_to_disk(staging)
-                staging.rename(path)
-                sync_to_disk(path.parent)
-    finally:
-        if rank == 0:
-            shutil.rmtree(staging, ignore_errors=True)
 
 
 def verify_folder(path: Path) -> None:

@@ -2,17 +2,19 @@
 
 import zlib
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from megatron_rl.backend.megatron.optimizer import moment_names
+from megatron_rl.bridges.family import Family
+from megatron_rl.bridges.peft_format import PeftFormat
+from megatron_rl.bridges.pieces import Piece, Slot
 from megatron_rl.checkpoint.boxes import tensor_name
+from megatron_rl.config import WorkerConfig
 from megatron_rl.errors import InputError
-from megatron_rl.model.lora import LoraAdapter
-from megatron_rl.model.model import Model
 from megatron_rl.ranks import gather
 
 _REMEDIES = {
@@ -22,31 +24,43 @@ _REMEDIES = {
 
 
 class Identity:
-    """Build it while the model still has its starting weights."""
+    """Build it while the model still has its starting weights.
 
-    def __init__(self, model: Model, adapter: LoraAdapter | None) -> None:
-        self._model, self._adapter = model, adapter
-        self._sums = torch.stack([_sum_of_bits(places[0].data) for places in model.slots.values()]).tolist()
+    Args:
+        lora: An adapter's format, and this rank's pieces of its factors.
+    """
+
+    def __init__(
+        self,
+        config: WorkerConfig,
+        family: Family,
+        slots: Mapping[Piece, list[Slot]],
+        lora: tuple[PeftFormat, list[Piece]] | None,
+    ) -> None:
+        self._config, self._family, self._lora = config, family, lora
+        sums = torch.stack([_sum_of_bits(places[0].data) for places in slots.values()]).tolist()
+        self._sums = {(tensor_name(piece), piece.index): total for piece, total in zip(slots, sums, strict=True)}
 
     def describe(self) -> dict[str, Any]:
         """A collective."""
-        config, adapter = self._model.config, self._adapter
+        config = self._config
         described = {
-            "model_type": self._model.family.hf.model_type,
+            "model_type": self._family.hf.model_type,
             "model.head": config.model.head,
             "model.dtype": config.model.dtype,
             "starting_weights": self._fingerprint(),
             "optimizer.name": config.optimizer.name,
-            "optimizer.moments": moment_names(config.optimizer),
-            "lora": adapter is not None,
+            "optimizer.moments": config.optimizer.moments,
+            "lora": self._lora is not None,
         }
-        if adapter is not None:
-            described |= {f"lora.{name}": getattr(adapter.format.peft.config, name) for name in ("r", "lora_alpha")}
+        if self._lora is not None:
+            form, factors = self._lora
+            described |= {f"lora.{name}": getattr(form.peft.config, name) for name in ("r", "lora_alpha")}
             layers = {  # the patterns and rsLoRA show only in each matrix's rank and scale
                 f"lora.{piece.name.removesuffix('.lora.a')}": [
-                    target and {"r": target.rank, "scale": target.scale} for target in adapter.format.targets(piece)
+                    target and {"r": target.rank, "scale": target.scale} for target in form.targets(piece)
                 ]
-                for piece in adapter.slots
+                for piece in factors
                 if piece.name.endswith(".lora.a")
             }
             for theirs in gather(layers):
@@ -65,9 +79,10 @@ class Identity:
                 )
 
     def _fingerprint(self) -> str:
-        mine = {(tensor_name(p), p.index): total for p, total in zip(self._model.slots, self._sums, strict=True)}
         totals: Counter[str] = Counter()
-        for (name, _), total in {part: total for theirs in gather(mine) for part, total in theirs.items()}.items():
+        for (name, _), total in {
+            part: total for theirs in gather(self._sums) for part, total in theirs.items()
+        }.items():
             totals[name] += total
         lines = "".join(f"{name} {total}\n" for name, total in sorted(totals.items()))
         return f"{zlib.crc32(lines.encode()):08x}"

@@ -22,7 +22,7 @@ from megatron.core.dist_checkpointing.strategies.torch import mcore_to_pyt_state
 
 from megatron_rl.checkpoint.boxes import Box
 from megatron_rl.errors import InputError
-from megatron_rl.ranks import control, together
+from megatron_rl.ranks import together
 
 _METADATA_CLASSES = {
     "torch": {"Size", "bfloat16", "float32"},
@@ -77,17 +77,17 @@ class _Writer(dcp.FileSystemWriter):
         super().finish(metadata, results)
 
 
-def write_tensors(folder: Path, boxes: Iterable[Box]) -> None:
+def write_tensors(folder: Path, boxes: Iterable[Box], group: dist.ProcessGroup) -> None:
     """A collective, which fails on all ranks or none. Ranks that hold the same boxes share the work of writing them."""
     planner = dcp.DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
     try:
         writer = _Writer(folder, per_thread_copy_ahead=0)
-        dcp.save(_state_dict(boxes), storage_writer=writer, planner=planner, process_group=control())
+        dcp.save(_state_dict(boxes), storage_writer=writer, planner=planner, process_group=group)
     except dcp.CheckpointException as error:
         rank, (cause, _) = min(error.failures.items())
         # torch also wraps an interrupt, which must not pass for a fault of the disk.
         raise (OSError(f"rank {rank}: {cause!r}") if isinstance(cause, Exception) else cause) from None
-    with together():
+    with together(group):
         if dist.get_rank() == 0:  # a torch that writes what we would refuse to read must fail now, and not at a resume
             TensorReader(folder)
 

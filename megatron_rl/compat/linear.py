@@ -1,6 +1,8 @@
 """Have Megatron's linear layers add their weight gradients straight to DDP's fp32 buffers, without Apex."""
 
 import contextlib
+from collections.abc import Mapping
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -8,34 +10,26 @@ import torch
 from torch import Tensor
 
 from megatron_rl.compat.megatron import layers
-from megatron_rl.kernels.products import add_product
+from megatron_rl.kernels.sets import KernelSet
 from megatron_rl.patching import patched
 
 
-def _add_weight_gradient(hidden: Tensor, grad: Tensor, total: Tensor) -> None:
-    add_product(total, grad.T, hidden)
-
-
-def without_apex() -> contextlib.AbstractContextManager[Any]:
+def without_apex(kernels: KernelSet) -> contextlib.AbstractContextManager[Any]:
     """Supply the one function of Apex that `gradient_accumulation_fusion` needs."""
-    return patched(
-        layers,
-        create=True,
-        fused_weight_gradient_mlp_cuda=SimpleNamespace(wgrad_gemm_accum_fp32=_add_weight_gradient),
-        _grad_accum_fusion_available=True,
-    )
+    apex = SimpleNamespace(wgrad_gemm_accum_fp32=lambda hidden, grad, total: kernels.add_product(total, grad.T, hidden))
+    return patched(layers, create=True, fused_weight_gradient_mlp_cuda=apex, _grad_accum_fusion_available=True)
 
 
-def accumulate_in_place(model: torch.nn.Module) -> None:
+def accumulate_in_place(model: torch.nn.Module, buffers: Mapping[Tensor, Tensor]) -> None:
     for module in model.modules():
         if isinstance(module, layers.ColumnParallelLinear | layers.RowParallelLinear):
-            module._forward_impl = _linear
+            module._forward_impl = partial(_linear, buffers)
 
 
-def _linear(*, weight: Tensor, **options: Any) -> Tensor:
+def _linear(buffers: Mapping[Tensor, Tensor], *, weight: Tensor, **options: Any) -> Tensor:
     if not weight.requires_grad:
         return layers.linear_with_frozen_weight(weight=weight, **options)
-    total = getattr(weight, "main_grad", None) if torch.is_grad_enabled() else None
+    total = buffers.get(weight) if torch.is_grad_enabled() else None
     if total is not None:
         # Given the parameter itself, Megatron would tell DDP to drop any gradient that reaches it in another way.
         weight = weight.view_as(weight)

@@ -13,6 +13,7 @@ from megatron_rl.compat.megatron import moe_utils, router, token_dispatcher
 from megatron_rl.kernels.copies import add_copies, index_copies, make_copies, reorder
 from megatron_rl.kernels.layer_passes import Copies, LayerPasses
 from megatron_rl.kernels.router import router_logits
+from megatron_rl.kernels.sets import KernelSet
 from megatron_rl.patching import patched
 
 _PERMUTE_RETURNS_COUNTS = "tokens_per_expert" in inspect.signature(moe_utils.permute).parameters
@@ -51,24 +52,26 @@ def _sort_chunks(
     return reorder(rows, order), None if probs is None else probs.index_select(0, order)
 
 
-def _router_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+def _router_logits(
+    kernels: KernelSet, hidden: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
     assert dtype == torch.float32
-    logits = router_logits(hidden, weight)
+    logits = router_logits(hidden, weight, kernels)
     return logits if bias is None else logits + bias
 
 
 @contextlib.contextmanager
-def mended_moe(passes: LayerPasses) -> Iterator[None]:
+def mended_moe(kernels: KernelSet) -> Iterator[None]:
     """Replace the functions with which a MoE layer scores, sorts and adds up its tokens.
 
     Megatron adds a token's expert outputs in bf16 with a GPU's atomics, in no fixed order. The rounding can change
     later layers' routes, and the same weights would then give other log-probs. It also sorts with an operator for each
     expert and rank, and its router rounds fp32 to TF32 wherever Transformer Engine is installed.
     """
-    permute, unpermute = partial(_permute, passes), partial(_unpermute, passes)
+    permute, unpermute = partial(_permute, kernels.layers), partial(_unpermute, kernels.layers)
     with (
         patched(token_dispatcher, permute=permute, unpermute=unpermute, sort_chunks_by_idxs=_sort_chunks),
-        patched(router, router_gating_linear=_router_logits),
+        patched(router, router_gating_linear=partial(_router_logits, kernels)),
     ):
         yield
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 import torch
@@ -18,9 +18,6 @@ import torch.distributed as dist
 from huggingface_hub.utils import disable_progress_bars
 
 from megatron_rl import lockstep
-from megatron_rl.bridges import register_family
-from megatron_rl.config import WorkerConfig
-from megatron_rl.device import select_device
 from megatron_rl.dispatch.decorator import own_spec
 from megatron_rl.dispatch.modes import Call
 from megatron_rl.errors import DamagedError, InputError, LossError, RolloutError
@@ -39,6 +36,15 @@ class Failure:
     traceback: str
     position: lockstep.Position
     agreed: type[Exception] | None = None
+
+
+class Recipe(NamedTuple):
+    """How each of `size` ranks gets its worker. `prepare` runs first, and returns the name of torch's backend."""
+
+    size: int
+    timeout: timedelta
+    prepare: Callable[[], str]
+    build: Callable[[], Any]
 
 
 def _own_gpu() -> int:
@@ -96,11 +102,7 @@ class RankActor:
             self._failed = failures_seen, failure
             return failure
 
-    def _start(
-        self, worker_cls: type, config: WorkerConfig, families: list[Any], rank: int, host: str, port: int, threads: int
-    ) -> Any:
-        for family in families:
-            register_family(family)
+    def _start(self, recipe: Recipe, rank: int, host: str, port: int, threads: int) -> Any:
         disable_progress_bars()  # every rank's would reach the driver's terminal
         torch.set_num_threads(threads)
         os.environ["LOCAL_RANK"] = str(_own_gpu())
@@ -108,12 +110,11 @@ class RankActor:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback_interface())
         if ray.util.get_node_ip_address() == LOOPBACK:  # on a cluster, NCCL may also have to reach rollout servers
             os.environ.setdefault("NCCL_SOCKET_IFNAME", loopback_interface())
-        size, timeout = config.parallel.world_size, timedelta(minutes=config.parallel.timeout_minutes)
+        size, timeout = recipe.size, recipe.timeout
         descriptor = self._listener.detach() if self._listener else None
         store = dist.TCPStore(host, port, size, rank == 0, timeout, master_listen_fd=descriptor)
-        backend = select_device(config.device).backend
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
-        self._worker = worker_cls(config)
+        dist.init_process_group(recipe.prepare(), store=store, rank=rank, world_size=size, timeout=timeout)
+        self._worker = recipe.build()
         return self._worker._world if rank == 0 else None
 
     def _call(self, name: str, call: Call, send: bool) -> Any:

@@ -1,1 +1,1 @@
-"""Tensor code for the hot path, in plain torch. `device.py` chooses among the variants."""
+"""Tensor code for the hot path, in plain torch. `sets.py` chooses among the variants."""

@@ -51,7 +51,7 @@ class _Divergence(torch.autograd.Function):
                 0
             )
             if student.real_rows:
-                sums[:, rows] = student.passes.divergence_sums(ours, theirs, norms[:, rows], beta)
+                sums[:, rows] = student.kernels.head.divergence_sums(ours, theirs, norms[:, rows], beta)
         divergence, slope_sum = student.gather(sums).sum(0)
         ctx.save_for_backward(norms, slope_sum)
         return divergence.clone()
@@ -63,7 +63,7 @@ class _Divergence(torch.autograd.Function):
         gradients, grad = HeadGradients(ctx.student), grad / head.temperature
         pairs = zip(ctx.student.backward(), ctx.teacher.backward(), strict=True)
         for (rows, ours), (_, theirs) in pairs if head.real_rows else ():
-            head.passes.divergence_gradient(ours, theirs, norms[:, rows], ctx.beta, slope_sum[rows], grad[rows])
+            head.kernels.head.divergence_gradient(ours, theirs, norms[:, rows], ctx.beta, slope_sum[rows], grad[rows])
             gradients.add(rows, ours)
         return None, None, None, None, *gradients.result()
 
@@ -95,7 +95,7 @@ class _BucketLogits(torch.autograd.Function):
         columns, mine = own_columns(head, ids)
         gradients, grad = HeadGradients(ctx.logits), grad / head.temperature
         for rows, logits in ctx.logits.backward() if head.real_rows else ():
-            head.passes.softmax_gradient(
+            head.kernels.head.softmax_gradient(
                 _strike_out(logits, columns[rows], mine[rows]), rest[rows], grad[rows, -1], None
             )
             gradients.add(rows, logits.scatter_add_(1, columns[rows], grad[rows, :-1] * mine[rows]))

@@ -4,6 +4,7 @@ On CUDA that is one kernel, with no host sync, in bf16 on compute capability 9 o
 the host and loops over the experts.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,8 +14,12 @@ from torch import Tensor
 from megatron_rl.kernels.layer_passes import LayerPasses
 
 
-def grouped_linear(tokens: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-    """Multiply rows `ends[e - 1]` to `ends[e]` of `tokens` by `weights[e].T`. `ends` is int32, on their device."""
+def grouped_linear(tokens: Tensor, weights: Tensor, ends: Tensor, *, clear_idle: bool = False) -> Tensor:
+    """Multiply rows `ends[e - 1]` to `ends[e]` of `tokens` by `weights[e].T`. `ends` is int32, on their device.
+
+    Args:
+        clear_idle: Write zeros over the gradient of an expert without tokens.
+    """
     if not len(tokens):  # spare the kernel an empty operand, and keep both in the graph
         return F.linear(tokens, weights[0])
     outputs, multiple = weights.shape[1], 16 // weights.itemsize
@@ -23,7 +28,7 @@ def grouped_linear(tokens: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     if extra_outputs or extra_inputs:
         tokens, weights = F.pad(tokens, (0, extra_inputs)), F.pad(weights, (0, extra_inputs, 0, extra_outputs))
     weights = weights.transpose(1, 2)
-    if weights.requires_grad and torch.is_grad_enabled() and _skips_idle_experts(weights.device):
+    if clear_idle and weights.requires_grad and torch.is_grad_enabled():
         busy = ends.diff(prepend=ends.new_zeros(1)) > 0
         weights.register_hook(lambda grad: grad.where(busy[:, None, None], 0))
     product = F.grouped_mm(tokens, weights, offs=ends)
@@ -31,28 +36,25 @@ def grouped_linear(tokens: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
 
 
 def accumulating_grouped_linear(
-    tokens: Tensor, weights: Tensor, ends: Tensor, total: Tensor, passes: LayerPasses
+    tokens: Tensor, weights: Tensor, ends: Tensor, total: Tensor, product: Callable[..., Tensor], passes: LayerPasses
 ) -> Tensor:
-    """`grouped_linear`, whose backward pass adds the weights' gradient to the fp32 `total` and gives autograd none."""
+    """A `grouped_linear`, whose backward pass adds the weights' gradient to the fp32 `total`, and not to autograd's."""
     if not len(tokens) or any(size * weights.itemsize % 16 for size in weights.shape[1:]):
-        return grouped_linear(tokens, weights, ends)  # its gradient takes the usual way there
-    return _Accumulating.apply(tokens.contiguous(), weights, ends, total, passes)
+        return product(tokens, weights, ends)  # its gradient takes the usual way there
+    return _Accumulating.apply(tokens.contiguous(), weights, ends, total, product, passes)
 
 
 class _Accumulating(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tokens: Tensor, weights: Tensor, ends: Tensor, total: Tensor, passes: LayerPasses) -> Tensor:
+    def forward(
+        ctx: Any, tokens: Tensor, weights: Tensor, ends: Tensor, total: Tensor, product: Any, passes: Any
+    ) -> Tensor:
         ctx.save_for_backward(tokens, weights, ends)
         ctx.total, ctx.passes = total, passes
-        return F.grouped_mm(tokens, weights.transpose(1, 2), offs=ends)
+        return product(tokens, weights, ends)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (tokens, weights, ends), grad = ctx.saved_tensors, grad.contiguous()
         ctx.passes.add_expert_gradients(ctx.total, grad, tokens, ends)
-        return F.grouped_mm(grad, weights, offs=ends), None, None, None, None
-
-
-def _skips_idle_experts(device: torch.device) -> bool:
-    """On Blackwell, an expert without tokens may get stale memory as its gradient: pytorch/pytorch#172439."""
-    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 10
+        return F.grouped_mm(grad, weights, offs=ends), None, None, None, None, None

@@ -4,7 +4,7 @@ Logits exist only for one chunk of tokens at a time, in fp32. The backward pass 
 the others again. Rows that pad the vocabulary are never read, so they take no probability and get no gradient.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakSet
@@ -14,8 +14,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_rl.kernels.passes import TORCH_PASSES, Passes
-from megatron_rl.kernels.products import add_product
+from megatron_rl.kernels.sets import CPU_KERNELS, KernelSet
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +25,7 @@ class Head:
         weight: `[rows, hidden]`, the same shape on every rank of `group`.
         vocab_size: The real vocabulary, without padding.
         lora: Factors `[rank, hidden]` and `[rows, rank]`, whose product counts as part of the weight.
-        dtype: What the operands are cast to, if anything.
+        gradient_buffers: By parameter, the backend's fp32 sum to which its gradient is added. autograd then gets none.
         uses: The live calls of this head, and of the copies that `replace` makes. Only the latest holds a chunk.
     """
 
@@ -36,8 +35,8 @@ class Head:
     chunk_tokens: int
     group: dist.ProcessGroup | None = None
     lora: tuple[Tensor, Tensor] | None = None
-    dtype: torch.dtype | None = None
-    passes: Passes = TORCH_PASSES
+    kernels: KernelSet = CPU_KERNELS
+    gradient_buffers: Mapping[Tensor, Tensor] = field(default_factory=dict)
     uses: WeakSet["Logits"] = field(default_factory=WeakSet)
 
     @property
@@ -66,13 +65,13 @@ class Head:
         return hidden, self.weight, F.linear(hidden, self.lora[0]), self.lora[1]
 
     def operand(self, tensor: Tensor) -> Tensor:
-        return tensor.detach().to(self.dtype or tensor.dtype)
+        return tensor.detach().to(self.kernels.head_dtype or tensor.dtype)
 
     def log_norm(self, logits: Tensor) -> Tensor:
         """Return each row's log-sum-exp over this rank's columns."""
         if not self.real_rows:
             return logits.new_full((len(logits),), -torch.inf)
-        top, mass, _ = self.passes.moments(logits, False)
+        top, mass, _ = self.kernels.head.moments(logits, False)
         return top + mass.log()
 
     def gather(self, values: Tensor) -> Tensor:
@@ -124,7 +123,9 @@ class Logits:
         for rows in chunks:
             logits = buffer[: rows.stop - rows.start]
             for at, (inputs, weight) in enumerate(pairs):
-                add_product(logits, head.operand(inputs[rows]), weight.T, keep=at > 0, factor=1 / head.temperature)
+                head.kernels.add_product(
+                    logits, head.operand(inputs[rows]), weight.T, keep=at > 0, factor=1 / head.temperature
+                )
             yield rows, logits
 
 
@@ -137,7 +138,7 @@ class HeadGradients:
 
     def add(self, rows: slice, logits_grad: Tensor) -> None:
         """`logits_grad` is with respect to the logits before the temperature divides them."""
-        logits_grad = logits_grad.to(self._head.dtype or self._head.weight.dtype)
+        logits_grad = logits_grad.to(self._head.kernels.head_dtype or self._head.weight.dtype)
         for pair in self._pairs:
             pair.add(rows, logits_grad)
 
@@ -146,11 +147,7 @@ class HeadGradients:
 
 
 class _PairGradients:
-    """Those of one input and its weight.
-
-    Where Megatron's DDP has given the weight a `main_grad`, its gradient is added there and autograd gets none. DDP's
-    hook is not told, so it still adds what a tied embedding gives.
-    """
+    """Those of one input and its weight. What a tied embedding adds still reaches the buffer through autograd."""
 
     def __init__(self, head: Head, hidden: Tensor, weight: Tensor) -> None:
         self._head, self._hidden = head, hidden
@@ -158,12 +155,13 @@ class _PairGradients:
         self._hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
         self._total = self._weight_grad = None
         # The last is false under `torch.autograd.grad`, whose result must not become part of the step.
-        if weight.requires_grad and hasattr(weight, "main_grad") and torch.autograd._is_checkpoint_valid():
-            self._total = weight.main_grad
+        if weight.requires_grad and weight in head.gradient_buffers and torch.autograd._is_checkpoint_valid():
+            self._total = head.gradient_buffers[weight]
         elif weight.requires_grad:
             self._total = self._weight_grad = torch.zeros_like(weight, dtype=torch.float32)
 
     def add(self, rows: slice, logits_grad: Tensor) -> None:
+        add_product = self._head.kernels.add_product
         add_product(self._hidden_grad[rows], logits_grad, self._weight)
         if self._total is not None:
             add_product(self._total[: self._head.real_rows], logits_grad.T, self._head.operand(self._hidden[rows]))
@@ -189,7 +187,7 @@ class _Scores(torch.autograd.Function):
         stats[:, 0] = torch.finfo(torch.float32).min
         ctx.logits = Logits(head, terms)
         for rows, logits in ctx.logits.forward() if head.real_rows else ():
-            stats[rows, :3] = head.passes.moments(logits, with_entropy).T
+            stats[rows, :3] = head.kernels.head.moments(logits, with_entropy).T
             stats[rows, 3:] = logits.gather(1, columns[rows]) * mine[rows]
 
         stats = head.gather(stats)  # [ranks, tokens, 3 + k]
@@ -215,6 +213,8 @@ class _Scores(torch.autograd.Function):
         factor = -picked.sum(1) if slope is None else slope * entropy - picked.sum(1)
         gradients = HeadGradients(ctx.logits)
         for rows, logits in ctx.logits.backward() if head.real_rows else ():
-            head.passes.softmax_gradient(logits, log_norm[rows], factor[rows], None if slope is None else slope[rows])
+            head.kernels.head.softmax_gradient(
+                logits, log_norm[rows], factor[rows], None if slope is None else slope[rows]
+            )
             gradients.add(rows, logits.scatter_add_(1, columns[rows], picked[rows] * mine[rows]))
         return None, None, None, *gradients.result()

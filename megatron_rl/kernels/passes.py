@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-_LOGITS_PER_THREAD = 1 << 17  # these and one scratch copy stay in a core's cache
+_BLOCK_LOGITS = 1 << 18
 
 
 def jsd_terms(student: Tensor, teacher: Tensor, beta: float) -> tuple[Tensor, Tensor]:
@@ -31,9 +31,9 @@ def jsd_terms(student: Tensor, teacher: Tensor, beta: float) -> tuple[Tensor, Te
 
 
 def _blocks(logits: Tensor, *others: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    """Cut all alike into a few rows, so that on a CPU only the first operation on them waits for memory."""
-    rows = _LOGITS_PER_THREAD * torch.get_num_threads() // logits.shape[1] if logits.is_cpu else len(logits)
-    return zip(*(tensor.split(max(rows, 1)) for tensor in (logits, *others)), strict=True)
+    """Cut all alike into a few rows, so that the scratch copies stay small beside the chunk."""
+    rows = max(1, _BLOCK_LOGITS // logits.shape[1])
+    return zip(*(tensor.split(rows) for tensor in (logits, *others)), strict=True)
 
 
 def moments(logits: Tensor, entropy: bool) -> Tensor:

@@ -1,6 +1,6 @@
 """Attention over a pack, as Megatron modules: RoPE by explicit position, shared prefixes, and context parallelism."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +20,6 @@ from megatron_rl.packing.pack import Pack, Span
 class AttentionInputs(PackedSeqParams):
     """Travels through Megatron's layers as `packed_seq_params`, so recomputation sees its own micro-batch's."""
 
-    kernel: Callable[..., Tensor]
     pack: Pack
     spans: Sequence[Span]  # the pack's, where the kernel keeps its index between layers
     key_order: Tensor
@@ -33,7 +32,8 @@ class PackedAttention(torch.nn.Module):
     def __init__(self, config: Any, pg_collection: Any, **unused: Any) -> None:
         super().__init__()
         self.scale = config.softmax_scale or config.kv_channels**-0.5
-        self.cp_group, self.passes = pg_collection.cp, config.layer_passes
+        self.cp_group, self.passes = pg_collection.cp, config.kernels.layers
+        self.kernel = config.kernels.attention
 
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, mask: None, packed_seq_params: AttentionInputs, **unused: Any
@@ -45,7 +45,7 @@ class PackedAttention(torch.nn.Module):
         if self.cp_group.size() > 1:  # an all-gather, whose backward pass is a reduce-scatter
             gathered = gather_from_sequence_parallel_region(torch.cat([key, value], -1), group=self.cp_group)
             key, value = reorder(gathered, inputs.key_order).split([key.shape[-1], value.shape[-1]], -1)
-        return inputs.kernel(query, key, value, inputs.spans, self.scale).flatten(1)
+        return self.kernel(query, key, value, inputs.spans, self.scale).flatten(1)
 
 
 class FusedSelfAttention(SelfAttention):

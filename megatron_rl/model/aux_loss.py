@@ -14,9 +14,9 @@ import torch.distributed as dist
 from megatron.core import parallel_state as mpu
 from torch import Tensor
 
-from megatron_rl.losses.base import Reduction
 from megatron_rl.model.model import Model
 from megatron_rl.packing.pack import Pack
+from megatron_rl.packing.plan import RankBatch
 from megatron_rl.patching import patched
 
 
@@ -45,8 +45,8 @@ class _AddLoss(torch.autograd.Function):
 class AuxLoss:
     """For one pass. A sample weighs as much as it does in the loss's denominator."""
 
-    def __init__(self, model: Model, reduction: Reduction) -> None:
-        self._model, self._per_token = model, reduction == "token_mean"
+    def __init__(self, model: Model, batch: RankBatch) -> None:
+        self._model, self._per_token = model, batch.loss is not None and batch.loss.reduction == "token_mean"
         self._parts: dict[int, _Parts] = {}
         self._total = torch.zeros((), dtype=torch.float64, device=model.device.place)
 
@@ -80,7 +80,7 @@ class AuxLoss:
             factors.append((trained if self._per_token else 1) / sum(run.stop - run.start for run in history) ** 2)
         of_token = torch.bucketize(self._model.own(pack.places), torch.tensor(edges).long(), right=True)
         found = of_token, torch.tensor(pairs).long().view(-1, 2).T, torch.tensor(factors)
-        return _Parts(len(edges) + 1, *map(self._model.on_device, found))
+        return _Parts(len(edges) + 1, *map(self._model.device.take, found))
 
     def _route(self, route: Callable[..., Any], logits: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         weights, chosen = route(logits, *args, **kwargs)

@@ -28,7 +28,7 @@ class RMSNorm(torch.nn.RMSNorm):
 
     def __init__(self, config: Any, hidden_size: int, eps: float, **unused: Any) -> None:
         super().__init__(hidden_size, eps=eps, dtype=config.params_dtype)
-        self.passes = config.layer_passes
+        self.passes = config.kernels.layers
 
     def forward(self, x: Tensor) -> Tensor:
         return rms_norm(x, Norm(self.weight, cast(float, self.eps)), self.passes)
@@ -38,7 +38,7 @@ class DenseMLP(MLP):
     """Megatron's own needs a compiler for its fused activation, and without one keeps two more tensors."""
 
     def forward(self, hidden: Tensor, **unused: Any) -> tuple[Tensor, None]:
-        return self.linear_fc2(swiglu(self.linear_fc1(hidden)[0], self.config.layer_passes))
+        return self.linear_fc2(swiglu(self.linear_fc1(hidden)[0], self.config.kernels.layers))
 
 
 class SharedExperts(SharedExpertMLP, DenseMLP):

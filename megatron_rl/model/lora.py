@@ -21,8 +21,8 @@ from megatron_rl.bridges.mbridge_mapping import EMBEDDING, OUTPUT_LAYER
 from megatron_rl.bridges.peft_format import PeftFormat
 from megatron_rl.bridges.peft_targets import PeftTargets
 from megatron_rl.bridges.pieces import Piece, Slot
+from megatron_rl.bridges.pretrained import Pretrained
 from megatron_rl.errors import InputError
-from megatron_rl.kernels.grouped import grouped_linear
 from megatron_rl.model.lora_base import load_saved_base
 from megatron_rl.model.model import Model
 from megatron_rl.ranks import gather, together
@@ -40,11 +40,12 @@ class _Lora(torch.nn.Module):
 
     scales: Tensor
 
-    def __init__(self, a: Tensor, b: Tensor, scales: Tensor, dim: int | None, sequence_parallel: bool) -> None:
+    def __init__(self, a: Tensor, b: Tensor, scales: Tensor, dim: int | None, model: Model) -> None:
         super().__init__()
         self.a, self.b = torch.nn.Parameter(a), torch.nn.Parameter(b)
         self.register_buffer("scales", scales, persistent=False)
-        self.dim, self.sequence_parallel = dim, sequence_parallel
+        self.dim, self.sequence_parallel = dim, model.sequence_parallel
+        self.grouped_linear = model.kernels.grouped_linear
         self.stand_in: tuple[Tensor, ...] | None = None
 
     def attach(self, layer: Any, weight: str, pad_id: int | None) -> None:
@@ -56,7 +57,7 @@ class _Lora(torch.nn.Module):
             layer.register_forward_hook(self._gate_shared_expert)
         elif weight == EMBEDDING:
             layer.register_forward_hook(partial(self._after_embedding, pad_id))
-        elif weight != OUTPUT_LAYER:  # which is never called
+        elif weight != OUTPUT_LAYER:  # which asks for the factors itself
             layer.register_forward_hook(self._after_linear)
 
     def _factors(self) -> tuple[Tensor, ...]:
@@ -117,7 +118,7 @@ class _Lora(torch.nn.Module):
             a = tp.copy_to_tensor_model_parallel_region(a, group=group)
         else:
             b = tp.copy_to_tensor_model_parallel_region(b, group=group)
-        return grouped_linear(grouped_linear(tokens, a, ends), b, ends)
+        return self.grouped_linear(self.grouped_linear(tokens, a, ends), b, ends)
 
 
 class LoraAdapter:
@@ -129,8 +130,8 @@ class LoraAdapter:
         rounded_base: On rank 0, the tensors that the saved adapter laid over the base, if they changed it.
     """
 
-    def __init__(self, model: Model, peft: PeftTargets) -> None:
-        self._model, self.format = model, PeftFormat(peft, model.converter)
+    def __init__(self, model: Model, pretrained: Pretrained, peft: PeftTargets) -> None:
+        self._model, self.format = model, PeftFormat(peft, pretrained.converter)
         layers: dict[torch.nn.Module, list[Piece]] = {}
         for piece, (slot, *_) in model.slots.items():
             if _ADAPTABLE.search(piece.name) and any(self.format.targets(piece)):
@@ -143,8 +144,10 @@ class LoraAdapter:
         with together():
             saved, of_base = peft.load()
             if peft.folder is not None:
-                model.checkpoint.inputs.add(peft.folder, "the adapter that this worker started from")
-        self.rounded_base = load_saved_base(model, peft.folder, of_base) if peft.folder and of_base else {}
+                pretrained.checkpoint.inputs.add(peft.folder, "the adapter that this worker started from")
+        self.rounded_base = (
+            load_saved_base(pretrained, model.slots, peft.folder, of_base) if peft.folder and of_base else {}
+        )
         self.is_loaded = bool(saved) or not peft.config.init_lora_weights
 
         for chunk in model.chunks:
@@ -157,7 +160,7 @@ class LoraAdapter:
         starts = zip(*(self.format.start(piece, saved) for piece in pieces), strict=True)
         a, b = (each[0] if first.expert is None else torch.stack(each) for each in starts)
         a, b = (factor.to(model.dtype, copy=True).contiguous() for factor in (a, b))
-        lora = _Lora(a, b, self.format.scales(first), first.dim, model.sequence_parallel)
+        lora = _Lora(a, b, self.format.scales(first), first.dim, model)
         lora.attach(layer, first.name, self.format.peft.pad_id)
         return lora.to(model.device.place)
 

@@ -3,6 +3,7 @@
 They may differ from the base by rounding alone, as they do when the adapter was trained in another dtype.
 """
 
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
@@ -11,26 +12,29 @@ from torch import Tensor
 
 from megatron_rl.bridges.mbridge_mapping import HF_EMBEDDING, HF_OUTPUT_LAYER
 from megatron_rl.bridges.peft_folder import MERGE_INSTEAD, weights_file
+from megatron_rl.bridges.pieces import Piece, Slot
+from megatron_rl.bridges.pretrained import Pretrained
 from megatron_rl.bridges.reader import CheckpointReader
 from megatron_rl.bridges.spellings import respell
 from megatron_rl.errors import InputError
-from megatron_rl.model.model import Model
 from megatron_rl.ranks import gather, together
 
 _BF16_STEP, _LEAST_FP16 = 2**-7, 2**-24
 
 
-def load_saved_base(model: Model, folder: Path, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def load_saved_base(
+    pretrained: Pretrained, slots: Mapping[Piece, list[Slot]], folder: Path, tensors: dict[str, Tensor]
+) -> dict[str, Tensor]:
     """A collective. If the base has changed, rank 0 gets copies of `tensors`, which a saved adapter must keep."""
-    converter, changed = model.converter, False
+    converter, changed = pretrained.converter, False
     with together():
         stored = CheckpointReader([weights_file(folder)], None).tensors()
         named = {key.removeprefix("base_model.model.").replace(".base_layer", ""): stored[key] for key in tensors}
-        saved = respell(named, model.family, converter.mapping)
-        if model.base_is_tied and (last := saved.get(HF_OUTPUT_LAYER, saved.get(HF_EMBEDDING))) is not None:
+        saved = respell(named, pretrained.family, converter.mapping)
+        if pretrained.base_is_tied and (last := saved.get(HF_OUTPUT_LAYER, saved.get(HF_EMBEDDING))) is not None:
             saved |= {HF_EMBEDDING: last, HF_OUTPUT_LAYER: last}
-        both = model.stored() | saved
-        for piece, places in model.slots.items():
+        both = pretrained.stored() | saved
+        for piece, places in slots.items():
             if not (shapes := {name: shape for name, shape in converter.hf_shapes(piece).items() if name in saved}):
                 continue
             fits = all(saved[name].shape == shape for name, shape in shapes.items())

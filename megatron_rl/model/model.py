@@ -1,37 +1,34 @@
-"""One model on this rank: its Megatron chunks, with weights read straight from a Hugging Face checkpoint."""
+"""One model on this rank: its Megatron chunks, and the tensors that they take for a micro-batch."""
 
-import copy
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 
 import torch
-import torch.distributed as dist
 from megatron.core import parallel_state as mpu
+from megatron.core import tensor_parallel
 from megatron.core.models.gpt import GPTModel
 from torch import Tensor
 
-from megatron_rl.backend.megatron.topology import megatron_scope
-from megatron_rl.bridges.checkpoint import HFCheckpoint, read_json
-from megatron_rl.bridges.convert import Converter, read_rows
 from megatron_rl.bridges.family import Family, Multipliers
-from megatron_rl.bridges.mbridge_mapping import HF_EMBEDDING, HF_OUTPUT_LAYER
+from megatron_rl.bridges.mbridge_mapping import MBridgeMapping
 from megatron_rl.bridges.pieces import Piece, Slot
-from megatron_rl.bridges.reader import Stored
 from megatron_rl.bridges.rope import rope_frequencies
 from megatron_rl.compat.linear import accumulate_in_place
 from megatron_rl.compat.megatron import mark_parameter, quiet
 from megatron_rl.compat.moe import free_routing_weights
+from megatron_rl.compat.scope import megatron_scope
 from megatron_rl.config import WorkerConfig
 from megatron_rl.device import Device
-from megatron_rl.kernels.head import Head
 from megatron_rl.kernels.norm_rope import rope_tables
+from megatron_rl.kernels.sets import KernelSet
 from megatron_rl.kernels.varlen_attention import IndexedSpans
 from megatron_rl.model.attention import AttentionInputs
+from megatron_rl.model.experts import GroupedLinear
+from megatron_rl.model.head import OnOutput, OutputLayer, TrainedRows, ValueHead
 from megatron_rl.model.layers import block_spec
 from megatron_rl.model.options import choose_layers, megatron_options
 from megatron_rl.model.pieces import find_pieces
 from megatron_rl.packing.pack import Pack, build_pack
-from megatron_rl.ranks import gather, together
 from megatron_rl.sample import Sample
 
 _FP8_TOKENS = 128  # a multiple of what every FP8 recipe needs on each rank
@@ -56,56 +53,29 @@ def _scaled(tensor: Tensor, factor: float) -> Tensor:
     return tensor if factor == 1 else tensor * factor
 
 
-def _as_stored(family: Family, checkpoint: HFCheckpoint, dtype: torch.dtype) -> Family:
-    """Untie a tied model whose checkpoint has two different matrices, as transformers does. Ranks share the rows."""
-    same = True
-    with together():
-        tensors = Converter(family).open(checkpoint)
-        if HF_OUTPUT_LAYER in tensors:
-            both = tensors[HF_EMBEDDING], tensors[HF_OUTPUT_LAYER]
-            count = -(-family.hf.vocab_size // dist.get_world_size())
-            same = both[0].shape == both[1].shape and torch.equal(
-                *(read_rows(matrix, dist.get_rank() * count, count).to(dtype) for matrix in both)
-            )
-    return family if all(gather(same)) else _untied(family)
-
-
-def _untied(family: Family) -> Family:
-    hf = copy.deepcopy(family.hf)
-    hf.tie_word_embeddings = False
-    return type(family)(hf)
-
-
 class Model:
-    """Building one is a collective. It has no gradient buffers until an optimizer wraps it.
-
-    Args:
-        untie: Give a tied output layer its own copy of the embedding, so that an adapter can change them apart.
+    """Building one is a collective. Its weights have no values yet.
 
     Attributes:
         slots: The checkpoint's weights that this rank holds. They do not include a LoRA adapter.
-        base_is_tied: Whether transformers ties the checkpoint's embedding and output layer, whatever `untie` says.
+        output_rows: The ids of this rank's rows of the output layer. None unless it is on the last pipeline stage.
     """
 
-    def __init__(
-        self, family: Family, checkpoint: HFCheckpoint, config: WorkerConfig, device: Device, untie: bool = False
-    ) -> None:
+    def __init__(self, family: Family, config: WorkerConfig, device: Device, kernels: KernelSet) -> None:
+        self.family, self.config, self.device, self.kernels = family, config, device, kernels
         self.dtype: torch.dtype = getattr(torch, config.model.dtype)
         self.is_critic = config.model.head == "value"
-        if family.hf.tie_word_embeddings and not self.is_critic:
-            family = _as_stored(family, checkpoint, self.dtype)
-        self.base_is_tied: bool = family.hf.tie_word_embeddings
-        self._base = family
-        if untie and self.base_is_tied:
-            family = _untied(family)
-        self.family, self.checkpoint, self.config, self.device = family, checkpoint, config, device
-        self.layer_options, self.converter = choose_layers(config, device.place.type), Converter(family)
+        self.layer_options = choose_layers(config, device.place.type)
+        self.shares_prefixes = kernels.shares_prefixes
+        self._shard_rows = rows = -(-family.hf.vocab_size // config.parallel.tp)
+        first = rows * mpu.get_tensor_model_parallel_rank()
+        self.output_rows = range(first, first + rows) if mpu.is_pipeline_last_stage(ignore_virtual=True) else None
         frequencies, self._rope_factor = rope_frequencies(family)
         self._frequencies = frequencies.to(device.place)
-        with quiet(), megatron_scope(device):
+        with quiet(), self.scope():
             options = megatron_options(config, family, self.layer_options)
-            self.megatron_config = self.converter.mapping.megatron_config(self.dtype, options)
-            self.megatron_config.layer_passes = device.layer_passes  # Megatron hands each module only its config
+            self.megatron_config = MBridgeMapping(family).megatron_config(self.dtype, options)
+            self.megatron_config.kernels = kernels  # Megatron hands each module only its config
             if config.moe.dispatcher == "allgather":
                 # Megatron's own check refuses this with packs of varying length. Ours has made sure that the ranks
                 # which gather from each other share a micro-batch, and so have equally many tokens.
@@ -114,6 +84,10 @@ class Model:
             self.chunks = [self._build_chunk(stage) for stage in stages]
         self.sequence_parallel: bool = options["sequence_parallel"]
         self.slots = self.find_slots()
+
+    def scope(self) -> AbstractContextManager[None]:
+        """Every call into Megatron runs inside this."""
+        return megatron_scope(self.device, self.kernels)
 
     def find_slots(self) -> dict[Piece, list[Slot]]:
         """Find this rank's weights, and tell Megatron how to reduce and count each one's gradient."""
@@ -125,64 +99,19 @@ class Model:
                 mark_parameter(slot.owner, dim=piece.dim, expert=piece.expert is not None, partial=partial)
         return slots
 
-    def tensors(self) -> list[Tensor]:
-        """Return each parameter and buffer of `slots` once."""
-        return list({id(slot.owner): slot.owner for places in self.slots.values() for slot in places}.values())
-
-    def stored(self) -> dict[str, Stored]:
-        """Return the checkpoint's tensors, with a tied matrix under both of its names."""
-        tensors = Converter(self._base).open(self.checkpoint)
-        if self.base_is_tied and HF_EMBEDDING in tensors:
-            tensors.setdefault(HF_OUTPUT_LAYER, tensors[HF_EMBEDDING])
-        return tensors
-
-    def load(self) -> None:
-        """Read this rank's slices of the checkpoint. A collective: a fault on one rank is raised on all."""
-        with together():
-            names = {name for piece in self.slots for name in self.converter.hf_names(piece)}
-        names = set().union(*gather(names))
-        with together():
-            self.checkpoint.refuse_other_adapter(self.config.lora)
-            tensors = self.stored()
-            self._untrained = self.converter.untrained(tensors)
-            if dist.get_rank() == 0:
-                self.converter.check_names(tensors, names)
-        with together():
-            for piece, places in self.slots.items():
-                values = self.converter.read(tensors, piece)
-                for slot in places:
-                    slot.data.copy_(values)
-
-    @torch.no_grad()
-    def copy_from(self, other: "Model") -> None:
-        for mine, theirs in zip(self.tensors(), other.tensors(), strict=True):
-            mine.copy_(theirs)
-
-    def untrained_tensors(self) -> Iterator[Mapping[str, Tensor]]:
-        """Yield, one by one, the checkpoint's tensors that the model does not hold and a saved model must keep."""
-        if self._untrained:
-            tensors = self.converter.open(self.checkpoint)
-            for name in self._untrained:
-                stored = tensors[name]
-                values = stored.contiguous()  # a view of a file, in which tensors may share their memory
-                yield {name: values.to(self.dtype) if stored.reader.is_fp8(stored.name) else values.clone()}
-
-    def hf_config_changes(self) -> dict[str, Any]:
-        """How a saved config.json differs from the checkpoint's."""
-        family, source = self.family, read_json(self.checkpoint.folder / "config.json")
-        changes: dict[str, Any] = {"dtype": self.config.model.dtype, "architectures": [family.architecture]}
-        if self.is_critic:
-            changes |= {"architectures": [family.critic_architecture], "classifier_dropout": 0}
-            changes |= {"id2label": {0: "value"}, "label2id": {"value": 0}}
-        if not family.hf.tie_word_embeddings:
-            changes["tie_word_embeddings"] = False
-        return changes | ({"token_classification_bias": True} if "token_classification_bias" in source else {})
+    def accumulate_into(self, buffers: Mapping[Tensor, Tensor]) -> None:
+        """Have the large products add their weights' gradients straight to these fp32 sums, by parameter."""
+        for chunk in self.chunks:
+            accumulate_in_place(chunk, buffers)
+            for module in chunk.modules():
+                if isinstance(module, GroupedLinear | OutputLayer):
+                    module.gradient_buffers = buffers
 
     def pack(self, samples: list[Sample], *, read_all: bool) -> Pack:
         parallel = self.config.parallel
         return build_pack(
             samples,
-            share=self.config.packing.share_prefixes,
+            share=self.config.packing.share_prefixes and self.shares_prefixes,
             cp=parallel.cp,
             cp_rank=mpu.get_context_parallel_rank(),
             multiple=(parallel.tp if self.sequence_parallel else 1) * (_FP8_TOKENS if self.config.model.fp8 else 1),
@@ -191,47 +120,44 @@ class Model:
         )
 
     def inputs(self, pack: Pack) -> tuple[Tensor, AttentionInputs]:
-        rope = rope_tables(self.on_device(pack.positions), self._frequencies, self._rope_factor, self.dtype)
-        spans, key_order = IndexedSpans(pack.spans), self.on_device(pack.key_order)
-        inputs = AttentionInputs(kernel=self.device.attention, pack=pack, spans=spans, key_order=key_order, rope=rope)
+        rope = rope_tables(self.device.take(pack.positions), self._frequencies, self._rope_factor, self.dtype)
+        spans, key_order = IndexedSpans(pack.spans), self.device.take(pack.key_order)
+        inputs = AttentionInputs(pack=pack, spans=spans, key_order=key_order, rope=rope)
         inputs.qkv_format = "thd"
         if self.layer_options.ring:  # padding follows each sequence, so causal attention may take it for tokens
-            edges, longest = self.on_device(pack.edges), int(pack.edges.diff().max())
+            edges, longest = self.device.take(pack.edges), int(pack.edges.diff().max())
             inputs.cu_seqlens_q = inputs.cu_seqlens_kv = inputs.cu_seqlens_q_padded = inputs.cu_seqlens_kv_padded = (
                 edges
             )
             inputs.max_seqlen_q = inputs.max_seqlen_kv = longest
-        return self.on_device(pack.tokens), inputs
+        return self.device.take(pack.tokens), inputs
 
-    def head(self) -> Head:
-        """Return the output layer. Only the last pipeline stage has one."""
-        last = self.chunks[-1]
-        tied = last.share_embeddings_and_output_weights
-        weight = last.shared_embedding_or_output_weight() if tied else last.output_layer.weight
-        return Head(
-            weight=weight,
-            lora=last.output_layer.lora.for_head() if hasattr(last.output_layer, "lora") else None,
-            vocab_size=self.family.hf.vocab_size,
-            temperature=self.config.temperature,
-            chunk_tokens=max(1, self.config.packing.chunk_logits(self.device.place.type) // len(weight)),
-            group=mpu.get_tensor_model_parallel_group(),
-            dtype=self.device.head_dtype,
-            passes=self.device.head_passes,
-        )
+    def run_head(self, members: list[int], pack: Pack, hidden: Tensor, on_output: OnOutput) -> Tensor:
+        """Call the head on the last stage's hidden states, and return the scalar to go backward from."""
+        last, group = self.chunks[-1], mpu.get_tensor_model_parallel_group()
+        # Each shard of a vocabulary gives a part of the gradient, to be added up. Each copy of a value head gives all.
+        add_up = not self.is_critic
+        if self.sequence_parallel:
+            hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, add_up, group)
+        hidden = hidden.squeeze(1)[self.device.take(pack.sources)]
+        if add_up and not self.sequence_parallel:
+            hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden, group)
+        rows = TrainedRows(members, pack, hidden, self.device, mpu.get_context_parallel_group())
+        if self.is_critic:
+            return last.score(rows, on_output)
+        tied = last.shared_embedding_or_output_weight() if last.share_embeddings_and_output_weights else None
+        return last.output_layer(rows, on_output, tied)
 
     def own(self, values: Tensor) -> Tensor:
         """From an entry for each of the CP rank's tokens, take those that this rank's routers see."""
         return values.chunk(self.config.parallel.tp)[mpu.get_tensor_model_parallel_rank()]
 
-    def on_device(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.device.place, non_blocking=True)
-
     def _build_chunk(self, vp_stage: int | None) -> Chunk:
-        hf, tp = self.family.hf, self.config.parallel.tp
+        hf = self.family.hf
         chunk = Chunk(
             self.megatron_config,
             block_spec(self.megatron_config, self.family, self.layer_options, vp_stage),
-            vocab_size=-(-hf.vocab_size // tp) * tp,
+            vocab_size=self._shard_rows * self.config.parallel.tp,
             max_sequence_length=hf.max_position_embeddings,
             pre_process=mpu.is_pipeline_first_stage(ignore_virtual=False, vp_stage=vp_stage),
             post_process=mpu.is_pipeline_last_stage(ignore_virtual=False, vp_stage=vp_stage),
@@ -242,7 +168,15 @@ class Model:
         chunk.multipliers = self.family.multipliers._replace(**{"logits": 1.0} if self.is_critic else {})
         if self.is_critic and chunk.post_process:
             del chunk.output_layer
-            chunk.score = torch.nn.utils.skip_init(torch.nn.Linear, hf.hidden_size, 1, dtype=self.dtype)
-        accumulate_in_place(chunk.decoder)
+            chunk.score = ValueHead(hf.hidden_size, self.dtype)
+        elif chunk.post_process:
+            chunk.output_layer = OutputLayer(
+                chunk.output_layer.weight,
+                vocab_size=hf.vocab_size,
+                temperature=self.config.temperature,
+                chunk_tokens=max(1, self.config.packing.chunk_logits(self.device.place.type) // self._shard_rows),
+                group=mpu.get_tensor_model_parallel_group(),
+                kernels=self.kernels,
+            )
         free_routing_weights(chunk)
         return chunk.to(self.device.place)

@@ -6,8 +6,9 @@ to. Their weights still come from the router, so it keeps its gradient.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state as mpu
@@ -18,7 +19,20 @@ from megatron_rl.model.model import Model
 from megatron_rl.packing.pack import Pack
 from megatron_rl.packing.plan import RankBatch
 from megatron_rl.sample import narrow_integers
-from megatron_rl.step.metrics import Totals
+
+
+class RouterCounts(NamedTuple):
+    """What the routers of all ranks did in one pass.
+
+    Attributes:
+        load: The tokens of each expert, `[layers, experts]`.
+        mismatches: How often a router would have chosen otherwise than the routes that it replayed.
+        aux_loss: The sum of the balance loss over the samples, if there is one.
+    """
+
+    load: np.ndarray
+    mismatches: int
+    aux_loss: float | None = None
 
 
 class _Replay(RouterReplay):
@@ -72,7 +86,7 @@ class Routing:
         if replays and self._replaying:
             samples = [self._batch[at] for at in self._batch.micro_batches[number]]
             routes = pack.cut([sample.routed_experts for sample in samples], self._filler(len(pack.key_order)))
-            targets = self._model.on_device(self._model.own(routes)[:, list(replays)]).long()
+            targets = self._model.device.take(self._model.own(routes)[:, list(replays)]).long()
             for replay, target in zip(replays.values(), targets.unbind(1), strict=True):
                 replay.set_target_indices(target)
         for replay in replays.values():
@@ -82,7 +96,7 @@ class Routing:
         yield
         if self._keep:
             self._taken.setdefault(number, (pack, {}))
-        real = self._model.on_device(self._model.own(pack.real))
+        real = self._model.device.take(self._model.own(pack.real))
         for layer, replay in replays.items():
             # Recomputation then takes its own micro-batch's routes from a queue, or routes naturally again.
             replay.set_router_replay_action(RouterReplayAction.REPLAY_BACKWARD if self._replaying else None)
@@ -97,8 +111,8 @@ class Routing:
             if self._keep:
                 self._taken[number][1][layer] = taken.short()
 
-    def report(self, totals: Totals) -> None:
-        """Add the whole pass's metrics. A collective."""
+    def counts(self) -> RouterCounts:
+        """A collective."""
         family = self._model.family
         counts = torch.zeros(
             (len(family.sparse_layers), family.experts), dtype=torch.long, device=self._mismatches.device
@@ -107,18 +121,16 @@ class Routing:
             counts[layer] = load
         dist.all_reduce(counts)
         dist.all_reduce(self._mismatches)
-        totals.add_expert_load(counts.cpu().numpy())
-        if self._replaying and (decisions := int(counts.sum()) // family.top_k):
-            totals.add_share("routing/mismatch", int(self._mismatches), decisions)
+        return RouterCounts(counts.cpu().numpy(), int(self._mismatches) if self._replaying else 0)
 
     def routes(self) -> list[Tensor]:
         """Return each sample's routes as `routed_experts` holds them. A collective."""
         results = [self._filler(len(sample.prompt) + len(sample.response) - 1) for sample in self._batch]
         for number, members in enumerate(self._batch.micro_batches):
             pack, layers = self._taken[number]
-            whole = self._model.on_device(torch.zeros_like(self._filler(len(pack.key_order)), dtype=torch.int32))
+            whole = self._model.device.take(torch.zeros_like(self._filler(len(pack.key_order)), dtype=torch.int32))
             for layer, taken in layers.items():
-                whole[self._model.on_device(self._model.own(pack.places)), layer] = taken.int()
+                whole[self._model.device.take(self._model.own(pack.places)), layer] = taken.int()
             for group in (mpu.get_tensor_and_context_parallel_group(), mpu.get_pipeline_model_parallel_group()):
                 dist.all_reduce(whole, group=group)
             for at, routes in zip(members, pack.uncut(whole.cpu()), strict=True):

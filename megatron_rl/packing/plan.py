@@ -26,6 +26,7 @@ class ModelCosts:
     attention_pair: float
     head_token: float
     routers: Routers | None = None
+    shares_prefixes: bool = True
 
 
 @dataclass(frozen=True)
@@ -155,7 +156,7 @@ def _balance(bundler: Bundler, ranks: int, config: WorkerConfig) -> Schedule:
 
 
 def _bundler(readings: list[Reading], sets: list[list[int]], config: WorkerConfig, costs: ModelCosts) -> Bundler:
-    share = config.packing.share_prefixes
+    share = config.packing.share_prefixes and costs.shares_prefixes
     return Bundler(readings, sets, share, _capacity(config), costs.attention_pair, costs.head_token)
 
 

@@ -1,22 +1,22 @@
 """Refuse a user's model family if it does not compute what transformers does for the model's config.json."""
 
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from megatron.core import parallel_state as mpu
 from torch import Tensor
 
+from megatron_rl.backend.base import Backend
 from megatron_rl.bridges.checkpoint import HFCheckpoint
 from megatron_rl.bridges.family import Family
+from megatron_rl.bridges.pretrained import Pretrained
 from megatron_rl.bridges.registry import SHIPPED
 from megatron_rl.bridges.shrunken import VOCAB_SIZE, save_and_score, shrink
 from megatron_rl.config import ModelConfig, WorkerConfig
-from megatron_rl.device import Device
 from megatron_rl.errors import InputError
-from megatron_rl.model.model import Model
 from megatron_rl.packing.plan import ModelCosts, plan
-from megatron_rl.ranks import gather, on_first_rank, together
+from megatron_rl.ranks import ParallelInfo, gather, on_first_rank, together
 from megatron_rl.sample import Sample
 from megatron_rl.step.scoring import compute_logprobs
 
@@ -24,7 +24,9 @@ from megatron_rl.step.scoring import compute_logprobs
 _TOLERANCES = {"cpu": 1e-3, "cuda": 1e-2}
 
 
-def check_family(family: Family, config: WorkerConfig, device: Device) -> None:
+def check_family(
+    family: Family, config: WorkerConfig, build: Callable[[Pretrained, WorkerConfig], Backend], info: ParallelInfo
+) -> None:
     """Compare the log-probs of a shrunken model, in fp32 and in the worker's layout. A collective."""
     if type(family) in SHIPPED:
         return
@@ -35,14 +37,14 @@ def check_family(family: Family, config: WorkerConfig, device: Device) -> None:
                 Path(folder, name).write_bytes(content)
             checkpoint = HFCheckpoint(folder)
         plain = WorkerConfig(model=ModelConfig(path=folder, dtype="float32"), parallel=config.parallel)
-        model = Model(type(family)(small), checkpoint, plain, device)
-        model.load()
+        model = build(Pretrained(type(family)(small), checkpoint, plain), plain)
+        model.pretrained.load(model.slots)
     samples = [Sample(prompt=row[:1], response=row[1:]) for row in tokens]
-    batch = plan(samples, None, plain, ModelCosts(VOCAB_SIZE, 0, 0))[mpu.get_data_parallel_rank()]
+    batch = plan(samples, None, plain, ModelCosts(VOCAB_SIZE, 0, 0, None, model.shares_prefixes))[info.dp_rank]
     found = zip(batch.indices, compute_logprobs(model, batch), strict=True)
-    mine = [ours - wanted[index] for index, ours in found] if model.chunks[-1].post_process else []
+    mine = [ours - wanted[index] for index, ours in found] if model.output_rows else []
     error = float(torch.cat([one for theirs in gather(mine) for one in theirs]).abs().median())
-    if not error <= _TOLERANCES[device.place.type]:
+    if not error <= _TOLERANCES[model.device.place.type]:
         raise InputError(
             f"The family {type(family).__name__} does not compute what transformers does: on a shrunken model with "
             f"this config.json, the log-probs differ by {error:.2g}. {_suspects(family)}"

@@ -5,21 +5,18 @@ Each micro-batch adds an unnormalized sum to the gradient. The optimizer divides
 
 import traceback
 from collections.abc import Sequence
-from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from megatron_rl.backend.megatron.schedule import run_schedule
+from megatron_rl.backend.base import Backend
 from megatron_rl.errors import InputError, LossError
 from megatron_rl.losses.base import LossBase, Metric, PolicyOutput, Reduction
 from megatron_rl.losses.batch import LossBatch
 from megatron_rl.losses.evaluate import evaluate
 from megatron_rl.losses.parameters import StrayLeaves
-from megatron_rl.model.aux_loss import AuxLoss
-from megatron_rl.model.model import Model
-from megatron_rl.model.routing import Routing
-from megatron_rl.model.rows import TrainedRows
+from megatron_rl.model.head import TrainedRows
 from megatron_rl.packing.plan import RankBatch, Summary
 from megatron_rl.ranks import ParallelInfo, gather
 from megatron_rl.sample import Sample
@@ -34,26 +31,23 @@ def denominator(reduction: Reduction, summary: Summary) -> int:
 
 
 def accumulate_gradients(
-    model: Model,
-    wrapped: Sequence[torch.nn.Module],
+    model: Backend,
     batch: RankBatch,
     loss: LossBase,
     lessons: Lessons | None,
     info: ParallelInfo,
     call_number: int,
+    *,
+    last: bool,
 ) -> Totals:
     """Run the forward and backward passes, and return the whole call's metrics on every rank."""
-    totals = Totals()
+    totals, is_critic = Totals(), model.config.model.head == "value"
     failures: list[str] = []
-    strays = StrayLeaves(model.chunks[-1].parameters())
+    strays = StrayLeaves(one for module in model.modules() for one in module.parameters())
 
-    def finish(members: list[int], rows: TrainedRows) -> Tensor:
-        # Filler, or a micro-batch whose loss failed, still goes backward through every collective that peers wait in.
-        nothing = rows.hidden[:0].sum()
-        if not members:
-            return nothing
-        policy = ShardedCritic(rows) if model.is_critic else ShardedPolicy(rows, lessons, members)
-        samples, indices = [batch[at] for at in members], [batch.indices[at] for at in members]
+    def on_output(rows: TrainedRows, head: Any) -> Tensor | None:
+        policy = ShardedCritic(rows, head) if is_critic else ShardedPolicy(rows, head, lessons)
+        samples, indices = [batch[at] for at in rows.members], [batch.indices[at] for at in rows.members]
         loss_batch = LossBatch(
             samples,
             indices=indices,
@@ -69,18 +63,15 @@ def accumulate_gradients(
         except Exception as error:
             detail = str(error) if isinstance(error, InputError) else "\n" + traceback.format_exc()
             failures.append(f"rank {info.rank}: {type(loss).__name__} failed on samples{indices}. {detail}")
-            return nothing
+            return None
         strays.search(total, rows.hidden)
         totals.add("tokens/computed", Metric(torch.tensor(rows.pack.computed_tokens), "sum"), loss_batch)
-        if not model.is_critic and (gap := _sampler_gap(model, samples, rows, policy)) is not None:
+        if not is_critic and (gap := _sampler_gap(samples, rows, policy)) is not None:
             totals.add("logprob_gap/mean", Metric(gap), loss_batch)
             totals.add("logprob_gap/max", Metric(gap, "max"), loss_batch)
-        return total + nothing
+        return total
 
-    routing = Routing(model, batch) if model.family.experts else None
-    balance = AuxLoss(model, loss.reduction) if model.config.moe.aux_loss_coef else None
-    with balance.installed() if balance else nullcontext():
-        run_schedule(model, batch, finish, wrapped=wrapped, routing=routing)
+    counts = model.forward_backward(batch, on_output, last=last)
     try:
         strays.check()
     except InputError as error:
@@ -90,14 +81,16 @@ def accumulate_gradients(
         if errors:
             raise LossError(errors[0])
         combined.merge(theirs)
-    if routing:
-        routing.report(combined)
-    if balance:
-        combined.add_share("routing/aux_loss", balance.total(), combined.denominator)
+    if counts:
+        combined.add_expert_load(counts.load)
+        if batch.summary.has_routes and (decisions := int(counts.load.sum()) // model.family.top_k):
+            combined.add_share("routing/mismatch", counts.mismatches, decisions)
+        if counts.aux_loss is not None:
+            combined.add_share("routing/aux_loss", counts.aux_loss, combined.denominator)
     return combined
 
 
-def _sampler_gap(model: Model, samples: Sequence[Sample], rows: TrainedRows, policy: PolicyOutput) -> Tensor | None:
+def _sampler_gap(samples: Sequence[Sample], rows: TrainedRows, policy: PolicyOutput) -> Tensor | None:
     """Return the distance from the sampler's log-probs, at the tokens of those samples that have them."""
     pairs = [
         (ours, sample.rollout_logprobs[sample.trained])
@@ -107,7 +100,7 @@ def _sampler_gap(model: Model, samples: Sequence[Sample], rows: TrainedRows, pol
     if not pairs:
         return None
     ours, theirs = map(torch.cat, zip(*pairs, strict=True))
-    return (ours - model.on_device(theirs)).abs()
+    return (ours - rows.device.take(theirs)).abs()
 
 
 def _evaluate(loss: LossBase, policy: PolicyOutput, loss_batch: LossBatch, totals: Totals) -> Tensor:

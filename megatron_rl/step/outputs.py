@@ -13,11 +13,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megatron_rl.backend.base import Backend
 from megatron_rl.dispatch import World
 from megatron_rl.errors import InputError
+from megatron_rl.kernels.head import Head
+from megatron_rl.model.head import TrainedRows
 from megatron_rl.model.lora import LoraAdapter
-from megatron_rl.model.model import Model
-from megatron_rl.model.rows import TrainedRows
 from megatron_rl.packing.plan import plan
 from megatron_rl.ranks import gather, on_first_rank, together
 from megatron_rl.sample import Sample
@@ -31,7 +32,7 @@ from megatron_rl.weights.update import Report, Request
 class Outputs:
     """Every method but `close` is a collective."""
 
-    def __init__(self, model: Model, adapter: LoraAdapter | None, version: Callable[[], int]) -> None:
+    def __init__(self, model: Backend, adapter: LoraAdapter | None, version: Callable[[], int]) -> None:
         self._model, self._adapter, self._version = model, adapter, version
         self._sync: ServerSync | None = None
 
@@ -39,7 +40,7 @@ class Outputs:
     def _whole(self) -> Exporter:
         model = self._model
         read = self._adapter.merged if self._adapter else lambda piece: model.slots[piece][0].data
-        return Exporter(model.slots, read, model.converter, model.device.place)
+        return Exporter(model.slots, read, model.pretrained.converter, model.device.place)
 
     @cached_property
     def _factors(self) -> Exporter:
@@ -59,8 +60,11 @@ class Outputs:
         adapter = None if self._adapter is None else self._gather_adapter()
         with together(), closing(self.stream(BUCKET_BYTES)) as buckets:
             if dist.get_rank() == 0:
-                everything, changes = chain(buckets, model.untrained_tensors()), model.hf_config_changes()
-                source = model.checkpoint.folder
+                everything, changes = (
+                    chain(buckets, model.pretrained.untrained_tensors()),
+                    model.pretrained.hf_config_changes(),
+                )
+                source = model.pretrained.checkpoint.folder
                 write_hf_folder(folder, everything, source=source, changes=changes, adapter=adapter, stops=stops)
 
     def save_adapter(self, folder: Path) -> None:
@@ -77,7 +81,7 @@ class Outputs:
     def _refuse_inputs(self, *targets: Path) -> None:
         with together():
             for target in targets:
-                self._model.checkpoint.inputs.refuse(target)
+                self._model.pretrained.checkpoint.inputs.refuse(target)
 
     def _gather_adapter(self) -> SavedAdapter:
         """Only rank 0 gets the factors."""
@@ -85,16 +89,18 @@ class Outputs:
             mine = buckets if dist.get_rank() == 0 else ()
             factors = {name: factor.cpu() for bucket in mine for name, factor in bucket.items()}
         adapter = cast(LoraAdapter, self._adapter)
-        return SavedAdapter(factors | adapter.rounded_base, adapter.format.peft.config, self._model.checkpoint.name)
+        return SavedAdapter(
+            factors | adapter.rounded_base, adapter.format.peft.config, self._model.pretrained.checkpoint.name
+        )
 
     def sync(self, request: Request, world: World, version: int) -> Report:
         model = self._model
-        if model.is_critic:
+        if model.config.model.head == "value":
             raise InputError("A critic's weights cannot be served: update_weights needs model.head='lm'.")
         if self._sync is None:
             source = Source(
                 exporter=self._whole,
-                converter=model.converter,
+                converter=model.pretrained.converter,
                 ranks=world.ranks,
                 lora=self._adapter.format.peft if self._adapter else None,
                 factors=lambda: self.stream(BUCKET_BYTES, adapter_only=True),
@@ -108,8 +114,8 @@ class Outputs:
     def _score(self, tokens: list[int], world: World) -> Tensor:
         """Return the log-probs of all tokens but the first, at temperature 1, as a server scores a prompt."""
 
-        def read(rows: TrainedRows) -> Tensor:
-            head, ids = replace(self._model.head(), temperature=1.0), rows.own(torch.tensor(tokens[1:]))
+        def read(rows: TrainedRows, head: Head) -> Tensor:
+            head, ids = replace(head, temperature=1.0), rows.own(torch.tensor(tokens[1:]))
             return rows.join(head.scores(rows.hidden, ids[:, None])[0][:, 0])
 
         batches = plan([Sample(prompt=tokens[:1], response=tokens[1:])], None, world.config, world.costs)

@@ -1,11 +1,10 @@
 """What a loss is given as `policy`: the whole micro-batch's outputs, the same on every TP and CP rank."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import cast
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_rl.errors import InputError
@@ -13,7 +12,7 @@ from megatron_rl.kernels.divergence import bucket_logprobs, exact_divergence, to
 from megatron_rl.kernels.head import Head
 from megatron_rl.kernels.passes import jsd_terms
 from megatron_rl.losses.base import PolicyOutput
-from megatron_rl.model.rows import TrainedRows
+from megatron_rl.model.head import TrainedRows
 from megatron_rl.packing.plan import RankBatch
 from megatron_rl.sample import TopK
 
@@ -26,19 +25,18 @@ class Lessons:
     """The teacher's outputs for a batch. Without a head, they are the samples' own `teacher_topk`.
 
     Attributes:
-        head: Cut like the student's, over the vocabulary that the two share.
+        head: Given the student's head, returns the teacher's, cut alike, over the vocabulary that the two share.
         hidden: For each place in the batch, the hidden states at its trained tokens.
     """
 
     batch: RankBatch
-    head: Head | None = None
+    head: Callable[[Head], Head] | None = None
     hidden: Mapping[int, Tensor] | None = None
 
 
 class ShardedCritic(PolicyOutput):
-    def __init__(self, rows: TrainedRows) -> None:
-        score = rows.model.chunks[-1].score
-        self._values = rows.join(F.linear(rows.hidden.float(), score.weight.float(), score.bias.float()).squeeze(1))
+    def __init__(self, rows: TrainedRows, head: Callable[[Tensor], Tensor]) -> None:
+        self._values = rows.join(head(rows.hidden))
 
     @property
     def values(self) -> Tensor:
@@ -46,9 +44,9 @@ class ShardedCritic(PolicyOutput):
 
 
 class ShardedPolicy(PolicyOutput):
-    def __init__(self, rows: TrainedRows, lessons: Lessons | None = None, members: Sequence[int] = ()) -> None:
-        self._rows, self._head, self._lessons, self._members = rows, rows.model.head(), lessons, members
-        self._targets = rows.model.on_device(rows.pack.targets)[:, None]
+    def __init__(self, rows: TrainedRows, head: Head, lessons: Lessons | None = None) -> None:
+        self._rows, self._head, self._lessons = rows, head, lessons
+        self._targets = rows.device.take(rows.pack.targets)[:, None]
         self._entropy: Tensor | None = None
         if torch.is_grad_enabled():  # most losses report the entropy, which later would cost all the logits again
             logprobs, entropy = self._head.scores(rows.hidden, self._targets)
@@ -73,7 +71,7 @@ class ShardedPolicy(PolicyOutput):
                 f"logprobs_at needs integer ids of shape [{rows.tokens}] or [{rows.tokens}, k], "
                 f"not {ids.dtype} of shape {list(ids.shape)}."
             )
-        ids = rows.model.on_device(ids).long()
+        ids = rows.device.take(ids).long()
         logprobs = self._head.logprobs(rows.hidden, rows.own(ids.view(rows.tokens, -1)))
         # Raising would need a host sync. A NaN factor reaches the gradient, so the step is skipped and reported.
         known = (ids >= 0) & (ids < self._head.vocab_size)
@@ -89,9 +87,9 @@ class ShardedPolicy(PolicyOutput):
         if lessons.head is None or lessons.hidden is None:
             ids, taught = self._carried_top_k(lessons.batch, top_k, temperature)
         else:
-            teacher = replace(lessons.head, temperature=temperature)
+            teacher = replace(lessons.head(self._head), temperature=temperature)
             student = replace(student, vocab_size=teacher.vocab_size)
-            hidden = rows.own(torch.cat([lessons.hidden[at] for at in self._members])).to(rows.hidden.dtype)
+            hidden = rows.own(torch.cat([lessons.hidden[at] for at in self._rows.members])).to(rows.hidden.dtype)
             if top_k is None:
                 return rows.join(exact_divergence(student, rows.hidden, teacher, hidden, beta))
             with torch.no_grad():
@@ -103,7 +101,7 @@ class ShardedPolicy(PolicyOutput):
 
     def _carried_top_k(self, batch: RankBatch, k: int | None, temperature: float) -> tuple[Tensor, Tensor]:
         ids, logprobs = [], []
-        for at in self._members:
+        for at in self._rows.members:
             top, trained = cast(TopK, batch[at].teacher_topk), batch[at].trained
             top.check_serves(f"samples[{batch.indices[at]}]", k, temperature)
             best = top.logprobs[trained].topk(cast(int, k))

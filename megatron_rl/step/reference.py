@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
+from megatron_rl.backend.base import Backend
 from megatron_rl.bridges.pieces import Piece, Slot
 from megatron_rl.model.lora import LoraAdapter
-from megatron_rl.model.model import Model
 from megatron_rl.packing.plan import RankBatch
 from megatron_rl.step.scoring import compute_logprobs
 
@@ -12,21 +12,22 @@ from megatron_rl.step.scoring import compute_logprobs
 class CopiedReference:
     """A second model, built when it is first needed."""
 
-    def __init__(self, policy: Model) -> None:
+    def __init__(self, policy: Backend) -> None:
         self._policy = policy
-        self.model: Model | None = None
+        self.model: Backend | None = None
         self._moved = False
 
     def logprobs(self, batch: RankBatch) -> list[Tensor]:
         if self.model is None:
             model = self._empty_twin()
-            model.load()
+            model.pretrained.load(model.slots)
             self.model = model
         return compute_logprobs(self.model, batch)
 
     def reset(self) -> None:
         self.model = self.model or self._empty_twin()
-        self.model.copy_from(self._policy)
+        for mine, theirs in zip(self.model.tensors(), self._policy.tensors(), strict=True):
+            mine.data.copy_(theirs.data)
         self._moved = True
 
     def back_to_base(self) -> None:
@@ -40,14 +41,14 @@ class CopiedReference:
     def tensors(self) -> list[Tensor]:
         return [] if self.model is None else self.model.tensors()
 
-    def _empty_twin(self) -> Model:
-        return Model(self._policy.family, self._policy.checkpoint, self._policy.config, self._policy.device)
+    def _empty_twin(self) -> Backend:
+        return self._policy.another(self._policy.pretrained, self._policy.config)
 
 
 class AdapterReference:
     """The policy's own base, with the adapter off or with a copy of its earlier factors."""
 
-    def __init__(self, policy: Model, adapter: LoraAdapter) -> None:
+    def __init__(self, policy: Backend, adapter: LoraAdapter) -> None:
         self._policy, self._adapter = policy, adapter
         self.factors = adapter.snapshot() if adapter.is_loaded else None
 

@@ -8,22 +8,22 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from megatron_rl.backend.base import Backend
+from megatron_rl.backend.offload import HostStore
 from megatron_rl.bridges.checkpoint import HFCheckpoint
-from megatron_rl.bridges.convert import Converter, read_rows
 from megatron_rl.bridges.layout import check_layout
-from megatron_rl.bridges.mbridge_mapping import HF_EMBEDDING, HF_OUTPUT_LAYER
+from megatron_rl.bridges.pretrained import Pretrained, read_teacher_rows
 from megatron_rl.bridges.registry import read_family
 from megatron_rl.bridges.tokenizer import check_tokenizers
 from megatron_rl.config import MoEConfig
 from megatron_rl.errors import InputError
 from megatron_rl.kernels.divergence import top_ids
 from megatron_rl.kernels.head import Head
+from megatron_rl.model.head import TrainedRows
 from megatron_rl.model.lora import LoraAdapter
-from megatron_rl.model.model import Model
-from megatron_rl.model.rows import TrainedRows
 from megatron_rl.packing.plan import RankBatch
 from megatron_rl.packing.validate import check_token_ids
-from megatron_rl.ranks import together
+from megatron_rl.ranks import ParallelInfo, together
 from megatron_rl.sample import TopK
 from megatron_rl.step.family_check import check_family
 from megatron_rl.step.policy import Lessons
@@ -37,16 +37,17 @@ class Teacher:
         vocab_size: The ids over which teacher and student are compared.
     """
 
-    def __init__(self, student: Model) -> None:
+    def __init__(self, student: Backend) -> None:
         self._student = student
         self.width, self.vocab_size = student.family.hf.hidden_size, student.family.hf.vocab_size
 
     @contextmanager
-    def _model(self, batch: RankBatch) -> Iterator[Model]:
+    def _model(self, batch: RankBatch) -> Iterator[Backend]:
         yield self._student
 
-    def _head(self) -> Head:
-        return self._student.head()
+    def _head(self, student: Head) -> Head:
+        """Return the teacher's output layer, cut as the student's is."""
+        return student
 
     def tensors(self) -> list[Tensor]:
         """Return what the teacher holds beyond the student's own weights."""
@@ -57,14 +58,14 @@ class Teacher:
             return compute_logprobs(model, batch.for_teacher())
 
     def hidden_states(self, batch: RankBatch) -> list[Tensor]:
-        return unmask(batch, self._trained_hidden(batch), self.width, dtype=self._student.dtype)
+        return unmask(batch, self._trained_hidden(batch), self.width, dtype=self._student.pretrained.dtype)
 
     def top_k(self, batch: RankBatch, k: int, temperature: float) -> list[TopK]:
         if not 1 <= k <= self.vocab_size or not 0 < temperature < math.inf:
             raise InputError(f"k={k} must be from 1 to {self.vocab_size}, and temperature={temperature} positive.")
 
-        def read(rows: TrainedRows) -> Tensor:
-            head = replace(self._head(), temperature=temperature)
+        def read(rows: TrainedRows, own: Head) -> Tensor:
+            head = replace(self._head(own), temperature=temperature)
             ids = top_ids(head, rows.hidden, k)
             return rows.join(torch.stack([ids.float(), head.logprobs(rows.hidden, ids)], 1))  # ids are exact to 2^24
 
@@ -83,70 +84,65 @@ class Teacher:
                         raise InputError(
                             f"samples[{batch.indices[at]}].teacher_hidden is {width} wide, not {self.width}."
                         )
-        return Lessons(batch, self._head() if self._student.chunks[-1].post_process else None, hidden)
+        return Lessons(batch, self._head, hidden)
 
     def _trained_hidden(self, batch: RankBatch) -> dict[int, Tensor]:
         with self._model(batch) as model:
-            return score(model, batch.for_teacher(), lambda rows: rows.join(rows.hidden))
+            return score(model, batch.for_teacher(), lambda rows, _: rows.join(rows.hidden))
 
 
 class BaseTeacher(Teacher):
     """The student with its adapter off."""
 
-    def __init__(self, student: Model, adapter: LoraAdapter) -> None:
+    def __init__(self, student: Backend, adapter: LoraAdapter) -> None:
         super().__init__(student)
         self._adapter = adapter
 
     @contextmanager
-    def _model(self, batch: RankBatch) -> Iterator[Model]:
+    def _model(self, batch: RankBatch) -> Iterator[Backend]:
         with self._adapter.replaced(None):
             yield self._student
 
-    def _head(self) -> Head:
-        return replace(self._student.head(), lora=None)
+    def _head(self, student: Head) -> Head:
+        return replace(student, lora=None)
 
 
 class LoadedTeacher(Teacher):
     """Another checkpoint. Building one is a collective, and compares the tokenizers before it reads any weight."""
 
-    def __init__(self, student: Model, path: str, offload: bool, head_only: bool) -> None:
+    def __init__(self, student: Backend, info: ParallelInfo, path: str, offload: bool, head_only: bool) -> None:
         super().__init__(student)
-        config = student.config
+        config, ours = student.config, student.pretrained.checkpoint
         with together():
-            family, tokens = read_family(path), check_tokenizers(student.checkpoint.folder, path)
+            family, tokens = read_family(path), check_tokenizers(ours.folder, path)
             if not head_only:
                 dense = {} if family.experts else {"ep": 1, "etp": 1}
                 check_layout(config.parallel.model_copy(update=dense), family)
             checkpoint = HFCheckpoint(path)
-            student.checkpoint.inputs.add(checkpoint.folder, "this worker's teacher", checkpoint.files)
+            ours.inputs.add(checkpoint.folder, "this worker's teacher", checkpoint.files)
         self.width, self._own_vocab_size = family.hf.hidden_size, family.hf.vocab_size
         if self._own_vocab_size != self.vocab_size:  # one or both are padded, and padding is not compared
             self.vocab_size = min(self._own_vocab_size, self.vocab_size, tokens or self.vocab_size)
 
+        # Read again by the student's ranges of ids, which differ from the teacher's own if their padding does.
+        self._weights: list[Tensor] = []
         with together():
-            if student.chunks[-1].post_process:
-                # Read again by the student's ranges of ids, which differ from the teacher's own if their padding does.
-                ours, tensors = student.head(), Converter(family).open(checkpoint)
-                tied = family.hf.tie_word_embeddings and HF_OUTPUT_LAYER not in tensors
-                if (name := HF_EMBEDDING if tied else HF_OUTPUT_LAYER) not in tensors:
-                    raise InputError(f"The teacher {path} has no tensor {name}.")
-                if (shape := tensors[name].shape) != (implied := [self._own_vocab_size, self.width]):
-                    raise InputError(f"The teacher's {name} has shape {shape}, but its config implies {implied}.")
-                self._weight = read_rows(tensors[name], ours.first_id, len(ours.weight)).to(ours.weight)
+            if student.output_rows:
+                rows = read_teacher_rows(family, checkpoint, student.output_rows)
+                self._weights = [rows.to(student.device.place, student.pretrained.dtype)]
 
-        config = config if family.experts else config.model_copy(update={"moe": MoEConfig()})
+        self._loaded: Backend | None = None
+        self._host = HostStore(student.device)
         if not head_only:
-            check_family(family, config, student.device)
-        self._loaded = None if head_only else Model(family, checkpoint, config, student.device)
-        self._on_host: list[Tensor] | None = None
-        if self._loaded is not None:
-            self._loaded.load()
-            if offload:
-                self._on_host = [tensor.detach().cpu() for tensor in self._loaded.tensors()]
-                _release(self._loaded)
+            config = config if family.experts else config.model_copy(update={"moe": MoEConfig()})
+            check_family(family, config, student.another, info)
+            self._loaded = model = student.another(Pretrained(family, checkpoint, config), config)
+            model.pretrained.load(model.slots)
+            with together():
+                self._host.park(model.tensors() if offload else ())
 
     @contextmanager
-    def _model(self, batch: RankBatch) -> Iterator[Model]:
+    def _model(self, batch: RankBatch) -> Iterator[Backend]:
         if (model := self._loaded) is None:
             raise InputError("The teacher was loaded with head_only=True, so every sample must carry teacher_hidden.")
         if self._own_vocab_size < self._student.family.hf.vocab_size:
@@ -155,24 +151,11 @@ class LoadedTeacher(Teacher):
                     for name in ("prompt", "response"):
                         where = f"For the teacher, samples[{index}].{name}"
                         check_token_ids(where, getattr(sample, name), self._own_vocab_size)
-        if self._on_host is None:
+        with self._host.borrowed():
             yield model
-            return
-        try:
-            for tensor, weights in zip(model.tensors(), self._on_host, strict=True):
-                tensor.data = model.on_device(weights)
-            yield model
-        finally:
-            _release(model)
 
-    def _head(self) -> Head:
-        return replace(self._student.head(), weight=self._weight, lora=None, vocab_size=self.vocab_size)
+    def _head(self, student: Head) -> Head:
+        return replace(student, weight=self._weights[0], lora=None, vocab_size=self.vocab_size)
 
     def tensors(self) -> list[Tensor]:
-        head = [self._weight] if self._student.chunks[-1].post_process else []
-        return head + ([] if self._loaded is None else self._loaded.tensors())
-
-
-def _release(model: Model) -> None:
-    for tensor in model.tensors():
-        tensor.data = tensor.new_empty(0)
+        return self._weights + ([] if self._loaded is None else self._loaded.tensors())

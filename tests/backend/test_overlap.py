@@ -30,7 +30,7 @@ class Failing(GRPOLoss):
 
 class Watched(MegatronWorker):
     def optimizer_step(self, lr=None):
-        self.begun_early = len(self._live._optimizer.overlap.reducing)
+        self.begun_early = len(self._training.models.policy._optimizer.overlap.reducing)
         return super().optimizer_step(lr)
 
 

@@ -89,7 +89,7 @@ def test_each_rank_reads_only_its_own_slices_of_separate_and_stacked_experts(tin
         for path, _, parallel in runs:
             sizes.clear()
             with MegatronWorker(config(path, parallel=parallel)) as worker:
-                held = sum(tensor.nbytes for tensor in worker._state.policy.tensors())
+                held = sum(tensor.nbytes for tensor in worker._training.models.policy.tensors())
                 found.append((sum(sizes), held, weights(worker)))
         return found
 

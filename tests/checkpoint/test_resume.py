@@ -9,7 +9,6 @@ from megatron.core import dist_checkpointing
 from safetensors.torch import load_file
 
 from megatron_rl import MegatronWorker
-from megatron_rl.backend.megatron.topology import megatron_scope
 from megatron_rl.losses import GRPOLoss, LossOutput, ValueLoss
 from tests.support import reference
 from tests.support.models import make_samples
@@ -168,7 +167,7 @@ def test_each_expert_keeps_its_own_values_and_megatron_reads_them(tiny, tmp_path
     def expert_moments(worker):
         for chunk in worker.model_chunks:
             owners = {one: layer.mlp for layer in chunk.decoder.layers for one in layer.mlp.experts.parameters()}
-            for parameter, start, master, state in worker._state._optimizer.shards():
+            for parameter, start, master, state in worker._training.models.policy._optimizer.shards():
                 if parameter in owners:
                     numbers = torch.tensor(owners[parameter].local_expert_indices, dtype=torch.float32)
                     yield state["exp_avg"], numbers.repeat_interleave(parameter[0].numel())[start:][: len(master)]
@@ -182,7 +181,7 @@ def test_each_expert_keeps_its_own_values_and_megatron_reads_them(tiny, tmp_path
             with build(**parallel) as worker:
                 worker.load_checkpoint(tmp_path)
                 torch.testing.assert_close(*zip(*expert_moments(worker), strict=True), **EXACT)
-                with megatron_scope(worker._state.policy.device):
+                with worker._training.models.policy._model.scope():
                     tensors = read_with_megatron(tmp_path)
         return tensors
 

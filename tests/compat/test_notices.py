@@ -42,5 +42,5 @@ def test_a_start_shows_only_what_is_not_known(tiny, name, monkeypatch, caplog, c
 
 @pytest.mark.slow
 def test_importing_megatron_is_quiet():
-    command = [sys.executable, "-c", "import megatron_rl.step.state"]
+    command = [sys.executable, "-c", "import megatron_rl.backend.megatron.backend"]
     assert subprocess.check_output(command, stderr=subprocess.STDOUT, text=True, timeout=200) == ""

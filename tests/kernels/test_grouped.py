@@ -5,13 +5,13 @@ import torch.nn.functional as F
 from megatron_rl.kernels import grouped
 
 
-def assert_matches_a_loop(counts, outputs, inputs, dtype=torch.float32, tolerance=1e-5):
+def assert_matches_a_loop(counts, outputs, inputs, dtype=torch.float32, tolerance=1e-5, **options):
     generator = torch.Generator().manual_seed(0)
     shapes = [(sum(counts), inputs), (len(counts), outputs, inputs), (sum(counts), outputs)]
     tokens, weights, grad = (torch.randn(s, generator=generator).to(dtype).requires_grad_() for s in shapes)
     ends = torch.tensor(counts).cumsum(0, dtype=torch.int32)
     wanted = torch.cat([x.double() @ w.double().T for x, w in zip(tokens.split(counts), weights, strict=True)])
-    pair = grouped.grouped_linear(tokens, weights, ends), wanted.to(dtype)
+    pair = grouped.grouped_linear(tokens, weights, ends, **options), wanted.to(dtype)
     results = [(product, *torch.autograd.grad(product, (tokens, weights), grad)) for product in pair]
     torch.testing.assert_close(*results, atol=tolerance, rtol=tolerance)
 
@@ -32,5 +32,4 @@ def test_an_idle_experts_gradient_is_zero_even_where_the_kernel_leaves_it_unwrit
         return real(tokens, weights, offs=offs)
 
     monkeypatch.setattr(F, "grouped_mm", leaves_it_unwritten)
-    monkeypatch.setattr(grouped, "_skips_idle_experts", lambda device: True)
-    assert_matches_a_loop([0, 5, 0, 11], 16, 32)
+    assert_matches_a_loop([0, 5, 0, 11], 16, 32, clear_idle=True)

@@ -117,7 +117,7 @@ def test_only_the_latest_call_holds_logits_and_only_until_its_backward_pass():
 @pytest.mark.parametrize("chunk_tokens", [4, 16])
 @pytest.mark.parametrize("same_head", [True, False])
 def test_calls_in_flight_and_repeated_backward_passes_each_get_their_own_gradient(chunk_tokens, same_head, monkeypatch):
-    monkeypatch.setattr(passes, "_LOGITS_PER_THREAD", 90)
+    monkeypatch.setattr(passes, "_BLOCK_LOGITS", 90)
     head, hidden, ids = small_head(chunk_tokens)
     heads = [head if same_head else replace(head, uses=type(head.uses)()) for _ in range(4)]
     teacher = replace(small_head(chunk_tokens)[0], weight=head.weight.detach().flip(0))
@@ -141,19 +141,19 @@ def test_calls_in_flight_and_repeated_backward_passes_each_get_their_own_gradien
 
 
 @pytest.mark.parametrize("frozen", [False, True])
-def test_the_gradient_goes_straight_to_main_grad_and_leaves_autograd_a_tied_embeddings(frozen):
+def test_the_gradient_goes_straight_to_its_buffer_and_leaves_autograd_a_tied_embeddings(frozen):
     head, hidden, ids = small_head(4)
     [wanted] = torch.autograd.grad(dense_logprobs(head, hidden).gather(1, ids).sum(), head.weight)
-    head.weight.requires_grad_(not frozen).main_grad = torch.ones(32, 8)
+    head.gradient_buffers[head.weight.requires_grad_(not frozen)] = total = torch.ones(32, 8)
     (head.logprobs(hidden, ids).sum() + 3 * head.weight.sum()).backward()
-    torch.testing.assert_close(head.weight.main_grad, 1 + wanted * (not frozen), atol=3e-5, rtol=1e-5)
+    torch.testing.assert_close(total, 1 + wanted * (not frozen), atol=3e-5, rtol=1e-5)
     assert head.weight.grad is None if frozen else torch.equal(head.weight.grad, torch.full((32, 8), 3.0))
 
 
 def test_a_gradient_that_a_loss_only_asks_for_is_not_added_to_the_step():
     head, hidden, ids = small_head(4)
-    head.weight.main_grad = torch.zeros(32, 8)
+    head.gradient_buffers[head.weight] = torch.zeros(32, 8)
     totals = head.logprobs(hidden, ids).sum(), dense_logprobs(head, hidden).gather(1, ids).sum()
     found, wanted = (torch.autograd.grad(total, (hidden, head.weight)) for total in totals)
     torch.testing.assert_close(found, wanted, atol=3e-5, rtol=1e-5)
-    assert not head.weight.main_grad.any()
+    assert not head.gradient_buffers[head.weight].any()

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from megatron_rl.kernels.divergence import bucket_logprobs, exact_divergence
 from megatron_rl.kernels.head import Head
 from megatron_rl.kernels.passes import TORCH_PASSES
+from megatron_rl.kernels.sets import CPU_KERNELS
 from tests.support.formulas import jsd
 from tests.support.triton import compiling_for_sm_90, interpreter
 
@@ -40,7 +41,7 @@ def head_results(passes, vocab_size, temperature, *, tokens=5):
     hidden, teacher_hidden = random(tokens, 8).requires_grad_(), random(tokens, 8)
     ids = random(tokens, vocab_size).topk(3).indices
     options = {"vocab_size": vocab_size, "temperature": temperature, "chunk_tokens": 3, "group": group}
-    head = Head(weight=weight.requires_grad_(), passes=passes, **options)
+    head = Head(weight=weight.requires_grad_(), kernels=CPU_KERNELS._replace(head=passes), **options)
     logprobs, entropy = head.scores(hidden, ids)
     outputs = {
         "logprobs": head.logprobs(hidden, ids),
@@ -80,7 +81,13 @@ def sharp_errors():
     formulas = ours.gather(1, ids), -(ours.exp() * ours).sum(1), *(jsd(ours, theirs, b, None) for b in BETAS)
     wanted, distances = with_gradients(formulas), []
     for passes in (triton_passes.TRITON_PASSES, TORCH_PASSES):
-        head = Head(weight=inputs[1], vocab_size=ROWS, temperature=0.1, chunk_tokens=3, passes=passes)
+        head = Head(
+            weight=inputs[1],
+            vocab_size=ROWS,
+            temperature=0.1,
+            chunk_tokens=3,
+            kernels=CPU_KERNELS._replace(head=passes),
+        )
         divergences = (exact_divergence(head, hidden, replace(head, weight=other), taught, b) for b in BETAS)
         found = with_gradients([*head.scores(hidden, ids), *divergences])
         distances.append([float((x - y).norm() / y.norm()) for x, y in zip(found, wanted, strict=True)])

@@ -91,7 +91,7 @@ def test_the_padding_of_a_ring_pack_leaves_the_gradient_alone(tiny):
 
     def run():
         with MegatronWorker(options) as worker:
-            model = worker._state.policy
+            model = worker._training.models.policy._model
             model.layer_options = dataclasses.replace(model.layer_options, ring=True)
             return step_gradient(worker, lambda: worker.train_step(samples, GRPOLoss()))[1]
 

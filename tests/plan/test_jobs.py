@@ -19,11 +19,13 @@ from typer.testing import CliRunner
 
 import megatron_rl.model  # noqa: F401  (its import of Megatron is the quiet one)
 from megatron_rl.backend.megatron.topology import joined, mpu
+from megatron_rl.bridges.convert import Converter
 from megatron_rl.bridges.fusion import whole_shapes
 from megatron_rl.bridges.registry import read_family
 from megatron_rl.cli import app
 from megatron_rl.compat import cpu
 from megatron_rl.device import select_device
+from megatron_rl.kernels.sets import CPU_KERNELS
 from megatron_rl.model.model import Model
 from megatron_rl.plan.parameters import Parameters
 from megatron_rl.trainer.config_file import read_config
@@ -69,7 +71,7 @@ def pretending_to_be(rank, parallel):
         with (
             mock.patch.multiple(mpu, create_group=own_group, generate_masked_orthogonal_rank_groups=rank_groups),
             mock.patch("megatron_rl.backend.megatron.topology.control_group", nullcontext),
-            joined(parallel, select_device("cpu")) as info,
+            joined(parallel, select_device("cpu"), CPU_KERNELS) as info,
         ):
             yield info
     finally:
@@ -79,7 +81,7 @@ def pretending_to_be(rank, parallel):
 @pytest.fixture
 def _on_cpu(monkeypatch):
     """Once for all the ranks, and not on each call into Megatron."""
-    monkeypatch.setattr("megatron_rl.backend.megatron.topology.megatron_on_cpu", nullcontext)
+    monkeypatch.setattr("megatron_rl.compat.scope.megatron_on_cpu", nullcontext)
     with cpu.megatron_on_cpu():
         yield
 
@@ -88,7 +90,7 @@ def build_on_meta(family, config):
     meta = torch.device("meta")
     without_autocast = mock.patch.object(torch, "autocast", return_value=nullcontext())  # meta has none
     with mock.patch.object(cpu, "_CPU", meta), without_autocast, meta:
-        return Model(family, None, config, replace(select_device("cpu"), place=meta))
+        return Model(family, config, replace(select_device("cpu"), place=meta), CPU_KERNELS)
 
 
 def checkpoint_shapes(family):
@@ -122,7 +124,7 @@ def test_every_weight_has_one_place_in_each_replica(job, layers, tmp_path, monke
             assert len({peer // 8 for peer in dist.get_process_group_ranks(mpu.get_tensor_model_parallel_group())}) == 1
             for family, held, plan in zip(families, holders, planned, strict=True):
                 model = build_on_meta(family, config)
-                converters[family] = model.converter
+                converters[family] = Converter(family)
                 count = sum(parameter.numel() for chunk in model.chunks for parameter in chunk.parameters())
                 assert count == plan.base(parallel, info.pp_rank).total
                 for piece, slots in model.slots.items():

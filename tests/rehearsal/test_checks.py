@@ -15,6 +15,7 @@ from benchmarks.gpu_check.__main__ import CHECKS
 from megatron_rl.device import select_device
 from megatron_rl.doctor import parity
 from megatron_rl.kernels.layer_passes import LayerPasses
+from megatron_rl.kernels.sets import choose_kernels
 from tests.support.models import make_samples
 from tests.support.pretend_gpu.launch import on_pretend_gpus
 
@@ -79,8 +80,8 @@ def test_flash_attention_3_is_used_on_hopper_where_it_is_installed(installed, ma
         if installed:
             install_flash_attention_3(["fwd", "bwd"])
         with mock.patch.object(torch.cuda, "get_device_capability", return_value=(major, 0)):
-            select_device("cuda")
-            select_device("cuda")
+            choose_kernels(select_device("cuda").place)
+            choose_kernels(select_device("cuda").place)
         return current_flash_attention_impl()
 
     assert on_pretend_gpus(1, run) == [wanted]
@@ -88,4 +89,4 @@ def test_flash_attention_3_is_used_on_hopper_where_it_is_installed(installed, ma
 
 def test_an_unusable_flash_attention_3_is_named():
     with pytest.raises(AssertionError, match=r"InputError: FlashAttention-3 is installed, but .*pip uninstall"):
-        on_pretend_gpus(1, lambda gpu: (install_flash_attention_3([]), select_device("cuda")))
+        on_pretend_gpus(1, lambda gpu: (install_flash_attention_3([]), choose_kernels(select_device("cuda").place)))

@@ -110,9 +110,9 @@ def test_teachers_checkpoints_exports_and_critics_run(tiny, tmp_path):
             worker.load_checkpoint(tmp_path / "saved")
             worker.save_hf(tmp_path / "hf")
             worker.offload_to_cpu(keep_weights=True)
-            outputs, sent = worker._outputs, {}
+            outputs, sent = worker._training.models.outputs, {}
             outputs._score([1, 2, 3, 4], worker._world)  # as the probe of a weight update does
-            exchange = Exchange(outputs._whole, outputs._model.converter, range(4), range(4), 20000)
+            exchange = Exchange(outputs._whole, outputs._model.pretrained.converter, range(4), range(4), 20000)
             for bucket in exchange.buckets(lambda size: torch.empty(size, dtype=torch.uint8, device="cuda")):
                 sent |= {name: one.clone() for name, one in bucket.layout.views(bucket.buffer).items()}
             assert sent.keys() == saved.keys()

@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from benchmarks.gpu_check import learning, training
 from megatron_rl.device import select_device
+from megatron_rl.kernels.sets import choose_kernels
 from tests.support.pretend_gpu import GpuError, rules
 from tests.support.pretend_gpu.launch import on_pretend_gpus
 from tests.support.ranks import on_ranks
@@ -47,7 +48,10 @@ MISTAKES = {
     "freed": (use_freed_memory, "given back"),
     "early-read": (lambda x: x.to("cpu", non_blocking=True).sum(), "before any wait"),
     "flash-fp32": (flash_in_fp32, "needs bf16"),
-    "triton-host": (lambda x: select_device("cuda").layer_passes.swiglu(x, torch.ones(8)), "host tensor as weights"),
+    "triton-host": (
+        lambda x: choose_kernels(select_device("cuda").place).layers.swiglu(x, torch.ones(8)),
+        "host tensor as weights",
+    ),
 }
 
 
@@ -92,7 +96,7 @@ def cut_out(function, fragment):
             "_grouped_mm.default mixes the GPU's tensors with host tensors",
         ),
         (
-            "model.routing:Routing.report",
+            "model.routing:Routing.counts",
             ", device=self._mismatches.device",
             training.replay,
             "allreduce_ got a host tensor",

@@ -54,7 +54,7 @@ def test_a_teacher_of_another_family_with_its_own_prompts(tiny, student, teacher
         with MegatronWorker(options) as worker:
             worker.init_teacher_model(teacher, offload=offload)
             logprobs = worker.compute_teacher_logps(PROMPTED)
-            held = sum(parameter.numel() for parameter in worker._state._teacher._loaded.tensors())
+            held = sum(one.untyped_storage().nbytes() for one in worker._training.models.teacher._loaded.tensors())
             return logprobs, held, step_gradient(worker, lambda: worker.train_step(PROMPTED, GKDLoss()))[1]
 
     logprobs, held, gradient = on_ranks(options.parallel.world_size, run)[0]

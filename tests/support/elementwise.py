@@ -100,7 +100,8 @@ def _experts(passes, random, tokens, outputs, inputs):
     ends = torch.tensor(counts, device=total.device).cumsum(0, dtype=torch.int32)
 
     def kernel(rows, weights):
-        return grouped.accumulating_grouped_linear(_FromTotal.apply(rows, weights, total), weights, ends, total, passes)
+        rows = _FromTotal.apply(rows, weights, total)
+        return grouped.accumulating_grouped_linear(rows, weights, ends, total, grouped.grouped_linear, passes)
 
     def formula(rows, weights):
         return torch.cat([part @ weight.T for part, weight in zip(rows.split(counts), weights, strict=True)])

@@ -14,7 +14,9 @@ import torch.distributed as dist
 from megatron_rl.ranks import loopback_interface
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["megatron_rl.step.state", "tests.support.preload"])
+_CONTEXT.set_forkserver_preload(
+    ["megatron_rl.backend.megatron.backend", "megatron_rl.step.training", "tests.support.preload"]
+)
 
 
 def _join_on_gloo(**meeting):

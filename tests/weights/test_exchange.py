@@ -19,7 +19,13 @@ from tests.support.workers import config
 
 def read_late(worker, lane, receivers, limit):
     """Copy each bucket only when the next has been made, which is the latest that a transport may."""
-    exchange = Exchange(worker._state.outputs._whole, worker._state.policy.converter, lane, receivers, limit)
+    exchange = Exchange(
+        worker._training.models.outputs._whole,
+        worker._training.models.policy.pretrained.converter,
+        lane,
+        receivers,
+        limit,
+    )
     sizes, copies, previous = [], [], None
 
     def allocate(size):

@@ -15,7 +15,6 @@ from megatron.core.distributed import DistributedDataParallel, DistributedDataPa
 from torch import Tensor
 
 from megatron_rl.backend.megatron.overlap import Overlap
-from megatron_rl.backend.megatron.topology import megatron_scope
 from megatron_rl.compat.megatron import (
     OptimizerShard,
     leave_masters_to_inner_optimizer,
@@ -43,17 +42,12 @@ def _torch_optimizer(config: OptimizerConfig) -> tuple[type[torch.optim.Optimize
     return torch.optim.SGD, {"momentum": config.momentum}
 
 
-def moment_names(config: OptimizerConfig) -> list[str]:
-    """Return torch's names for the values that the optimizer keeps for each weight."""
-    return ["exp_avg", "exp_avg_sq"] if config.name == "adamw" else ["momentum_buffer"] if config.momentum else []
-
-
 class Optimizer:
     """Build it after the weights are loaded: it takes its master copies from them."""
 
     def __init__(self, model: Model) -> None:
         self._config = config = model.config.optimizer
-        self._device = model.device
+        self._scope = model.scope
         ddp = DistributedDataParallelConfig(
             use_distributed_optimizer=True,
             grad_reduce_in_fp32=True,
@@ -68,10 +62,12 @@ class Optimizer:
         )
         if config.offload:
             leave_masters_to_inner_optimizer(options)
-        with quiet(), megatron_scope(self._device), torch.enable_grad():  # DDP hooks into the autograd graph
+        with quiet(), self._scope(), torch.enable_grad():  # DDP hooks into the autograd graph
             self.wrapped = [DistributedDataParallel(model.megatron_config, ddp, chunk) for chunk in model.chunks]
             self._optimizer = megatron_optimizer.get_megatron_optimizer(options, self.wrapped)
             replace_inner_optimizers(self._optimizer, *_torch_optimizer(config), offload=config.offload)
+        trained = (one for chunk in model.chunks for one in chunk.parameters() if one.requires_grad)
+        model.accumulate_into({parameter: vars(parameter)["main_grad"] for parameter in trained})
         self.overlap = Overlap(self.wrapped) if config.overlap else None
         self.reset()
 
@@ -87,7 +83,7 @@ class Optimizer:
         shards = list(optimizer_shards(self._optimizer))
         for _, _, master, state in shards:
             if not state:
-                state.update({name: torch.zeros_like(master) for name in moment_names(self._config)})
+                state.update({name: torch.zeros_like(master) for name in self._config.moments})
                 if self._config.name == "adamw":
                     state["step"] = master.new_zeros(())
         return shards
@@ -111,11 +107,11 @@ class Optimizer:
 
     def finish_step(self) -> None:
         if self.overlap:
-            with megatron_scope(self._device):
+            with self._scope():
                 self.overlap.finish_gathering()
 
     def zero_grad(self) -> None:
-        with megatron_scope(self._device):
+        with self._scope():
             if self.overlap:
                 self.overlap.abandon_reductions()
             for chunk in self.wrapped:
@@ -127,7 +123,7 @@ class Optimizer:
         """Apply the summed gradient over `denominator`, unless it is not finite."""
         lr = learning_rate(self._config, self.steps_done) if lr is None else lr
         scale = 1 / max(denominator, 1)
-        with megatron_scope(self._device), self.overlap.asynchronous() if self.overlap else nullcontext():
+        with self._scope(), self.overlap.asynchronous() if self.overlap else nullcontext():
             finalize_model_grads(self.wrapped)
             for chunk in self.wrapped:
                 chunk.scale_gradients(scale)
@@ -143,6 +139,6 @@ class Optimizer:
                 self.steps_done += 1
         self.zero_grad()
         if self.overlap:
-            with megatron_scope(self._device):
+            with self._scope():
                 self.overlap.start_gathering()
         return {"grad_norm": norm, "lr": lr, "skipped_step": float(not math.isfinite(norm))}

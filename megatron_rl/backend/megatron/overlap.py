@@ -42,7 +42,6 @@ class Overlap:
         self._buckets = sorted(buckets, key=lambda bucket: bucket[:2])
         self._stale: deque[_Bucket] = deque()  # only the first is on its way
         self.reducing: list[_Bucket] = []
-        self.closed = False  # to more gradients. Unlike `reducing`, it is the same on every rank.
 
     @contextmanager
     def asynchronous(self) -> Iterator[None]:
@@ -57,7 +56,6 @@ class Overlap:
     def passes(self, micro_batches: int, *, last: bool) -> Iterator[None]:
         """Wrap a call's forward and backward passes. With `last`, the optimizer's step must come next."""
         done: Counter[tuple[int, int]] = Counter()
-        self.closed = last
 
         def after_backward(chunk: int, layer: int, parameter: Tensor) -> None:
             done[chunk, layer] += 1
@@ -98,7 +96,6 @@ class Overlap:
                 if bucket.group.grad_reduce_handle is not None:
                     bucket.group.finish_grad_sync()
         self.reducing.clear()
-        self.closed = False
 
     def start_gathering(self) -> None:
         self._stale.extend(self._buckets)

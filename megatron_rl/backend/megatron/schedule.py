@@ -1,6 +1,6 @@
 """Run one DP rank's micro-batches through Megatron's pipeline schedule."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from itertools import repeat
 from typing import Any
@@ -10,24 +10,23 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
 from megatron_rl import lockstep
-from megatron_rl.backend.megatron.topology import megatron_scope
+from megatron_rl.model.head import OnOutput
 from megatron_rl.model.model import Model
 from megatron_rl.model.routing import Routing
-from megatron_rl.model.rows import TrainedRows
 from megatron_rl.packing.plan import RankBatch
 
 
 def run_schedule(
     model: Model,
     batch: RankBatch,
-    finish: Callable[[list[int], TrainedRows], Tensor | None],
+    on_output: OnOutput,
     *,
     wrapped: Sequence[torch.nn.Module] | None = None,
     routing: Routing | None = None,
 ) -> None:
-    """On the last stage, call `finish(members, rows)` for each micro-batch.
+    """On the last stage, call the head with `on_output` for each micro-batch.
 
-    With `wrapped`, the chunks in DDP, this also runs the backward pass of the scalar that `finish` returns, unscaled.
+    With `wrapped`, the chunks in DDP, this also runs the backward pass of the scalar that it returns, unscaled.
     Without `routing`, the routers choose for themselves whatever the samples carry.
     """
     if not batch.micro_batches:
@@ -42,16 +41,15 @@ def run_schedule(
         members, pack = batch.micro_batches[number], packs[number]
 
         def loss_step(hidden: Tensor) -> tuple[Tensor, Tensor, None]:
-            loss = finish(members, TrainedRows(model, pack, hidden))
             # Of Megatron's conventions, only a three-value return with per-token loss is left unscaled.
-            return hidden.new_zeros(()) if loss is None else loss, torch.tensor(0, dtype=torch.int), None
+            return model.run_head(members, pack, hidden, on_output), torch.tensor(0, dtype=torch.int), None
 
         with routing.forward(stage, number, pack) if routing else nullcontext():
             return chunk(*model.inputs(pack)), loss_step
 
     with (
         lockstep.watched(sends=True) if parallel.pp > 1 or model.layer_options.ring else nullcontext(),
-        megatron_scope(model.device),
+        model.scope(),
         torch.set_grad_enabled(wrapped is not None),
         routing.installed() if routing else nullcontext(),
     ):

@@ -7,7 +7,7 @@ import atexit
 import os
 import socket
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from typing import ClassVar
 
@@ -16,28 +16,15 @@ import torch.distributed as dist
 from megatron.core import parallel_state as mpu
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 
-from megatron_rl.compat.cpu import megatron_on_cpu
-from megatron_rl.compat.linear import without_apex
-from megatron_rl.compat.megatron import destroy_parallel_state, without_known_warnings
-from megatron_rl.compat.moe import mended_moe
+from megatron_rl.compat.megatron import destroy_parallel_state
+from megatron_rl.compat.scope import megatron_scope
 from megatron_rl.config import ParallelConfig
 from megatron_rl.device import Device
 from megatron_rl.errors import InputError
+from megatron_rl.kernels.sets import KernelSet
 from megatron_rl.ranks import LOOPBACK, ParallelInfo, control_group, environment, loopback_interface
 
 _AXES = {"tp", "pp", "vpp", "cp", "dp", "ep", "etp"}
-
-
-@contextmanager
-def megatron_scope(device: Device) -> Iterator[None]:
-    """Every call into Megatron runs inside this."""
-    with (
-        without_known_warnings(),
-        mended_moe(device.layer_passes),
-        without_apex(),
-        megatron_on_cpu() if device.place.type == "cpu" else nullcontext(),
-    ):
-        yield
 
 
 class _Shared:
@@ -48,10 +35,10 @@ class _Shared:
 
 
 @contextmanager
-def joined(parallel: ParallelConfig, device: Device) -> Iterator[ParallelInfo]:
+def joined(parallel: ParallelConfig, device: Device, kernels: KernelSet) -> Iterator[ParallelInfo]:
     layout = {**parallel.model_dump(include=_AXES), "device": device.place.type}
     if not _Shared.users:
-        _Shared.cleanup, _Shared.layout = _initialize(parallel, device), layout
+        _Shared.cleanup, _Shared.layout = _initialize(parallel, device, kernels), layout
     elif layout != _Shared.layout:
         raise InputError(
             f"Another worker in this process has the layout {_Shared.layout}, and Megatron allows only one. "
@@ -79,7 +66,7 @@ def joined(parallel: ParallelConfig, device: Device) -> Iterator[ParallelInfo]:
             _Shared.cleanup.close()
 
 
-def _initialize(parallel: ParallelConfig, device: Device) -> ExitStack:
+def _initialize(parallel: ParallelConfig, device: Device, kernels: KernelSet) -> ExitStack:
     launched = "RANK" in os.environ and "WORLD_SIZE" in os.environ
     ranks = dist.get_world_size() if dist.is_initialized() else int(os.environ["WORLD_SIZE"]) if launched else 1
     if ranks != parallel.world_size:
@@ -93,12 +80,12 @@ def _initialize(parallel: ParallelConfig, device: Device) -> ExitStack:
         torch.cuda.set_device(device.place)
     one_machine = ranks == int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     interface = {"GLOO_SOCKET_IFNAME": loopback_interface()} if one_machine else {}
-    with ExitStack() as cleanup, environment(**interface), megatron_scope(device):
+    with ExitStack() as cleanup, environment(**interface), megatron_scope(device, kernels):
         timeout = timedelta(minutes=parallel.timeout_minutes)
         if not dist.is_initialized():
             rank = int(os.environ["RANK"]) if launched else 0
             store = _local_store(rank, ranks, timeout)
-            dist.init_process_group(device.backend, store=store, rank=rank, world_size=ranks, timeout=timeout)
+            dist.init_process_group(device.collectives, store=store, rank=rank, world_size=ranks, timeout=timeout)
             # A later worker could not make this group again: it would read stale addresses from the launcher's store.
             _Shared.made_default_group = ranks > 1
             if ranks == 1:

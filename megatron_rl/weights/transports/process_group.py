@@ -69,7 +69,7 @@ class _Link:
             options._devices = [backend.create_device(hostname=host)]
             return backend(store, 0, size, options)
         # By default, a group whose other end dies takes this process with it.
-        with _ENVIRONMENT, environment(replace=True, TORCH_NCCL_ASYNC_ERROR_HANDLING="2"):
+        with _ENVIRONMENT, environment({"TORCH_NCCL_ASYNC_ERROR_HANDLING": "2"}):
             return backend(store, 0, size, options)
 
     def broadcast(self, buffer: Tensor, reply: "Future[Any]") -> Any:

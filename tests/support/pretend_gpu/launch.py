@@ -31,7 +31,7 @@ def on_pretend_gpus(size, function, deadline=300):
 
 
 def install():
-    importlib.import_module("megatron_rl.step.state")
+    importlib.import_module("megatron_rl.backend.megatron.backend")
     PretendGpu(twins=os.environ["PRETEND_GPU_KERNELS"] == "twins").install()
 
 

@@ -1,0 +1,69 @@
+"""The kernels that one worker runs. It chooses a set when it starts, and no kernel tests the device itself."""
+
+from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.attention import activate_flash_attention_impl, current_flash_attention_impl
+
+from megatron_rl.errors import InputError
+from megatron_rl.kernels.cpu_attention import blockwise_cpu_attention
+from megatron_rl.kernels.grouped import grouped_linear
+from megatron_rl.kernels.layer_passes import TORCH_LAYER_PASSES, LayerPasses
+from megatron_rl.kernels.passes import TORCH_PASSES, Passes
+from megatron_rl.kernels.products import add_product, add_upcast_product
+from megatron_rl.kernels.varlen_attention import varlen_attention
+
+
+class KernelSet(NamedTuple):
+    """Attributes:
+    attention: Takes the query, the key, the value, the pack's spans and the scale.
+    layers: The norm, RoPE, SwiGLU and the sums over a token's experts.
+    add_product: The fp32 product of the head, of the routers and of the linear layers' weight gradients.
+    head_dtype: What the head's operands are cast to, or None to leave them. Its products are fp32 either way.
+    shares_prefixes: Whether `attention` takes spans with prefixes. If not, the planner shares none.
+    """
+
+    attention: Callable[..., Tensor]
+    layers: LayerPasses
+    add_product: Callable[..., Tensor]
+    grouped_linear: Callable[[Tensor, Tensor, Tensor], Tensor]
+    head: Passes
+    head_dtype: torch.dtype | None = None
+    shares_prefixes: bool = True
+
+
+CPU_KERNELS = KernelSet(
+    blockwise_cpu_attention, TORCH_LAYER_PASSES, add_upcast_product, grouped_linear, TORCH_PASSES, torch.float32
+)
+
+
+def choose_kernels(place: torch.device) -> KernelSet:
+    if place.type == "cpu":
+        return CPU_KERNELS
+    # torch brings Triton only where it is built for CUDA.
+    from megatron_rl.kernels.fused import TRITON_LAYER_PASSES
+    from megatron_rl.kernels.triton_passes import TRITON_PASSES
+
+    generation = torch.cuda.get_device_capability(place)[0]
+    if generation == 9:
+        _use_flash_attention_3()
+    # On Blackwell, an expert without tokens may get stale memory as its gradient: pytorch/pytorch#172439.
+    grouped = partial(grouped_linear, clear_idle=generation >= 10)
+    attention = partial(varlen_attention, passes=TRITON_LAYER_PASSES)
+    return KernelSet(attention, TRITON_LAYER_PASSES, add_product, grouped, TRITON_PASSES)
+
+
+def _use_flash_attention_3() -> None:
+    """It runs only on Hopper. torch swaps its flash operators for the whole process, so a user's own choice stays."""
+    if find_spec("flash_attn_interface") and current_flash_attention_impl() is None:
+        try:
+            activate_flash_attention_impl("FA3")
+        except (ImportError, OSError, RuntimeError) as error:
+            raise InputError(
+                f"FlashAttention-3 is installed, but torch {torch.__version__} cannot use it: {error}. Build a current "
+                "release for this torch, or run `pip uninstall flash-attn-3` to use FlashAttention-2."
+            ) from error

@@ -1,0 +1,68 @@
+"""What a checkpoint holds, and where each part lives in a worker. Every method is a collective.
+
+`check` refuses a checkpoint that is damaged or does not fit, and changes nothing. Only `load` writes to the worker.
+"""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from megatron_rl.backend.base import Backend
+from megatron_rl.bridges.pieces import Piece, Slot
+from megatron_rl.checkpoint.boxes import Box, boxes
+from megatron_rl.checkpoint.identity import Identity
+from megatron_rl.checkpoint.settings import check_settings, model_settings
+from megatron_rl.checkpoint.snapshot import Opened, Snapshot, open_checkpoint, snapshot
+from megatron_rl.model.lora import LoraAdapter
+from megatron_rl.ranks import together
+from megatron_rl.step.reference import AdapterReference, CopiedReference
+
+
+class Progress(NamedTuple):
+    weight_version: int
+    loss_calls: int
+
+
+class Contents:
+    """Build it while the model still has its starting weights."""
+
+    def __init__(
+        self, policy: Backend, adapter: LoraAdapter | None, reference: AdapterReference | CopiedReference
+    ) -> None:
+        self._policy, self._slots, self._reference = policy, (adapter or policy).slots, reference
+        lora = (adapter.format, list(adapter.slots)) if adapter else None
+        self._identity = Identity(policy.config, policy.family, policy.slots, lora)
+        self._settings = model_settings(policy.family)
+
+    def snapshot(self, progress: Progress, user_state: Any) -> Snapshot:
+        identity, reference = self._identity.describe(), self._reference.own_slots()
+        with together():
+            chunks, steps = self._chunks(reference)
+        facts = {**progress._asdict(), "optimizer_steps": steps, "has_reference": reference is not None}
+        return snapshot(chunks, facts | {"identity": identity, "settings": self._settings}, user_state)
+
+    def check(self, path: Path) -> Opened:
+        saved = open_checkpoint(path)
+        self._identity.check(saved.facts["identity"], path)
+        check_settings(saved.facts.get("settings", {}), self._settings, path)  # the first checkpoints have none
+        with together():  # a reference has the shapes of the weights
+            saved.reader.check(self._chunks(self._slots if saved.facts["has_reference"] else None)[0])
+        return saved
+
+    def load(self, saved: Opened) -> Progress:
+        if saved.facts["has_reference"]:
+            self._reference.reset()  # makes room for it, with zeros in the padding
+        else:
+            self._reference.back_to_base()
+        with together():
+            saved.reader.fill(self._chunks(self._reference.own_slots())[0])
+            self._policy.resume(saved.facts["optimizer_steps"])
+        return Progress(*(saved.facts[name] for name in Progress._fields))
+
+    def _chunks(self, reference: Mapping[Piece, list[Slot]] | None) -> tuple[list[Box], int]:
+        found, steps = self._policy.optimizer_chunks()  # first, since a new optimizer moves the weights
+        for kind, slots in (("weights", self._slots), ("reference", reference or {})):
+            for piece, places in slots.items():
+                for slot in places:
+                    found += boxes(kind, piece, slot.data.view(-1), 0, self._policy.family.hf.vocab_size)
+        return found, steps

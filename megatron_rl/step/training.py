@@ -1,0 +1,159 @@
+"""The step in progress on one rank: the gradient and the metrics of the calls since the last optimizer step.
+
+Every check here gives the same answer on all ranks.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from megatron_rl.checkpoint.snapshot import write
+from megatron_rl.errors import InputError, LossError
+from megatron_rl.losses import LossBase, WeightedSum
+from megatron_rl.packing.plan import RankBatch
+from megatron_rl.step.checkpoints import Progress
+from megatron_rl.step.metrics import Totals
+from megatron_rl.step.models import RankModels
+from megatron_rl.step.objective import accumulate_gradients
+from megatron_rl.step.policy import Lessons
+
+
+@dataclasses.dataclass
+class _Step:
+    totals: Totals
+    loss: LossBase
+    is_last_call: bool
+
+
+class Training:
+    """Attributes:
+    step_follows: Whether the optimizer steps right after the next `forward_backward`.
+    reductions: How each of the last step's metrics was reduced.
+    """
+
+    def __init__(self, models: RankModels) -> None:
+        self.models, self.step_follows = models, False
+        self.reductions: dict[str, tuple[str, float]] = {}
+        self._step: _Step | None = None
+        self._spoiled = False  # whether the gradient holds part of a failed call
+        self._calls = 0  # of forward_backward; it seeds the random numbers that a loss draws
+
+    def settle(self) -> None:
+        """Wait for the last step's weights. All that reads or replaces them does so first, but `forward_backward`."""
+        self._drop_spoiled_gradient()
+        self.models.policy.finish_step()
+
+    def _drop_spoiled_gradient(self) -> None:
+        """With overlap this waits for collectives, so it is left until the ranks are known to be in step."""
+        if self._spoiled:
+            self.models.policy.zero_grad()
+        self._spoiled = False
+
+    def forward_backward(self, batch: RankBatch, loss: LossBase) -> dict[str, float]:
+        self._check_call(batch, loss)
+        self._drop_spoiled_gradient()
+        # A rank that fails here must end up as one does that fails in the passes below.
+        with self._dropping_the_step(unless=(InputError,)):
+            if "ref_logprobs" in batch.summary.missing or "teacher" in loss.requires:
+                self.settle()
+            if "ref_logprobs" in batch.summary.missing:
+                batch = self._with_reference(batch)
+            lessons = self._lessons(batch) if "teacher" in loss.requires else None
+        models, earlier = self.models, self._step.totals if self._step else Totals()
+        with self._dropping_the_step():  # part of a failed call is mixed into the gradient and cannot be taken out
+            totals = accumulate_gradients(
+                models.policy, batch, loss, lessons, models.info, self._calls, last=self.step_follows
+            )
+            earlier.merge(totals)
+        self._step, self._calls = _Step(earlier, loss, self.step_follows), self._calls + 1
+        return totals.result()
+
+    @contextmanager
+    def _dropping_the_step(self, unless: tuple[type[Exception], ...] = ()) -> Iterator[None]:
+        try:
+            yield
+        except unless:
+            raise
+        except BaseException as error:
+            self._step, self._spoiled = None, True
+            if isinstance(error, LossError):
+                self._drop_spoiled_gradient()
+            error.add_note("All gradients since the last optimizer step were dropped.")
+            raise
+
+    def _with_reference(self, batch: RankBatch) -> RankBatch:
+        samples = [
+            sample.replace(ref_logprobs=logprobs) if sample.ref_logprobs is None else sample
+            for sample, logprobs in zip(batch, self.models.reference.logprobs(batch), strict=True)
+        ]
+        return dataclasses.replace(batch, samples=samples)
+
+    def _lessons(self, batch: RankBatch) -> Lessons:
+        if batch.summary.teacher_data == "teacher_topk":
+            return Lessons(batch)
+        if batch.summary.teacher_data == "teacher_hidden" and self.models.teacher is None:
+            raise InputError(
+                "teacher_hidden needs the teacher's output layer: init_teacher_model(path, head_only=True)."
+            )
+        return self.models.teacher_for(batch).lessons(batch)
+
+    def _check_call(self, batch: RankBatch, loss: LossBase) -> None:
+        name, models = type(loss).__name__, self.models
+        if not isinstance(loss, LossBase):
+            raise InputError(f"loss must be an instance of a LossBase subclass, such as GRPOLoss(), not {loss!r}.")
+        if loss is not batch.loss:
+            raise InputError(f"These samples were not packed for this {name}. Make it an argument of your method.")
+        models.check_head(loss.head, name)
+        if step := self._step:
+            if any(isinstance(one, WeightedSum) and one.has_two_denominators for one in (step.loss, loss)):
+                raise InputError("A sum of a token mean and a sequence reduction needs the whole step in one call.")
+            if loss.reduction != step.loss.reduction:
+                raise InputError(
+                    f"{name} uses {loss.reduction}, but this step's earlier calls used {step.loss.reduction}. "
+                    "The calls of one step share a reduction."
+                )
+            if step.is_last_call and models.config.optimizer.overlap:
+                raise InputError("With optimizer.overlap, train_step can call forward_backward only once.")
+        for version, index in batch.summary.on_policy_versions.items():
+            if loss.uses_old_logprobs and version != models.version:
+                raise InputError(
+                    f"samples[{index}] was drawn at weight_version {version}, the worker is at {models.version}, and "
+                    "the sample has no old_logprobs, so clipping would do nothing. Attach the result of compute_logps."
+                )
+
+    def optimizer_step(self, lr: float | None) -> dict[str, float]:
+        if lr is not None and not 0 <= lr < math.inf:
+            raise InputError(f"lr={lr} must be finite and not negative.")
+        if self._step is None:
+            raise InputError("There is no gradient to apply. Call forward_backward first.")
+        models, totals, self._step = self.models, self._step.totals, None
+        with models.changing_weights("An optimizer step"):
+            outcome = models.policy.step(totals.denominator, lr)
+        models.version += not outcome["skipped_step"]
+        models.edits += not outcome["skipped_step"]
+        self.reductions = totals.reductions() | {"grad_norm": ("mean", 1.0), "lr": ("mean", 1.0)}
+        self.reductions["skipped_step"] = ("sum", 0.0)
+        return {**totals.result(), **outcome}
+
+    def reset_optimizer(self) -> None:
+        self._check_between_steps("Resetting would drop")
+        self.models.policy.reset_optimizer()
+
+    def save_checkpoint(self, path: Path, user_state: Any) -> None:
+        self._check_between_steps("A checkpoint would lack")
+        write(self.models.contents.snapshot(Progress(self.models.version, self._calls), user_state), path)
+
+    def load_checkpoint(self, path: Path) -> Any:
+        self._check_between_steps("Loading would drop")
+        models, saved = self.models, self.models.contents.check(path)
+        models.edits += 1
+        with models.changing_weights(f"Loading {path}"):
+            models.version, self._calls = models.contents.load(saved)
+        return saved.user_state
+
+    def _check_between_steps(self, consequence: str) -> None:
+        if self._step is not None:
+            raise InputError(f"{consequence} this step's gradient. Call optimizer_step first.")
