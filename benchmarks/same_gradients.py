@@ -12,10 +12,12 @@ import tempfile
 from pathlib import Path
 
 import torch
+import transformers
 from torch import Tensor
 
 ROOT = Path(__file__).parents[1]
-_LORA = {"r": 4, "target_modules": ["q_a_proj", "o_proj", "up_proj", "lm_head"], "init_lora_weights": False}
+_TARGETS = ["q_a_proj", "o_proj", "gate_proj", "up_proj", "lm_head"]
+_LORA = {"r": 4, "target_modules": _TARGETS, "init_lora_weights": False}
 # The tiny model, the loss and the worker's options.
 CASES = {
     "dense, TP 2, CP 2": ("qwen3-tied", "grpo", {"parallel": {"tp": 2, "cp": 2}}),
@@ -34,7 +36,7 @@ def gradients(models: Path) -> dict[str, dict[str, Tensor]]:
     from tests.support.workers import config, step_gradient
 
     losses = {"grpo": GRPOLoss(kl_coef=0.1, entropy_coef=0.01), "gkd": GKDLoss(), "value": ValueLoss()}
-    samples = [sample.replace(returns=1.0, old_values=0.0) for sample in make_samples()]
+    samples = [one.replace(returns=one.old_logprobs, old_values=one.rollout_logprobs) for one in make_samples()]
     found = {}
     for case, (model, loss, options) in CASES.items():
         with MegatronWorker(config(str(models / model), packing={"max_tokens": 24}, **options)) as worker:
@@ -63,6 +65,7 @@ def run_side(tree: Path, models: Path) -> dict[str, dict[str, Tensor]]:
 def main() -> None:
     from tests.support.models import save_model
 
+    transformers.logging.disable_progress_bar()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("commit", help="what the working tree is compared with")
     commit, folders = parser.parse_args().commit, ("megatron_rl", "losses", "bridges")
