@@ -11,14 +11,8 @@ from megatron_rl.bridges.architectures import is_classifier
 from megatron_rl.bridges.checkpoint import HFCheckpoint
 from megatron_rl.bridges.family import Family
 from megatron_rl.bridges.fusion import cut, spans, whole_shapes
-from megatron_rl.bridges.mbridge_mapping import (
-    EMBEDDING,
-    HF_EMBEDDING,
-    HF_OUTPUT_LAYER,
-    OUTPUT_LAYER,
-    VALUE_HEAD,
-    MBridgeMapping,
-)
+from megatron_rl.bridges.mbridge_mapping import MBridgeMapping
+from megatron_rl.bridges.names import EMBEDDING, HF_EMBEDDING, HF_OUTPUT_LAYER, OUTPUT_LAYER, VALUE_HEAD
 from megatron_rl.bridges.pieces import Piece
 from megatron_rl.bridges.reader import Stored
 from megatron_rl.bridges.spellings import respell

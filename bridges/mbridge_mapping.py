@@ -12,11 +12,9 @@ import torch
 from mbridge.core.bridge import _MODEL_REGISTRY, Bridge
 
 from megatron_rl.bridges.family import Family
+from megatron_rl.bridges.names import HF_OUTPUT_LAYER, OUTPUT_LAYER, VALUE_HEAD
 from megatron_rl.errors import InputError
 
-EMBEDDING, OUTPUT_LAYER = "embedding.word_embeddings.weight", "output_layer.weight"
-HF_EMBEDDING, HF_OUTPUT_LAYER = "model.embed_tokens.weight", "lm_head.weight"
-VALUE_HEAD = ("score.weight", "score.bias")
 _LAYER = "model.layers.{layer_number}."
 # Without Transformer Engine these norms are modules of their own, which mbridge does not know.
 _NORMS = {"input_layernorm": ["input_layernorm.weight"], "pre_mlp_layernorm": ["post_attention_layernorm.weight"]}

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from megatron_rl.bridges.family import Family
-from megatron_rl.bridges.mbridge_mapping import HF_EMBEDDING, HF_OUTPUT_LAYER
+from megatron_rl.bridges.names import HF_EMBEDDING, HF_OUTPUT_LAYER
 from megatron_rl.bridges.peft_folder import MERGE_INSTEAD, find_adapter, read_arguments, read_tensors
 from megatron_rl.errors import InputError
 

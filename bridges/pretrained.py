@@ -11,7 +11,7 @@ from torch import Tensor
 from megatron_rl.bridges.checkpoint import HFCheckpoint, read_json
 from megatron_rl.bridges.convert import Converter, read_rows
 from megatron_rl.bridges.family import Family
-from megatron_rl.bridges.mbridge_mapping import HF_EMBEDDING, HF_OUTPUT_LAYER
+from megatron_rl.bridges.names import HF_EMBEDDING, HF_OUTPUT_LAYER
 from megatron_rl.bridges.pieces import Piece, Slot
 from megatron_rl.bridges.reader import Stored
 from megatron_rl.config import WorkerConfig

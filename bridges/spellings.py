@@ -8,7 +8,8 @@ from collections.abc import Iterator, Mapping
 
 from megatron_rl.bridges.architectures import reads_score_bias
 from megatron_rl.bridges.family import Family
-from megatron_rl.bridges.mbridge_mapping import HF_EMBEDDING, HF_OUTPUT_LAYER, VALUE_HEAD, MBridgeMapping
+from megatron_rl.bridges.mbridge_mapping import MBridgeMapping
+from megatron_rl.bridges.names import HF_EMBEDDING, HF_OUTPUT_LAYER, VALUE_HEAD
 from megatron_rl.bridges.reader import Stored
 from megatron_rl.errors import InputError
 

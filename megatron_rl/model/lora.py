@@ -17,7 +17,7 @@ from megatron.core import parallel_state as mpu
 from megatron.core import tensor_parallel as tp
 from torch import Tensor
 
-from megatron_rl.bridges.mbridge_mapping import EMBEDDING, OUTPUT_LAYER
+from megatron_rl.bridges.names import EMBEDDING, OUTPUT_LAYER
 from megatron_rl.bridges.peft_format import PeftFormat
 from megatron_rl.bridges.peft_targets import PeftTargets
 from megatron_rl.bridges.pieces import Piece, Slot

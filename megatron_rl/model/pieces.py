@@ -7,7 +7,7 @@ from typing import Any
 from megatron.core import parallel_state as mpu
 from torch import Tensor
 
-from megatron_rl.bridges.mbridge_mapping import EMBEDDING, OUTPUT_LAYER
+from megatron_rl.bridges.names import EMBEDDING, OUTPUT_LAYER
 from megatron_rl.bridges.pieces import Piece, Slot
 
 _BY_ROWS = re.compile(

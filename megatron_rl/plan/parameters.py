@@ -12,7 +12,7 @@ import torch
 
 from megatron_rl.bridges.family import Family
 from megatron_rl.bridges.layout import split_layers
-from megatron_rl.bridges.mbridge_mapping import HF_EMBEDDING, HF_OUTPUT_LAYER
+from megatron_rl.bridges.names import HF_EMBEDDING, HF_OUTPUT_LAYER
 from megatron_rl.bridges.peft_targets import PeftTargets, Target
 from megatron_rl.config import ParallelConfig
 from megatron_rl.errors import InputError
