@@ -117,8 +117,8 @@ def make_world(ranks: int, max_tokens: int, costs: ModelCosts) -> World:
 
 def dispatch(world: World, samples: Sequence[Sample]) -> list[RankBatch]:
     """What `WorkerGroup.train_step` does before it sends anything."""
-    route = MegatronWorker.train_step.route
-    return [call.args[0] for call in route.split(world, route.bind((samples, GRPOLoss()), {}))]
+    spec = MegatronWorker.train_step.dispatch_spec
+    return [call.args[0] for call in spec.split(world, spec.bind((samples, GRPOLoss()), {}))]
 
 
 def timed(action: Callable[[], object], repeats: int) -> list[float]:

@@ -1,7 +1,7 @@
 """Reduce gradients during a step's last backward pass, and gather the new weights during the next forward pass.
 
-Megatron's own hooks start a bucket once each of its parameters has a gradient. Filler gives the output layer none, so
-the ranks would start their collectives in different orders. Here a bucket waits for a layer, which every rank runs.
+Megatron's own hooks start a bucket once autograd has given each of its parameters a gradient. It gives none to a weight
+that accumulates in place, or to the output layer in an empty micro-batch. Here a bucket waits for a layer instead.
 """
 
 from collections import Counter, deque
