@@ -5,7 +5,11 @@ from collections.abc import Iterable
 
 
 class InputError(ValueError):
-    """A sample, option or file cannot be used. Nothing has changed, and the workers remain usable."""
+    """A sample, option or file cannot be used. The workers remain usable.
+
+    Most inputs are checked before any work starts. One that shows only later, such as a metric with two reductions or
+    a tensor that does not fit an engine, can follow a change. docs/worker.md lists those cases.
+    """
 
 
 class DamagedError(InputError):
