@@ -1,15 +1,17 @@
-"""The contract between an objective and the engine.
+"""The contract between an objective and the worker: what a loss is, how losses add up, and how one is called.
 
-A loss sees flat tensors that hold the trained tokens of whole sequences, and returns unreduced values. The engine
+A loss sees flat tensors that hold the trained tokens of whole sequences, and returns unreduced values. The worker
 weights them from counts over the whole step, so the gradient does not depend on how the step was cut.
 """
 
 import inspect
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
+import torch
 from torch import Tensor
 
 from megatron_rl.errors import InputError, suggest
@@ -115,13 +117,9 @@ class LossBase(ABC):
         return False
 
     def __add__(self, other: "LossBase") -> "LossBase":
-        from megatron_rl.losses.weighted_sum import WeightedSum
-
         return WeightedSum(terms=((1.0, self), (1.0, other)))
 
     def __mul__(self, weight: float) -> "LossBase":
-        from megatron_rl.losses.weighted_sum import WeightedSum
-
         return WeightedSum(terms=((weight, self),))
 
     __rmul__ = __mul__
@@ -136,6 +134,85 @@ class LossBase(ABC):
                     f"{cls.__name__}.{name} would be ignored, because a base class has a dataclass field of that name. "
                     f"Make {cls.__name__} a dataclass, and give {name} a type annotation."
                 )
+
+
+class WeightedSum(LossBase):
+    """A weighted sum of losses is a loss: `GRPOLoss() + 0.1 * SFTLoss()`.
+
+    Each term keeps its own reduction, and all share one forward pass. Metrics are named `term/metric`.
+
+    Attributes:
+        has_two_denominators: Whether some terms average over tokens and others over samples. The worker divides a step
+            by one count, so such a sum needs the whole step in one `forward_backward` call.
+    """
+
+    def __init__(self, *, terms: Sequence[tuple[float, LossBase]]) -> None:
+        self.terms: list[tuple[float, LossBase]] = []
+        for weight, loss in terms:
+            if not isinstance(loss, LossBase) or not isinstance(weight, int | float) or not math.isfinite(weight):
+                raise InputError(f"A term of a sum is a finite weight and a loss, not {weight!r} and {loss!r}.")
+            inner = loss.terms if isinstance(loss, WeightedSum) else [(1.0, loss)]
+            self.terms += [(weight * factor, term) for factor, term in inner]
+        losses = [loss for _, loss in self.terms]
+        if len({loss.head for loss in losses}) != 1:
+            raise InputError("A sum needs at least one term, and all its terms must train the same model.head.")
+        for loss in losses:
+            check_declarations(loss)
+        per_token = {loss.reduction == "token_mean" for loss in losses}
+        self.has_two_denominators = len(per_token) == 2
+        self.reduction = "token_mean" if per_token == {True} else "sequence_sum"
+        self.head = losses[0].head
+        self.whole_groups = any(loss.whole_groups for loss in losses)
+        names = [type(loss).__name__.removesuffix("Loss").lower() for loss in losses]
+        self._names = [name if names.count(name) == 1 else f"{name}{at}" for at, name in enumerate(names)]
+
+    def __repr__(self) -> str:
+        return " + ".join(f"{weight} * {loss!r}" for weight, loss in self.terms)
+
+    @property
+    def requires(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(name for _, loss in self.terms for name in loss.requires))
+
+    @property
+    def uses_old_logprobs(self) -> bool:
+        return any(loss.uses_old_logprobs for _, loss in self.terms)
+
+    def check(self, samples: Sequence[Sample]) -> None:
+        for _, loss in self.terms:
+            loss.check(samples)
+
+    def adds_no_gradient(self, sample: Sample) -> bool:
+        return all(loss.adds_no_gradient(sample) for _, loss in self.terms)
+
+    def forward(self, policy: PolicyOutput, batch: LossBatch) -> LossOutput:
+        parts, metrics = [], {}
+        for name, (weight, loss) in zip(self._names, self.terms, strict=True):
+            output = evaluate(loss, policy, batch)
+            rescale = self.has_two_denominators and loss.reduction == "token_mean"
+            parts.append(output.values * weight * (batch._samples_per_token if rescale else 1))
+            metrics.update({f"{name}/{key}": metric for key, metric in output.metrics.items()})
+        return LossOutput(torch.stack(parts).sum(0), metrics)
+
+
+def evaluate(loss: LossBase, policy: PolicyOutput, batch: LossBatch) -> LossOutput:
+    """Return one value per token, such that their plain sum over the step's denominator is the loss."""
+    output = loss.forward(policy, batch)
+    if not isinstance(output, LossOutput) or not isinstance(output.values, Tensor):
+        raise InputError(f"It returned {output!r:.60}. Return LossOutput(values), with a tensor of values.")
+    values, tokens, sequences = output.values, len(batch.sequence_ids), len(batch.lengths)
+    if values.shape == (tokens,):
+        shares = values / batch.lengths[batch.sequence_ids] if loss.reduction == "sequence_mean" else values
+    elif values.shape == (sequences,) and loss.reduction != "token_mean":
+        shares = (values / batch.lengths)[batch.sequence_ids]
+    else:
+        cause = "" if values.ndim else ", as if it took a mean or a sum over its micro-batch"
+        raise InputError(
+            f"Its values have shape {list(values.shape)}{cause}. Return them unreduced: one per trained token, "
+            f"[{tokens}], or with a sequence reduction one per sequence, [{sequences}]."
+        )
+    if not values.requires_grad:
+        raise InputError("Its values do not depend on the policy, so nothing would be learned. Is one detached?")
+    return LossOutput(shares, output.metrics)
 
 
 def check_declarations(loss: LossBase) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from megatron_rl.errors import InputError
 from megatron_rl.losses import LossBase, LossBatch, PolicyOutput
-from megatron_rl.losses.evaluate import evaluate
+from megatron_rl.losses.base import evaluate
 from megatron_rl.sample import Sample
 
 
