@@ -17,6 +17,9 @@ from megatron_rl.errors import InputError
 
 Numbers = Sequence[float] | np.ndarray | Tensor
 TOKEN_FIELDS = ("advantages", "old_logprobs", "rollout_logprobs", "ref_logprobs", "returns", "old_values")
+# The fewest common tokens that samples compute once, unless those are a whole prompt or a whole sample. Every shared
+# segment costs attention calls over all that follows it, which a shorter one does not repay.
+MIN_SEGMENT = 16
 
 
 @dataclass(frozen=True, eq=False, init=False)

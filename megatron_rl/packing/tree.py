@@ -11,10 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from megatron_rl.sample import Sample
-
-# Every segment costs attention calls over all that follows it, which fewer shared tokens than these do not repay.
-MIN_SEGMENT = 16
+from megatron_rl.sample import MIN_SEGMENT, Sample
 
 
 class Reading(NamedTuple):

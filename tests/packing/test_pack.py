@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from megatron_rl import Sample
 from megatron_rl.packing.pack import build_pack
-from megatron_rl.packing.tree import MIN_SEGMENT
+from megatron_rl.sample import MIN_SEGMENT
 from tests.support.strategies import batches, trees
 
 

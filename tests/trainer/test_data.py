@@ -11,13 +11,14 @@ import random
 import sys
 import tracemalloc
 import zipfile
-from itertools import islice
+from itertools import islice, product
 
 import numpy as np
 import pyarrow.parquet
 import pytest
 
 from megatron_rl import InputError
+from megatron_rl.packing.pack import build_pack
 from megatron_rl.trainer.data import DataConfig, PromptFile
 from megatron_rl.trainer.rewards import Attempt, last_number, math
 from tests.support.runs import save_tokenizer
@@ -422,6 +423,24 @@ def test_a_row_that_does_not_fit_is_counted_once(load, tmp_path):
     tokenizer.chat_template = None
     with pytest.raises(InputError, match="has no chat template"):
         data.fits(data.rows[0], tokenizer, 6)
+
+
+@pytest.mark.parametrize("share", [True, False])
+def test_a_pair_fits_exactly_when_its_micro_batch_does(tmp_path, share):
+    # Words of the prompt, of the start that the responses have in common, and of the rest of each.
+    sizes = product((1, 20), (0, 3, 11, 12, 13), (1, 3), (1, 3))
+    rows = [
+        {"prompt": "1 " * asked, "chosen": "2 " * common + "3 " * one, "rejected": "2 " * common + ending * other}
+        for asked, common, one, other in sizes
+        for ending in ("3 ", "4 ")
+    ]
+    (tmp_path / "pairs.json").write_text(json.dumps(rows))
+    data, tokenizer = PromptFile(DataConfig(path=tmp_path / "pairs.json"), with_pairs=True), save_tokenizer(tmp_path)
+    for row in data.rows:
+        size = build_pack(data.pair(row, tokenizer), share=share).computed_tokens
+        limit = max(size, *(len(one.prompt) + len(one.response) for one in data.pair(row, tokenizer)))
+        assert data.pair_fits(row, tokenizer, limit, share=share)
+        assert not data.pair_fits(row, tokenizer, limit - 1, share=share)
 
 
 def test_drawing_ends_when_two_limits_together_leave_no_row(load, tmp_path):

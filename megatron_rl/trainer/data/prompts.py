@@ -9,13 +9,13 @@ from bisect import bisect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
+from os.path import commonprefix
 from typing import Any
 
 import numpy as np
 
 from megatron_rl.errors import InputError
-from megatron_rl.packing.tree import Reading, Tree
-from megatron_rl.sample import Sample
+from megatron_rl.sample import MIN_SEGMENT, Sample
 from megatron_rl.trainer.data.columns import Columns
 from megatron_rl.trainer.data.config import DataConfig
 from megatron_rl.trainer.data.draws import Draws
@@ -148,8 +148,8 @@ class PromptFile:
 
         def check() -> None:
             self._check_prompts(row, tokenizer, limit)
-            readings = [Reading.of(sample, read_all=True) for sample in self._pair(row, tokenizer, limit)]
-            if together and sum(one.length for one in readings) - sum(Tree(readings, share).shared([0, 1])) > limit:
+            pair = self._pair(row, tokenizer, limit)
+            if together and _packed_tokens(pair, share) > limit:
                 raise BadRow(f"the prompt and its two responses are over {limit} tokens")
 
         return self._passes(row, ("pair", limit), check)
@@ -237,6 +237,15 @@ def _reported(where: str) -> Iterator[None]:
         yield
     except BadRow as bad:
         raise InputError(f"{where}: {bad.reason}{bad.detail}") from None
+
+
+def _packed_tokens(pair: Sequence[Sample], share: bool) -> int:
+    """The size of a micro-batch of two samples that have one prompt. The model does not read a sample's last token."""
+    first, second = (sample.prompt.tolist() + sample.response[:-1].tolist() for sample in pair)
+    shared = len(commonprefix([first, second]))
+    if shared < min(MIN_SEGMENT, len(first), len(second)):
+        shared = len(pair[0].prompt)
+    return len(first) + len(second) - (shared if share else 0)
 
 
 def _identity(reader: RowReader, kept: Sequence[int]) -> str:
