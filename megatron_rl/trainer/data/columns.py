@@ -28,6 +28,7 @@ class Columns:
         context, history: In Alpaca's layout, the text that follows the instruction, and the earlier exchanges.
         are_padded: Whether the objects in them have Arrow's nulls, whatever the file's format.
         has_label_lists: Whether the labels are lists of answers as text, so that "[0, 1]" among them is no interval.
+        read_label: `label`, unless the run reads no labels.
         vote: In KTO-style data, whether the response is a good one.
     """
 
@@ -69,8 +70,8 @@ class Columns:
             self.response = self._need("response_key", *ranks)
         keys = list(filter(None, (self.prompt, self.response, self.rejected, self.tools)))
         self.are_padded = any(_shows_padding(column(record, key)) for record in records for key in keys)
-        self._reads_labels = reward is not None
-        self._choose_label(reward or "none", with_responses)
+        self._choose_label(reward, with_responses)
+        self.read_label = None if reward is None else self.label
         self.has_label_lists = reward in ("auto", "math") and _are_lists(
             [column(one, self.label or "") for one in records]
         )
@@ -79,16 +80,16 @@ class Columns:
         self.summary = self._summarize()
         del self._records  # there may be thousands of files
 
-    def _choose_label(self, reward: str, with_responses: bool) -> None:
+    def _choose_label(self, reward: str | None, with_responses: bool) -> None:
         """Beside a response, true or false is a vote, and no answer. Only a reward of the user's own may want it."""
-        required = reward in ("math", "last_number")
+        required, is_own = reward in ("math", "last_number"), reward is not None and ":" in reward
         is_vote = (with_responses or self._has("completion")) and self._has_votes(with_responses and not required)
         ranks = [[key for key in rank if not (is_vote and key == "label")] for rank in _LABEL_RANKS]
-        last = ["solution"] if required else ["label"] if ":" in reward else []
-        if not self._reads_labels:  # so two candidates are no fault
+        last = ["solution"] if required else ["label"] if is_own else []
+        if reward is None:  # no label is read, so two candidates are no fault
             ranks = [[key] for rank in ranks for key in rank]
         self.label = (self._need if required else self._choose)("label_key", *ranks, last)
-        is_vote &= ":" in reward or (self._config.label_key or "").lower() != "label"
+        is_vote &= is_own or (self._config.label_key or "").lower() != "label"
         self.vote = ("kto_tag" if self._has("kto_tag") else "label" if is_vote else None) if with_responses else None
 
     def _has_votes(self, may_be_numbers: bool) -> bool:
@@ -110,11 +111,8 @@ class Columns:
         return not vote
 
     def used(self) -> set[str]:
-        responses = self.response, self.rejected, self.vote
-        return (
-            _names(self.prompt, self.teacher_prompt, self.label if self._reads_labels else None, *responses)
-            | self._additions
-        )
+        keys = self.prompt, self.teacher_prompt, self.read_label, self.response, self.rejected, self.vote
+        return _names(*keys) | self._additions
 
     def add_to_prompt(self, record: Record) -> bool:
         """Whether the record has any column that adds to its prompt. Most have none, and are checked faster for it."""
@@ -124,11 +122,7 @@ class Columns:
         prompt = (
             f"{self.prompt!r} and {self.context!r}" if self.context and self._has(self.context) else repr(self.prompt)
         )
-        keys: dict[str, Any] = {
-            "system messages": self.system,
-            "tools": self.tools,
-            "labels": self._reads_labels and self.label,
-        }
+        keys = {"system messages": self.system, "tools": self.tools, "labels": self.read_label}
         keys |= {"responses": self.response, "rejected responses": self.rejected}
         found = [f"{what} in {key!r}" for what, key in keys.items() if key and self._has(key)]
         return ", ".join([f"prompts in {prompt}", *found])

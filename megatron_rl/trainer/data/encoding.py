@@ -25,18 +25,12 @@ class Encoder:
         fault = BadRow(f"the prompt is over {limit} tokens")
         if self._is_plainly_over(text := self.template.prompt_text(prompt), limit):
             raise fault
-        if not (tokens := self._start(text, prompt)):
-            raise BadRow("the prompt encodes to no token")
+        tokens = self._start(text, prompt)
         if limit is not None and len(tokens) > limit:
             raise fault
         return tokens
 
-    def check_start(self, prompt: Prompt) -> None:
-        """For a prompt of any length, that it can be encoded."""
-        if not self._start(self.template.prompt_text(prompt)[:_PIECE], prompt):
-            raise BadRow("the prompt encodes to no token")
-
-    def reply(self, reply: Reply, limit: int | None = None) -> list[Sample]:
+    def reply(self, reply: Reply, limit: int | None) -> list[Sample]:
         """Each turn is trained after the very text that the model reads when it writes that turn.
 
         That takes one sample, unless the template rewrites earlier turns, as when it drops their reasoning.
@@ -52,8 +46,6 @@ class Encoder:
                 response += (tokens := self._following(before, piece))
                 mask += [at % 2 == 0] * len(tokens)
                 before = piece
-            if not start:
-                raise BadRow("the prompt encodes to no token")
             if limit is not None and len(start) + len(response) > limit:
                 raise fault
             samples.append(Sample(prompt=start, response=response, loss_mask=None if all(mask) else mask))
@@ -74,8 +66,9 @@ class Encoder:
         yield pieces
 
     def _start(self, text: str, prompt: Prompt) -> list[int]:
-        tokens = self._tokens(text)
-        if tokens and self.template.is_plain(prompt) and tokens[: len(self._opening)] != self._opening:
+        if not (tokens := self._tokens(text)):
+            raise BadRow("the prompt encodes to no token")
+        if self.template.is_plain(prompt) and tokens[: len(self._opening)] != self._opening:
             return self._opening + tokens
         return tokens
 

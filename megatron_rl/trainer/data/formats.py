@@ -48,7 +48,7 @@ _CHUNK_BYTES = 2**18
 
 
 def open_sources(config: DataConfig, *, held_out: bool) -> list[Source]:
-    """Open each file once, in the order given. Those with no rows are left out, unless all are so."""
+    """Open each file once, in the order given. Those with no rows are left out."""
     paths: dict[str, Path] = {}
     for path in chain.from_iterable(map(_expand, config.paths)):
         paths.setdefault(os.path.realpath(path), path)
@@ -62,7 +62,7 @@ def open_sources(config: DataConfig, *, held_out: bool) -> list[Source]:
             raise InputError(f"{path} is one file, which has no splits. Remove data.split and data.subset.")
         else:
             sources.append(_open_file(config, path))
-    return list(filter(len, sources)) or sources[:1]
+    return list(filter(len, sources))
 
 
 def _expand(given: Path) -> list[Path]:

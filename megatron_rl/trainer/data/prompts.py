@@ -59,14 +59,14 @@ class PromptFile:
         self._unfit: dict[tuple[str, int | None], set[str]] = {_ANY_USE: set()}  # rows' places, by use and limit
         self._encoder: Encoder | None = None
         self._fitted: tuple[Row, Encoder, list[Sample]] | None = None
-        for source in filter(len, open_sources(config, held_out=held_out)):
+        for source in open_sources(config, held_out=held_out):
             needs = {"with_responses": with_responses, "with_pairs": with_pairs}
             columns = Columns(config, source.name, self._sample(source), reward=reward, **needs)
             self._readers.append(RowReader(config, source, columns, reward))
         if not self._readers:
             raise InputError(f"{config.name} has no rows.")
         first = self._readers[0].columns
-        self.prompt_key, self.label_key, self.response_key = first.prompt, first.label, first.response
+        self.prompt_key, self.label_key = first.prompt, first.label
         names = {reader.columns.label is not None: reader.source.name for reader in self._readers}
         if len(names) > 1 and self.reads_labels:
             raise InputError(f"{names[True]} has labels and {names[False]} has none. Give both a label column.")
@@ -174,13 +174,9 @@ class PromptFile:
         return False
 
     def _check_prompts(self, row: Row, tokenizer: Any, limit: int | None) -> None:
-        encoder = self._encoder_of(tokenizer)
         most = min((most for most in (limit, self._config.max_prompt_tokens) if most is not None), default=None)
         for prompt in filter(None, (row.prompt, row.teacher_prompt)):
-            if most is None:
-                encoder.check_start(prompt)
-            else:
-                encoder.prompt(prompt, most)
+            self._encoder_of(tokenizer).prompt(prompt, most)
 
     def encode(self, prompt: Prompt, tokenizer: Any) -> list[int]:
         with _reported(self._config.name):

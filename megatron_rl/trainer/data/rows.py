@@ -87,7 +87,7 @@ class RowReader:
             teacher_prompt = self._prompt(record, columns.teacher_prompt)
             if demonstration and len(demonstration.messages) > 1:
                 raise BadRow("a response of several turns cannot follow a teacher's prompt")
-        label = self._label(record, columns.label) if columns.label and self._reward else None
+        label = self._label(record, columns.read_label) if columns.read_label else None
         return prompt, teacher_prompt, label, demonstration, pair
 
     def _value(self, record: Record, key: str | None) -> Any:
@@ -153,24 +153,29 @@ class RowReader:
         if isinstance(system, str) and not is_blank(system) and as_messages(prompt)[0]["role"] != "system":
             prompt = [{"role": "system", "content": system}, *as_messages(prompt)]
         variables = self._variables(record)
+        if tools := self._tools(record):
+            variables = {"tools": tools} | variables
         return Chat(as_messages(prompt), variables) if variables else prompt
 
     def _variables(self, record: Record) -> dict[str, Any]:
-        variables, tools = self._value(record, self.columns.variables), self._value(record, self.columns.tools)
+        variables = self._value(record, self.columns.variables)
         if isinstance(variables, str):
             variables = None if is_blank(variables) else parse(variables, "'chat_template_kwargs'")
-        if variables and not (isinstance(variables, dict) and NOT_FOR_TEMPLATES.isdisjoint(variables)):
+        if not variables:
+            return {}
+        if not (isinstance(variables, dict) and NOT_FOR_TEMPLATES.isdisjoint(variables)):
             raise BadRow("'chat_template_kwargs' must be an object of template variables", f", not {variables!r:.60}.")
-        if variables and "chat_template" in variables:  # a template is a program
+        if "chat_template" in variables:  # a template is a program
             raise BadRow("'chat_template_kwargs' may not choose the chat_template")
-        variables = {name: value for name, value in variables.items() if value is not None} if variables else {}
-        if not tools:
-            return variables
+        return {name: value for name, value in variables.items() if value is not None}
+
+    def _tools(self, record: Record) -> list[Any]:
+        tools = self._value(record, self.columns.tools) or []
         tools = tools if isinstance(tools, list) else [tools]
         tools = [parse(one, "tools") if isinstance(one, str) and OBJECTS.match(one) else one for one in tools]
         tools = [tool for one in tools for tool in (one if isinstance(one, list) else [one])]
         # A column of the tools' names is for a rollout function, since a template takes only schemas.
-        return {"tools": tools} | variables if any(isinstance(tool, dict) for tool in tools) else variables
+        return tools if any(isinstance(tool, dict) for tool in tools) else []
 
     def _reply(self, record: Record, key: str, prompt: Prompt) -> Reply:
         value = self._value(record, key)

@@ -14,8 +14,8 @@ from megatron_rl.trainer.data.rows import Reply
 from megatron_rl.trainer.data.source import BadRow
 from megatron_rl.trainer.data.thinking import TURNED_OFF, continue_thinking, with_reasoning, without_marks
 
-_PLACEHOLDER = "TheResponseGoesHere"
-_ASK = [{"role": "user", "content": "TheQuestionGoesHere"}]
+_QUESTION, _PLACEHOLDER = "TheQuestionGoesHere", "TheResponseGoesHere"
+_ASK = [{"role": "user", "content": _QUESTION}]
 _ANSWER = {"role": "assistant", "content": _PLACEHOLDER}
 
 
@@ -85,21 +85,24 @@ class Template:
         )
 
     @cached_property
+    def _example(self) -> str:
+        """The prompt that the template writes for a made-up question, or no text if it refuses."""
+        with suppress(BadRow):
+            return self._render(_ASK, {}, asking=True)
+        return ""
+
+    @cached_property
     def _openers(self) -> tuple[str, ...]:
         """The tokens other than BOS that the template writes before a question."""
-        before = self.tokens(self._render(_ASK, {}, asking=True).partition(_ASK[0]["content"])[0])
+        before = self.tokens(self._example.partition(_QUESTION)[0])
         names = [self._added[one].content for one in before if one in self._added and self._added[one].special]
         return tuple(name for name in names if name != self._bos)
 
     @cached_property
     def _handover(self) -> str:
         """What the template writes between a question and its answer, if that is more than a word."""
-        with suppress(BadRow):
-            after = self._render(_ASK, {}, asking=True).rpartition(_ASK[0]["content"])[2]
-            after = without_marks(after).strip()
-            if any(token in self._added for token in self.tokens(after)):
-                return after
-        return ""
+        after = without_marks(self._example.rpartition(_QUESTION)[2]).strip()
+        return after if any(token in self._added for token in self.tokens(after)) else ""
 
     def _conversation(self, prompt: Prompt, reply: list[Message]) -> tuple[list[Message], Mapping[str, Any]]:
         messages = list(map(self._dialect, [*as_messages(prompt), *reply]))
@@ -107,17 +110,11 @@ class Template:
             if isinstance(content := message["content"], str):
                 if message["role"] == "assistant":
                     message["content"] = self._without_markers(content, self.end_token)
-                elif not at:
-                    message["content"] = content.removeprefix(self._bos) if self._writes_bos else content
+                elif not at and self._example.lstrip().startswith(self._bos):
+                    message["content"] = content.removeprefix(self._bos)
         if self._config.system_prompt and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": self._config.system_prompt}, *messages]
         return messages, prompt.variables if isinstance(prompt, Chat) else {}
-
-    @cached_property
-    def _writes_bos(self) -> bool:
-        with suppress(BadRow):
-            return self._render(_ASK, {}, asking=True).lstrip().startswith(self._bos)
-        return False
 
     def _without_markers(self, content: str, end: str) -> str:
         """Take from an assistant's text the tokens that start a sequence and end a turn, which are written for it."""
