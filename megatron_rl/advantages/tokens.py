@@ -61,11 +61,8 @@ def distillation_advantages(
     for index, (sample, teacher) in enumerate(zip(samples, teacher_logprobs, strict=True)):
         student = trained_values(sample, sample.old_logprobs, f"samples[{index}].old_logprobs")
         gain = trained_values(sample, teacher, f"teacher_logprobs[{index}]") - student
-        own = (
-            0
-            if sample.advantages is None
-            else trained_values(sample, sample.advantages, f"samples[{index}].advantages")
-        )
+        given = 0.0 if sample.advantages is None else sample.advantages
+        own = trained_values(sample, given, f"samples[{index}].advantages")
         results.append(unmask(sample, own + coef * gain))
     return results
 

@@ -81,8 +81,7 @@ def check_loss(loss: LossBase, *, samples: Sequence[Sample] | None = None) -> Lo
 
     Args:
         samples: A few short ones, for a loss whose fields the built-in pairs lack. Those have every numeric field, a
-            number between 0 and 1 per token for each required key of `extra`, and NaN in masked positions. Over 2,048
-            tokens in all, even the case of one micro-batch has several.
+            number between 0 and 1 per token for each required key of `extra`, and NaN in masked positions.
     """
     if not isinstance(loss, LossBase):
         raise InputError(f"check_loss needs an instance of a LossBase subclass, not {loss!r}.")

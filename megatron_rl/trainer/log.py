@@ -20,7 +20,7 @@ from megatron_rl.errors import InputError
 from megatron_rl.terminal import printable, without_passwords
 from megatron_rl.trainer.config import RunConfig
 from megatron_rl.trainer.data import Row
-from megatron_rl.trainer.monitors import LogConfig, Monitor, make_monitors
+from megatron_rl.trainer.monitors import Monitor, make_monitors
 
 FORMAT_VERSION = 1
 _SHOWN = {
@@ -45,12 +45,12 @@ class RunLog:
         source: The user's config file.
     """
 
-    def __init__(self, config: RunConfig, options: LogConfig | None = None, *, source: Path | None = None) -> None:
+    def __init__(self, config: RunConfig, *, source: Path | None = None) -> None:
         self._config, self._source, self.folder = config, source, config.output_dir.expanduser()
         self.model_folder, self.adapter_folder = self.folder / "model", self.folder / "adapter"
         self._step, self._steps = 0, config.total_steps
         self._first_step, self._started, self._last = 0, 0.0, 0.0
-        self._monitors = make_monitors(options or config.log)
+        self._monitors = make_monitors(config.log)
         self._open: list[Monitor] = []
         written = [(self.folder / name).resolve() for name in (*_OUTPUTS, *self._marked())]
         models = [part.path for part in (config.model, config.teacher, config.critic) if part]

@@ -21,7 +21,7 @@ GRADED = [(ROW, "so-so", 0.5), (ROW, "failed", None), (ROW, "good", 1.0), (ROW, 
 def make_log(tmp_path):
     (tmp_path / "run.yaml").write_text(RUN)
     config = read_config(tmp_path / "run.yaml", [f"output_dir={tmp_path / 'out'}", "steps=4"])
-    return lambda **options: closing(RunLog(config, LogConfig(**options)))
+    return lambda **options: closing(RunLog(config.model_copy(update={"log": LogConfig(**options)})))
 
 
 def run_and_resume(make_log, **options):
