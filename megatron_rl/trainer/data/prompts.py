@@ -9,7 +9,6 @@ from bisect import bisect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
-from os.path import commonprefix
 from typing import Any
 
 import numpy as np
@@ -238,8 +237,9 @@ def _reported(where: str) -> Iterator[None]:
 def _packed_tokens(pair: Sequence[Sample], share: bool) -> int:
     """The size of a micro-batch of two samples that have one prompt. The model does not read a sample's last token."""
     first, second = (sample.prompt.tolist() + sample.response[:-1].tolist() for sample in pair)
-    shared = len(commonprefix([first, second]))
-    if shared < min(MIN_SEGMENT, len(first), len(second)):
+    shorter = min(len(first), len(second))
+    shared = next((at for at in range(shorter) if first[at] != second[at]), shorter)
+    if shared < min(MIN_SEGMENT, shorter):
         shared = len(pair[0].prompt)
     return len(first) + len(second) - (shared if share else 0)
 
