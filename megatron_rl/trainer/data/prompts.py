@@ -14,8 +14,7 @@ from typing import Any
 import numpy as np
 
 from megatron_rl.errors import InputError
-from megatron_rl.packing.tree import Reading, Tree
-from megatron_rl.sample import Sample
+from megatron_rl.sample import MIN_SEGMENT, Sample
 from megatron_rl.trainer.data.columns import Columns
 from megatron_rl.trainer.data.config import DataConfig
 from megatron_rl.trainer.data.draws import Draws
@@ -59,14 +58,14 @@ class PromptFile:
         self._unfit: dict[tuple[str, int | None], set[str]] = {_ANY_USE: set()}  # rows' places, by use and limit
         self._encoder: Encoder | None = None
         self._fitted: tuple[Row, Encoder, list[Sample]] | None = None
-        for source in filter(len, open_sources(config, held_out=held_out)):
+        for source in open_sources(config, held_out=held_out):
             needs = {"with_responses": with_responses, "with_pairs": with_pairs}
             columns = Columns(config, source.name, self._sample(source), reward=reward, **needs)
             self._readers.append(RowReader(config, source, columns, reward))
         if not self._readers:
             raise InputError(f"{config.name} has no rows.")
         first = self._readers[0].columns
-        self.prompt_key, self.label_key, self.response_key = first.prompt, first.label, first.response
+        self.prompt_key, self.label_key = first.prompt, first.label
         names = {reader.columns.label is not None: reader.source.name for reader in self._readers}
         if len(names) > 1 and self.reads_labels:
             raise InputError(f"{names[True]} has labels and {names[False]} has none. Give both a label column.")
@@ -148,8 +147,8 @@ class PromptFile:
 
         def check() -> None:
             self._check_prompts(row, tokenizer, limit)
-            readings = [Reading.of(sample, read_all=True) for sample in self._pair(row, tokenizer, limit)]
-            if together and sum(one.length for one in readings) - sum(Tree(readings, share).shared([0, 1])) > limit:
+            pair = self._pair(row, tokenizer, limit)
+            if together and _packed_tokens(pair, share) > limit:
                 raise BadRow(f"the prompt and its two responses are over {limit} tokens")
 
         return self._passes(row, ("pair", limit), check)
@@ -174,13 +173,9 @@ class PromptFile:
         return False
 
     def _check_prompts(self, row: Row, tokenizer: Any, limit: int | None) -> None:
-        encoder = self._encoder_of(tokenizer)
         most = min((most for most in (limit, self._config.max_prompt_tokens) if most is not None), default=None)
         for prompt in filter(None, (row.prompt, row.teacher_prompt)):
-            if most is None:
-                encoder.check_start(prompt)
-            else:
-                encoder.prompt(prompt, most)
+            self._encoder_of(tokenizer).prompt(prompt, most)
 
     def encode(self, prompt: Prompt, tokenizer: Any) -> list[int]:
         with _reported(self._config.name):
@@ -237,6 +232,16 @@ def _reported(where: str) -> Iterator[None]:
         yield
     except BadRow as bad:
         raise InputError(f"{where}: {bad.reason}{bad.detail}") from None
+
+
+def _packed_tokens(pair: Sequence[Sample], share: bool) -> int:
+    """The size of a micro-batch of two samples that have one prompt. The model does not read a sample's last token."""
+    first, second = (sample.prompt.tolist() + sample.response[:-1].tolist() for sample in pair)
+    shorter = min(len(first), len(second))
+    shared = next((at for at in range(shorter) if first[at] != second[at]), shorter)
+    if shared < min(MIN_SEGMENT, shorter):
+        shared = len(pair[0].prompt)
+    return len(first) + len(second) - (shared if share else 0)
 
 
 def _identity(reader: RowReader, kept: Sequence[int]) -> str:
