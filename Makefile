@@ -6,7 +6,7 @@ SGLANG_PYTHON := $(abspath $(SGLANG_VENV))/bin/python
 PIP := -m pip install --quiet $(PIP_FLAGS)
 PIP_INSTALL := $(BIN)/python $(PIP) --constraint constraints.txt
 
-.PHONY: install install-sglang demo demo-sglang test test-sglang test-megatron-0.19 test-slow rehearse rehearse-demo lint
+.PHONY: install install-sglang demo demo-sglang test test-sglang test-megatron-0.19 test-slow rehearse rehearse-demo lint docs
 .PHONY: same-gradients bench bench-moe bench-scale bench-gkd bench-sync bench-counts gpu-check gpu-check-wheels
 
 install: $(VENV)/.installed
@@ -78,6 +78,10 @@ lint: install
 	rm -rf build/typed
 	$(BIN)/python setup.py --quiet build_py --build-lib build/typed
 	cd build/typed && $(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p megatron_rl
+
+# docs/config.md comes from the config classes' fields.
+docs: install
+	$(BIN)/python docs/options.py
 
 BASE ?= HEAD
 

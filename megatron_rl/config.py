@@ -68,17 +68,17 @@ def checked_number(given: Any, value: Any) -> Any:
 
 class ModelConfig(Section):
     path: str = Field(min_length=1)
-    """A Hugging Face hub name, or a folder with config.json and the weights."""
+    """The [model](models.md): a hub name, or a folder with `config.json` and the [weights](models.md#weight-files)."""
     dtype: Literal["bfloat16", "float32"] = "bfloat16"
-    """Of weights and activations. Gradients, master weights and log-probs are always fp32."""
+    """The type of weights and activations. Gradients, master weights, log-probs and MoE router scores are fp32."""
     head: Literal["lm", "value"] = "lm"
-    """`value` makes a critic: one number per token, in place of the output layer."""
+    """`value` makes the model a [critic](worker.md#critics). In a run, use the `critic` section instead."""
     recompute: Literal["none", "full"] = "none"
     """`full` keeps only each layer's input, and runs the layer again in the backward pass."""
     layers: Literal["auto", "local", "transformer_engine"] = "auto"
-    """Whose linear layers and norms. `auto` is `local`, unless `fp8` needs Transformer Engine's."""
+    """`auto` uses [Transformer Engine's layers](worker.md#transformer-engine) only if `model.fp8` is set."""
     fp8: Literal["blockwise", "tensorwise"] | None = None
-    """The scaling recipe for FP8 matrix products in Transformer Engine's layers. The weights stay in bf16."""
+    """The scaling recipe for FP8 matrix products in Transformer Engine. The weights stay in bf16."""
 
     @field_validator("path", mode="before")
     @classmethod
@@ -94,23 +94,24 @@ class ModelConfig(Section):
 
 class ParallelConfig(Section):
     tp: _Ranks = 1
-    """Tensor parallel size."""
+    """Tensor parallel size. It must divide the attention heads, and either divide the key-value heads or be a multiple
+    of them. Any vocabulary size works."""
     pp: _Ranks = 1
-    """Pipeline stages. Layers that do not divide are split unevenly."""
+    """Pipeline stages. If `pp * vpp` does not divide the layers, the stages at the ends get fewer layers."""
     vpp: _Ranks = 1
-    """Interleaved model chunks on each pipeline stage (virtual pipeline parallelism)."""
+    """Interleaved model chunks on each pipeline stage (virtual pipeline parallelism). It needs `pp` above 1."""
     cp: _Ranks = 1
     """Context parallel size."""
     dp: _Ranks = 1
     """Data parallel size."""
     ep: _Ranks = 1
-    """Expert parallel size. It reuses the ranks of `tp * cp * dp`."""
+    """Expert parallel size. It adds no ranks, so `ep * etp` must divide `tp * cp * dp`."""
     etp: _Ranks = 1
     """Tensor parallel size inside each expert."""
     sequence_parallel: bool = True
-    """Whether tensor parallel ranks also split the tokens between linear layers. A MoE with `tp > 1` needs it."""
+    """With `tp` above 1, also split the tokens among the TP ranks between linear layers. A MoE needs this."""
     timeout_minutes: int = Field(default=30, gt=0, le=14 * 24 * 60)
-    """How long a rank waits for the others in one collective."""
+    """How long a rank waits for the other ranks in one collective."""
 
     @property
     def world_size(self) -> int:
@@ -125,32 +126,33 @@ class ParallelConfig(Section):
 
 class OptimizerConfig(Section):
     name: Literal["adamw", "sgd"] = "adamw"
+    """The algorithm. It runs in Megatron's distributed optimizer, with its state sharded over DP and CP."""
     lr: NonNegativeFloat = 1e-6
     """The peak learning rate."""
     clip_grad: NonNegativeFloat = 1.0
-    """The largest global gradient norm; 0 is off."""
+    """The largest global gradient norm. 0 turns clipping off."""
     weight_decay: NonNegativeFloat = 0.0
-    """Applies to matrices, not to norm weights or biases."""
+    """The weight decay of matrices. Norm weights and biases do not decay."""
     betas: tuple[float, float] = (0.9, 0.999)
-    """AdamW only."""
+    """AdamW's two betas, each at least 0 and below 1."""
     eps: PositiveFloat = 1e-8
-    """AdamW only."""
+    """AdamW's epsilon."""
     momentum: float = Field(default=0.0, ge=0, lt=1)
-    """SGD only."""
+    """SGD's momentum."""
     warmup_steps: NonNegativeInt = 0
-    """Step `k`, counted from 1, runs at `lr * k / warmup_steps`."""
+    """Warm-up step `k`, counted from 1, runs at `lr * k / warmup_steps`. The schedule ignores skipped steps."""
     decay: Literal["constant", "linear", "cosine"] = "constant"
-    """How the rate falls after warm-up."""
+    """How the learning rate falls after warm-up. A rate that falls needs `decay_steps`."""
     decay_steps: PositiveInt | None = None
-    """Steps after warm-up until the rate reaches `min_lr`."""
+    """Optimizer steps after warm-up until the learning rate reaches `min_lr`."""
     min_lr: NonNegativeFloat = 0.0
-    """Where the decay ends."""
+    """The learning rate at the end of the decay."""
     offload: bool = False
-    """Keep the master weights and the moments in host memory, and run the update on the CPU."""
+    """Keep the master weights and moments [in host memory](worker.md#optimizer-offload), and update them there."""
     overlap: bool = False
-    """Reduce gradients during `train_step`'s last backward pass, and gather the new weights during the next call."""
+    """[Reduce gradients and gather weights](worker.md#overlapped-collectives) while the layers run."""
     bucket_size: PositiveInt | None = None
-    """With `overlap`, how many parameters go in one collective. Megatron's default is 40 million or more."""
+    """With `overlap`, the parameters in one collective. `null` is Megatron's choice, of 40 million or more."""
 
     @property
     def moments(self) -> list[str]:
@@ -177,11 +179,12 @@ class OptimizerConfig(Section):
 
 class PackingConfig(Section):
     max_tokens: int = Field(default=8192, gt=0, le=2**30)
-    """Tokens per micro-batch and CP rank. A prompt with its response must fit in `max_tokens * cp`."""
+    """The most tokens in a micro-batch on one CP rank, which bounds the activation memory. A prompt with its response
+    must fit in `max_tokens * cp`."""
     share_prefixes: bool = True
-    """Whether samples that start with the same tokens compute them once."""
+    """Compute [a prefix that samples share](worker.md#shared-prefixes) once, such as a group's prompt."""
     head_chunk_logits: PositiveInt | None = None
-    """How many logits a rank computes at one time. It bounds the output head's memory, whatever the vocabulary."""
+    """How many logits a rank holds at a time, which bounds their memory. `null` is 2^28 on a GPU, 2^25 on a CPU."""
 
     def chunk_logits(self, device: str) -> int:
         """A GPU gets larger chunks by default, since each one reads and writes the head's whole gradient."""
@@ -190,11 +193,12 @@ class PackingConfig(Section):
 
 class MoEConfig(Section):
     aux_loss_coef: NonNegativeFloat = 0.0
-    """Of DeepSeek-V3's sequence-wise balance loss, summed over the layers."""
+    """The coefficient of DeepSeek-V3's sequence-wise [balance loss](worker.md#the-balance-loss)."""
     dispatcher: Literal["alltoall", "allgather", "deepep"] = "alltoall"
-    """How tokens reach other ranks' experts."""
+    """How tokens reach the experts on other ranks. `allgather` needs `ep * etp` to divide `tp * cp`. `deepep` needs
+    CUDA, DeepEP and `ep` above 1, and has not been run."""
     experts: Literal["grouped", "sequential"] = "grouped"
-    """One grouped product per projection, or Megatron's loop over the experts."""
+    """`grouped` is one grouped GEMM per projection. `sequential` is Megatron's loop over experts, with no LoRA."""
 
 
 class WorkerConfig(Section):
@@ -206,11 +210,12 @@ class WorkerConfig(Section):
     packing: PackingConfig = PackingConfig()
     moe: MoEConfig = MoEConfig()
     lora: dict[str, Any] | str | None = None
-    """Train only an adapter: a `peft.LoraConfig`, a dict of its arguments, or a saved adapter's folder or hub name."""
+    """Train only a [LoRA](worker.md#lora) adapter. Give a `peft.LoraConfig`, a dict of its arguments, or the folder or
+    hub name of a saved adapter. The rank `r` is at most 65,536."""
     temperature: PositiveFloat = 1.0
-    """Divides the logits for every log-prob and entropy. Sample at the same value."""
+    """The temperature of every log-prob and entropy. `update_weights` makes it the rollout engine's default."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    """`auto` is CUDA where the machine, or the Ray cluster, has a GPU."""
+    """`auto` is `cuda` if the machine or the Ray cluster has a GPU, and otherwise `cpu`."""
 
     @field_validator("lora", mode="before")
     @classmethod

@@ -3,15 +3,15 @@
 import importlib
 import inspect
 import re
-import typing
 from pathlib import Path
 
 import pytest
 from markdown_it import MarkdownIt
-from pydantic import BaseModel
 from ruamel.yaml import YAML
 
+from docs import options
 from megatron_rl import WorkerConfig
+from megatron_rl.config import Section
 from megatron_rl.losses import PolicyGradientLoss
 from megatron_rl.trainer.config import RunConfig
 from megatron_rl.trainer.plugins import build_loss
@@ -19,6 +19,11 @@ from megatron_rl.trainer.plugins import build_loss
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 load_yaml = YAML(typ="safe", pure=True).load
+EVERY_SECTION = """
+{model: {path: model}, data: {path: train.jsonl}, steps: 1, output_dir: out, rollout: {sglang: {}}, sft: {steps: 1},
+ teacher: {sglang: {urls: ["http://127.0.0.1:1"]}}, critic: {}, advantage: {name: gae}, eval: {data: {split: test}},
+ checkpoint: {}}
+"""
 
 
 def tokens(page):
@@ -65,25 +70,39 @@ def test_every_make_target_that_is_named_exists():
     assert set(re.findall(r"(?:`|\$ |^)make ([\w.-]+)", text, re.MULTILINE)) <= targets
 
 
-def options(section, prefix=""):
-    """Yield each option's key and default. A reused section of the worker, or a mapping, is one option."""
-    for name, field in section.model_fields.items():
-        default = "required" if field.is_required() else field.get_default(call_default_factory=True)
-        kinds = (field.annotation, *typing.get_args(field.annotation))
-        inner = next((kind for kind in kinds if inspect.isclass(kind) and issubclass(kind, BaseModel)), None)
-        if inner is None or typing.get_origin(field.annotation) is dict:
-            yield prefix + name, list(default) if isinstance(default, tuple) else default
-        elif prefix and name in WorkerConfig.model_fields:
-            yield prefix + name, default and default.model_dump(exclude_defaults=True)
-        else:
-            yield from [(prefix + name, None)] if default is None else []
-            yield from options(inner, f"{prefix}{name}.")
+def test_the_options_page_is_what_the_fields_say():
+    assert options.PAGE.read_text(encoding="utf-8") == options.page(), "Run `make docs`."
 
 
-def test_every_option_is_listed_once_with_its_default():
-    listed = [(key, load_yaml(default)) for _, [key], default in rows(ROOT / "docs/config.md")]
-    assert dict(listed) == dict(options(RunConfig))
-    assert len(listed) == len(dict(listed))
+def test_an_option_with_no_description_is_refused():
+    class Mine(Section):
+        silent: int = 1
+
+    [option] = options.options(Mine, "mine.")
+    with pytest.raises(ValueError, match=r"mine\.silent has no description"):
+        options.row(option)
+
+
+def test_every_option_is_listed_once_with_the_default_that_a_run_gets():
+    listed = [(key, load_yaml(default)) for _, [key], default in rows(options.PAGE)]
+    defaults = dict(listed)
+    assert len(listed) == len(defaults)
+
+    def check(section, prefix):
+        for name, field in type(section).model_fields.items():
+            key, value = prefix + name, getattr(section, name)
+            if isinstance(value, Section) and not (prefix and name in WorkerConfig.model_fields):
+                assert (key in defaults and defaults.pop(key) is None) == (field.default is None), key
+                check(value, f"{key}.")
+            elif name in section.model_fields_set:
+                assert defaults.pop(key) == ("required" if field.is_required() else field.default), key
+            elif isinstance(value, Section):
+                assert type(value)(**defaults.pop(key)) == value, key
+            else:
+                assert defaults.pop(key) == (list(value) if isinstance(value, tuple) else value), key
+
+    check(RunConfig.model_validate(load_yaml(EVERY_SECTION)), "")
+    assert defaults == {"eval.sets.NAME.data": "required"}
 
 
 def test_the_yaml_snippets_are_valid_in_a_run():
