@@ -1,0 +1,29 @@
+# GRPO with routing replay (R3). The trainer and the samplers take turns on the GPUs.
+version: 1
+model:
+  path: Qwen/Qwen3-30B-A3B
+  recompute: full
+parallel: {tp: 4, dp: 16, ep: 8}
+optimizer:
+  lr: 1e-6
+  betas: [0.9, 0.98]
+packing:
+  max_tokens: 16384
+data:
+  path: examples/data/arithmetic.jsonl  # give your own with data.path=...
+rollout:
+  prompts_per_step: 256
+  samples_per_prompt: 8
+  max_new_tokens: 8192
+  replay_routes: true
+  sglang:
+    replicas: 16
+    tp: 4
+    colocate: true
+    flags: {mem_fraction_static: 0.7}
+loss:
+  name: grpo
+  clip_high: 0.28
+checkpoint: {every: 20}
+steps: 1000
+output_dir: outputs/qwen3-30b-a3b-64gpu
