@@ -20,9 +20,9 @@ from megatron_rl.trainer.config import RunConfig
 from megatron_rl.trainer.data import PromptFile
 from megatron_rl.trainer.eval_config import SCORE, option_of
 from megatron_rl.trainer.held_out_pairs import HeldOutPairs
-from megatron_rl.trainer.rollouts import Rollouts
 from megatron_rl.trainer.sampler import Engine, Sampler
 from megatron_rl.trainer.signals import sampled_sets
+from megatron_rl.trainer.stream import RolloutStream
 
 # Checkpoints store the setting, so any other data option counts only where it differs from its default.
 _ALWAYS_IN_SETTING = {"subset", "split", "prompt_key", "label_key", "response_key", "teacher_prompt_key"}
@@ -60,9 +60,9 @@ class Evaluation:
     def is_due(self, step: int) -> bool:
         return step == self._last or (self._every is not None and step % self._every == 0)
 
-    def run(self, step: int, actor: WorkerGroup, rollouts: Rollouts | None) -> dict[str, float]:
+    def run(self, step: int, actor: WorkerGroup, stream: RolloutStream | None) -> dict[str, float]:
         started = time.perf_counter()
-        found = self._sample(rollouts) if rollouts and self._sets else {}
+        found = self._sample(stream) if stream and self._sets else {}
         # The supervised phase ends by replacing the reference, so a loss from within it could not be compared.
         for one in self._pairs if step not in self._supervised else ():
             found |= one.metrics(actor, self._loss)
@@ -71,8 +71,8 @@ class Evaluation:
             found[SCORE] = -fmean(losses)
         return found | {"time/eval": time.perf_counter() - started}
 
-    def _sample(self, rollouts: Rollouts) -> dict[str, float]:
-        with rollouts.aside() as engine:
+    def _sample(self, stream: RolloutStream) -> dict[str, float]:
+        with stream.aside() as engine:
             draws = [one.prepare(engine) for one in self._sets]
             if self._overlaps:  # the servers need not idle while one set's longest response ends
                 draws = [in_background(draw).result for draw in draws]

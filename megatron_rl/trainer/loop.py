@@ -1,7 +1,6 @@
 """The training loop: an optional supervised phase, and then sample, grade, learn, and send the new weights."""
 
 import signal
-from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -18,7 +17,7 @@ from megatron_rl.trainer.log import RunLog
 from megatron_rl.trainer.mismatch import gap_fault
 from megatron_rl.trainer.plugins import build_loss, find
 from megatron_rl.trainer.recovery import Recovery
-from megatron_rl.trainer.rollouts import Rollouts
+from megatron_rl.trainer.rollouts import EngineHost
 from megatron_rl.trainer.sampler import Sampler
 from megatron_rl.trainer.signals import (
     check_budget,
@@ -27,6 +26,7 @@ from megatron_rl.trainer.signals import (
     learns_from_pairs,
     needs_engine,
 )
+from megatron_rl.trainer.stream import RolloutStream, StepStream
 
 
 def train(config: RunConfig, source: Path | None = None) -> None:
@@ -73,23 +73,26 @@ def _run(
         evaluation = Evaluation(config, loss, data, sampler, cleanup, log.say) if config.eval else None
         learner = Learner(config, loss, cleanup)
         cleanup.enter_context(recovery.guarding(learner))
-        rollouts = Rollouts(config, sampler, learner.actor, cleanup, log.say) if needs_engine(config, loss) else None
-        done = recovery.begin(rollouts or sampler)
+        engine, stream = None, None
+        if needs_engine(config, loss):
+            host = EngineHost(config, sampler, learner.actor, cleanup, log.say)
+            engine, stream = host.engine, StepStream(sampler, host, cleanup, steps_ahead=config.rollout.max_staleness)
+        done = recovery.begin(stream or sampler)
 
         if evaluation and (not done or recovery.owes_evaluation):
-            log.write("eval", evaluation.run(done, learner.actor, rollouts), advance=False)
-        steps = _steps(config, done, sampler, None if data.has_pairs else rollouts, learner, recovery)
-        for step, (batch, metrics) in enumerate(steps, done + 1):
+            log.write("eval", evaluation.run(done, learner.actor, stream), advance=False)
+        for step in range(done + 1, config.total_steps + 1):
+            batch, metrics = _step(step, config, sampler, None if data.has_pairs else stream, learner, recovery)
             metrics |= {"data/rows": len(data.rows), "data/dropped": sum(data.dropped.values())}
             try:
-                if batch and rollouts and (fault := gap_fault(config, batch.samples, metrics, rollouts.engine.dtype)):
+                if batch and engine and (fault := gap_fault(config, batch.samples, metrics, engine.dtype)):
                     recovery.distrust()
                     raise fault
                 recovery.reach(step)
                 learner.check_finite()
                 hurried = recovery.stopping and step < config.total_steps
                 if evaluation and evaluation.is_due(step) and not hurried:
-                    metrics |= evaluation.run(step, learner.actor, rollouts)
+                    metrics |= evaluation.run(step, learner.actor, stream)
             finally:
                 log.write(recovery.phase_of(step), metrics)
                 if batch:
@@ -104,38 +107,28 @@ def _run(
 
         if config.total_steps:
             with recovery.protected():
-                learner.actor.save_hf(
-                    log.model_folder, stop_token_ids=sampler.stop_tokens(rollouts.engine if rollouts else None)
-                )
+                learner.actor.save_hf(log.model_folder, stop_token_ids=sampler.stop_tokens(engine))
                 if config.lora is not None:
                     learner.actor.save_adapter(log.adapter_folder)
             log.say(f"Saved the model in {log.model_folder}.")
 
 
-def _steps(
-    config: RunConfig, done: int, sampler: Sampler, rollouts: Rollouts | None, learner: Learner, recovery: Recovery
-) -> Iterator[tuple[Batch | None, dict[str, float]]]:
-    """Take each step after the first `done`, and yield its rollout, if it has one, and its metrics.
-
-    With no `rollouts`, the steps after the supervised phase are on pairs.
-    """
-    if config.sft and done <= config.sft.steps:
-        for _ in range(done, config.sft.steps):
-            with recovery.protected():
-                metrics = learner.imitate(sampler.demonstrations(config.sft.batch_size), config.sft.lr)
-            yield None, metrics
-        learner.begin_new_phase()
-    left = min(config.steps, config.total_steps - done)
-    if rollouts is None:
-        for _ in range(left):
-            with recovery.protected():
-                metrics = learner.prefer(sampler.pairs())
-            yield None, metrics
-        return
-    for batch, sync in rollouts.batches(left):
+def _step(
+    step: int, config: RunConfig, sampler: Sampler, stream: RolloutStream | None, learner: Learner, recovery: Recovery
+) -> tuple[Batch | None, dict[str, float]]:
+    """Return the step's rollout, if it has one, and its metrics. With no `stream`, the second phase is on pairs."""
+    if config.sft and step <= config.sft.steps:
         with recovery.protected():
-            metrics = learner.learn(batch.samples, batch.episodes)
-        yield batch, metrics | sync | batch.metrics
+            return None, learner.imitate(sampler.demonstrations(config.sft.batch_size), config.sft.lr)
+    if config.sft and step == config.sft.steps + 1:
+        learner.begin_new_phase()
+    if stream is None:
+        with recovery.protected():
+            return None, learner.prefer(sampler.pairs())
+    version, is_last = learner.actor.weight_version, step == config.total_steps
+    batch = stream.take(config.rollout.prompts_per_step, version=version, is_last=is_last)
+    with recovery.protected():
+        return batch, learner.learn(batch.samples, batch.episodes) | batch.metrics
 
 
 def _report(batch: Batch, log: RunLog, *, needs_variance: bool) -> None:

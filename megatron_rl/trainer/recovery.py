@@ -19,8 +19,8 @@ from megatron_rl.trainer.data import PromptFile
 from megatron_rl.trainer.eval_config import SCORE
 from megatron_rl.trainer.learner import Learner
 from megatron_rl.trainer.log import RunLog
-from megatron_rl.trainer.rollouts import Rollouts
 from megatron_rl.trainer.sampler import Sampler
+from megatron_rl.trainer.stream import RolloutStream
 
 _SECONDS_BETWEEN_SAVES = 3600
 _SAME_SIGNAL_SECONDS = 0.5  # a scheduler and a launcher may both pass on one SIGTERM
@@ -91,7 +91,7 @@ class Recovery:
     def phase_of(self, step: int) -> str:
         return "sft" if step <= self._config.sft_steps else "dpo" if self._data.has_pairs else "rl"
 
-    def begin(self, source: Rollouts | Sampler) -> int:
+    def begin(self, source: RolloutStream | Sampler) -> int:
         """Load the latest checkpoint if the run resumes, open the log, and return how many steps are done."""
         self._source, self._lost = source, False
         if threading.current_thread() is threading.main_thread():

@@ -108,11 +108,11 @@ class Sampler:
         rows = enumerate(islice(self._usable(self._can_pair), self._config.rollout.prompts_per_step))
         return [sample.replace(group=group) for group, row in rows for sample in self._data.pair(row, self.tokenizer)]
 
-    def rollout(self, engine: Engine) -> Batch:
-        """Draw a step's groups, and up to `max_resamples` times put new prompts in the place of the uniform ones."""
-        options, rows = self._config.rollout, self._usable(lambda row: self.can_sample(row, engine))
-        batch = self.sample(engine, dict(zip(range(options.prompts_per_step), rows, strict=False)))
-        for _ in range(options.max_resamples):
+    def rollout(self, engine: Engine, count: int) -> Batch:
+        """Draw `count` groups, and up to `max_resamples` times put new prompts in the place of the uniform ones."""
+        rows = self._usable(lambda row: self.can_sample(row, engine))
+        batch = self.sample(engine, dict(enumerate(islice(rows, count))))
+        for _ in range(self._config.rollout.max_resamples):
             if groups := batch.uniform_groups():
                 batch.replace(groups, self.sample(engine, dict(zip(groups, rows, strict=False))))
         return batch
