@@ -6,11 +6,13 @@ where a tool may use signals. An episode that raises or hangs has failed, and th
 
 import asyncio
 import inspect
+import os
 import signal
 import sys
 import threading
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -20,7 +22,7 @@ from weakref import WeakKeyDictionary
 from megatron_rl import InputError, RolloutError, Sample, WorkerError
 from megatron_rl.rollout import Episode
 from megatron_rl.terminal import without_passwords
-from megatron_rl.trainer.background import BackgroundExecutor
+from megatron_rl.trainer.background import in_background
 from megatron_rl.trainer.plugins import find
 
 Failure = tuple[str, str]  # as a reward's: its kind, and what follows "it"
@@ -69,12 +71,31 @@ class _Overdue(BaseException):
 _CALL: ContextVar[_Call | None] = ContextVar("call", default=None)
 
 
-@contextmanager
-def _queued(call: _Call | None) -> Iterator[None]:
-    queued = call.queued if call else []
-    queued.append(None)
-    yield
-    queued.pop()
+class _ToolThreads(ThreadPoolExecutor):
+    """For `asyncio.to_thread`, with as many calls at a time as Python's own executor, which is joined at exit.
+
+    Args:
+        patience: Seconds after which a call starts without a slot, since those that hold the slots may hang.
+    """
+
+    def __init__(self, patience: float | None) -> None:
+        super().__init__()
+        self._patience, self._slots = patience, threading.Semaphore(min(32, (os.cpu_count() or 1) + 4))
+
+    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Future[Any]":
+        queued = call.queued if (call := _CALL.get()) else []
+
+        def run() -> Any:
+            queued.append(None)
+            has_slot = self._slots.acquire(timeout=self._patience)
+            queued.pop()
+            try:
+                return function(*args, **kwargs)
+            finally:
+                if has_slot:
+                    self._slots.release()
+
+        return in_background(run)
 
 
 def _leaves(error: BaseException) -> list[BaseException]:
@@ -105,7 +126,7 @@ class RolloutFunction:
         """Each job starts with its row's place. A failure of the engine is no episode's, and is raised."""
         with self._in_use:
             # A new one, so that a thread that hung in an earlier step holds no slot.
-            self._loop.set_default_executor(BackgroundExecutor(self._timeout, lambda: _queued(_CALL.get())))
+            self._loop.set_default_executor(_ToolThreads(self._timeout))
             calls = [_Call(where, episode, self._loop.create_future()) for where, episode, _ in jobs]
             results = self._loop.create_task(self._run_all(calls, [task for *_, task in jobs]))
             with self._watching(calls):

@@ -184,7 +184,7 @@ def test_waiting_for_a_thread_does_not_count_against_an_episodes_deadline(play, 
         await asyncio.to_thread(time.sleep, 0.4)
         return episode.sample(reward=number)
 
-    monkeypatch.setattr("megatron_rl.trainer.background.os", SimpleNamespace(cpu_count=lambda: 1))  # five threads
+    monkeypatch.setattr("megatron_rl.trainer.episodes.os", SimpleNamespace(cpu_count=lambda: 1))  # five threads
     assert play(use_tool, "rollout.samples_per_prompt=30", "rollout.episode_timeout=1.5")[0]["reward/timeouts"] == 0
 
 
