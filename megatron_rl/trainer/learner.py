@@ -9,13 +9,12 @@ import numpy as np
 import torch
 
 from megatron_rl import InputError, Sample, WorkerError, WorkerGroup, advantages, check_tokenizers
-from megatron_rl.bridges.registry import read_family
+from megatron_rl.bridges import read_family
 from megatron_rl.losses import LossBase, SFTLoss, ValueLoss
 from megatron_rl.rollout import SGLangTeacher
 from megatron_rl.trainer.config import RunConfig
 from megatron_rl.trainer.mismatch import gap_metrics
 from megatron_rl.trainer.signals import check_rewarded, corrects_by_ratio, served_top_k, wants_advantages
-from megatron_rl.trainer.speed import Speed
 
 _MAX_SKIPPED = 3
 Reductions = Mapping[str, tuple[str, float]]
@@ -35,7 +34,7 @@ class Learner:
         self._penalty = advantages.KLPenalty(
             coef=estimator.kl_coef, target=estimator.kl_target, horizon=estimator.kl_horizon
         )
-        self._speed, self._gap_is_known = Speed(config), False
+        self._family, self._gap_is_known = read_family(config.model.path), False
         self._skipped: dict[str, int] = {}  # each worker's optimizer steps in a row
         self._diverged: str | None = None
         self._uses_reference = bool(estimator.kl_coef) or "ref_logprobs" in loss.requires
@@ -102,7 +101,7 @@ class Learner:
         self.actor.forward_backward(samples, loss)
         metrics, seconds = self.actor.optimizer_step(lr), time.perf_counter() - started
         self._count_skipped("actor", metrics)
-        return metrics | self._speed.of_update(samples, loss, metrics, seconds) | {"time/train": seconds}
+        return metrics | self._speed(samples, loss, metrics, seconds) | {"time/train": seconds}
 
     def begin_new_phase(self) -> None:
         self.actor.reset_optimizer()
@@ -146,9 +145,20 @@ class Learner:
                 samples = [one.replace(weight_version=None) for one in samples]
         started = time.perf_counter()
         updates = self._update("actor", samples, self._loss)
-        return (
-            metrics | updates | gap | self._speed.of_update(samples, self._loss, updates, time.perf_counter() - started)
-        )
+        return metrics | updates | gap | self._speed(samples, self._loss, updates, time.perf_counter() - started)
+
+    def _speed(
+        self, samples: list[Sample], loss: LossBase, metrics: Mapping[str, float], seconds: float
+    ) -> dict[str, float]:
+        """The MFU is a lower bound: only the products with weights count, and the head's only at trained tokens."""
+        config, family, computed = self._config, self._family, metrics.get("tokens/computed", 0)
+        speed = {"perf/computed_tokens_per_second": computed / seconds}
+        if config.log.peak_tflops:
+            trained = sum(int(sample.trained.sum()) for sample in samples if not loss.adds_no_gradient(sample))
+            products = family.active_parameters * computed + family.hf.hidden_size * family.hf.vocab_size * trained
+            flops = (6 if config.lora is None else 4) * products  # a frozen weight needs no gradient of its own
+            speed["perf/mfu"] = flops / seconds / (config.log.peak_tflops * 1e12 * config.parallel.world_size)
+        return speed
 
     def _with_advantages(self, samples: list[Sample], episodes: list[int]) -> list[Sample]:
         options, teacher = self._config.advantage, self._config.teacher

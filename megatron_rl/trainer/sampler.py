@@ -9,8 +9,7 @@ from statistics import fmean
 from typing import Any, cast
 
 from megatron_rl import InputError, Sample
-from megatron_rl.bridges import Family
-from megatron_rl.bridges.registry import read_family
+from megatron_rl.bridges import Family, read_family
 from megatron_rl.packing.validate import check_samples
 from megatron_rl.rollout import Completion, EmbeddedEngine, Episode, SGLangEngine, Truncation
 from megatron_rl.rollout.base import truncation_option
