@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from megatron_rl import InputError, Sample, WorkerGroup
-from megatron_rl.losses import LossBase, LossBatch, Metric, PolicyOutput
-from megatron_rl.losses.evaluate import evaluate
+from megatron_rl.losses import LossBase, LossBatch, Metric, PolicyOutput, WeightedSum
 from megatron_rl.trainer.config import RunConfig
 from megatron_rl.trainer.data import PromptFile
 
@@ -72,7 +71,9 @@ def _score(actor: WorkerGroup, loss: LossBase, samples: Sequence[Sample]) -> dic
         whole_groups=True,
         samples_per_token=len(samples) / len(logprobs),
     )
-    output = evaluate(loss, _Logprobs(logprobs), batch)
+    # A sum checks what each term returns, applies the term's reduction, and puts the term's name before its metrics.
+    summed = loss if isinstance(loss, WeightedSum) else 1.0 * loss
+    output = summed.forward(_Logprobs(logprobs), batch)
     found = {"loss": output.values.sum().item() / len(logprobs if loss.reduction == "token_mean" else samples)}
     for name, metric in output.metrics.items():
         metric = metric if isinstance(metric, Metric) else Metric(metric)
@@ -80,5 +81,6 @@ def _score(actor: WorkerGroup, loss: LossBase, samples: Sequence[Sample]) -> dic
         if metric.reduce == "sequence_mean" and values.shape == logprobs.shape:
             values = batch.per_sequence(batch.sequence_mean(values))
         if values.numel():
-            found[name] = getattr(values, metric.reduce.removeprefix("sequence_"))().item()
+            own_name = name if summed is loss else name.partition("/")[2]
+            found[own_name] = getattr(values, metric.reduce.removeprefix("sequence_"))().item()
     return found
