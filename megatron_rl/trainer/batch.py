@@ -8,6 +8,7 @@ from statistics import fmean
 
 from megatron_rl import Sample
 from megatron_rl.trainer.data import Row
+from megatron_rl.trainer.episodes import Failure
 
 
 @dataclass(kw_only=True)
@@ -19,6 +20,7 @@ class Response:
         turns: The text of each of the model's turns.
         stopped: Whether the model ended the attempt itself. None if the response is ready-made, or its episode failed.
         reward: None if it failed, or if the run has no reward.
+        failure: Why its episode failed, if it did.
     """
 
     row: Row
@@ -28,6 +30,7 @@ class Response:
     generated_tokens: int = 0
     stopped: bool | None = None
     reward: float | None = None
+    failure: Failure | None = None
 
     @property
     def text(self) -> str:

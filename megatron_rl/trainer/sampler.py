@@ -129,7 +129,7 @@ class Sampler:
         generated = time.perf_counter()
         stops = set(self.stop_tokens(engine))
         responses = [self._response(rows[at], starts[at], result, episode, stops) for at, result, episode in drawn]
-        failures, warnings = self._grade(responses, [result for _, result, _ in drawn])
+        failures, warnings = self._grade(responses)
         totals = {"time/generate": generated - started, "time/reward": time.perf_counter() - generated, **failures}
         totals["tokens/generated"] = sum(response.generated_tokens for response in responses)
         return Batch(ready + responses, totals, warnings)
@@ -202,33 +202,29 @@ class Sampler:
     def _response(
         self, row: Row, start: Sample, result: list[Sample] | Failure, episode: Episode | None, stops: Set[int]
     ) -> Response:
-        response = Response(row=row, group=cast(int, start.group), samples=[])
-        if isinstance(result, list):
-            if episode and episode.has_overflowed:  # perhaps after its last sample was made
-                result = [*result[:-1], result[-1].replace(extra={**result[-1].extra, "stopped": False})]
-            turns = model_turns(result, episode.turns, stops) if episode else [result[0].response.tolist()]
-            response.turns = self._decoder.decode(turns, result[0].prompt.tolist())
-            response.generated_tokens, response.stopped = sum(map(len, turns)), bool(result[-1].extra.get("stopped", 1))
-            response.samples = [
-                sample.replace(
-                    teacher_prompt=start.teacher_prompt if sample.teacher_prompt is None else sample.teacher_prompt,
-                    group=start.group,
-                    extra={"stopped": True, "sft_weight": 0.0, **sample.extra},  # GKD imitates only ready-made ones
-                )
-                for sample in result
-            ]
-        return response
+        group = cast(int, start.group)
+        if isinstance(result, tuple):
+            return Response(row=row, group=group, samples=[], failure=result)
+        if episode and episode.has_overflowed:  # perhaps after its last sample was made
+            result = [*result[:-1], result[-1].replace(extra={**result[-1].extra, "stopped": False})]
+        samples = [
+            sample.replace(
+                teacher_prompt=start.teacher_prompt if sample.teacher_prompt is None else sample.teacher_prompt,
+                group=group,
+                extra={"stopped": True, "sft_weight": 0.0, **sample.extra},  # GKD imitates only ready-made ones
+            )
+            for sample in result
+        ]
+        turns = model_turns(result, episode.turns, stops) if episode else [result[0].response.tolist()]
+        texts, stopped = self._decoder.decode(turns, result[0].prompt.tolist()), bool(samples[-1].extra["stopped"])
+        tokens = sum(map(len, turns))
+        return Response(row=row, group=group, samples=samples, turns=texts, generated_tokens=tokens, stopped=stopped)
 
-    def _grade(
-        self, responses: Sequence[Response], results: Sequence[list[Sample] | Failure]
-    ) -> tuple[dict[str, float], list[str]]:
+    def _grade(self, responses: Sequence[Response]) -> tuple[dict[str, float], list[str]]:
         """Give each attempt one reward, and the same to those of its samples that have none of their own."""
         if not self.has_reward:
             return {}, []
-        items = [
-            result if isinstance(result, tuple) else self._to_grade(response)
-            for response, result in zip(responses, results, strict=True)
-        ]
+        items = [response.failure or self._to_grade(response) for response in responses]
         # An attempt with nothing to grade still counts as one that did not fail.
         places = [response.row.where for response in responses]
         grades = self._grader.grade([0.0 if item is None else item for item in items], places)
