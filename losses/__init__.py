@@ -1,6 +1,6 @@
 """Objectives. Subclass `LossBase` for a new one; it needs to know nothing about parallelism."""
 
-from megatron_rl.losses.base import LossBase, LossOutput, Metric, PolicyOutput
+from megatron_rl.losses.base import LossBase, LossOutput, Metric, PolicyOutput, WeightedSum
 from megatron_rl.losses.batch import LossBatch
 from megatron_rl.losses.cispo import CISPOLoss
 from megatron_rl.losses.dpo import DPOLoss
@@ -14,7 +14,6 @@ from megatron_rl.losses.policy_gradient import Correction, PolicyGradientLoss
 from megatron_rl.losses.sapo import SAPOLoss
 from megatron_rl.losses.sft import SFTLoss
 from megatron_rl.losses.value import ValueLoss
-from megatron_rl.losses.weighted_sum import WeightedSum
 
 __all__ = [
     "OPSM",

@@ -12,9 +12,8 @@ from torch import Tensor
 
 from megatron_rl.backend.base import Backend
 from megatron_rl.errors import InputError, LossError
-from megatron_rl.losses.base import LossBase, Metric, PolicyOutput, Reduction
+from megatron_rl.losses.base import LossBase, Metric, PolicyOutput, Reduction, evaluate
 from megatron_rl.losses.batch import LossBatch
-from megatron_rl.losses.evaluate import evaluate
 from megatron_rl.losses.parameters import StrayLeaves
 from megatron_rl.model.head import TrainedRows
 from megatron_rl.packing.plan import RankBatch, Summary

@@ -1,1 +1,0 @@
-from megatron_rl.losses.base import evaluate as evaluate
