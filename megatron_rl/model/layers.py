@@ -17,9 +17,10 @@ from megatron_rl.compat.megatron import replace_dense_mlp, replace_experts, repl
 from megatron_rl.kernels.layer_passes import Norm
 from megatron_rl.kernels.norm_rope import rms_norm
 from megatron_rl.kernels.swiglu import swiglu
-from megatron_rl.model.attention import FusedSelfAttention, PackedAttention, RingAttention
+from megatron_rl.model.attention.core import PackedAttention, RingAttention
+from megatron_rl.model.attention.grouped_query import FusedSelfAttention
+from megatron_rl.model.attention.latent import LatentAttention
 from megatron_rl.model.experts import GroupedExperts
-from megatron_rl.model.latent_attention import LatentAttention
 from megatron_rl.model.options import LayerOptions
 
 

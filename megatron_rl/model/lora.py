@@ -18,12 +18,12 @@ from megatron.core import tensor_parallel as tp
 from torch import Tensor
 
 from megatron_rl.bridges.names import EMBEDDING, OUTPUT_LAYER
+from megatron_rl.bridges.peft_base import load_saved_base
 from megatron_rl.bridges.peft_format import PeftFormat
 from megatron_rl.bridges.peft_targets import PeftTargets
 from megatron_rl.bridges.pieces import Piece, Slot
 from megatron_rl.bridges.pretrained import Pretrained
 from megatron_rl.errors import InputError
-from megatron_rl.model.lora_base import load_saved_base
 from megatron_rl.model.model import Model
 from megatron_rl.ranks import gather, together
 

@@ -22,7 +22,7 @@ from megatron_rl.device import Device
 from megatron_rl.kernels.norm_rope import rope_tables
 from megatron_rl.kernels.sets import KernelSet
 from megatron_rl.kernels.varlen_attention import IndexedSpans
-from megatron_rl.model.attention import AttentionInputs
+from megatron_rl.model.attention.core import AttentionInputs
 from megatron_rl.model.experts import GroupedLinear
 from megatron_rl.model.head import OnOutput, OutputLayer, TrainedRows, ValueHead
 from megatron_rl.model.layers import block_spec

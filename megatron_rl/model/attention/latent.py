@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from torch import Tensor
 
-from megatron_rl.model.attention import AttentionInputs
+from megatron_rl.model.attention.core import AttentionInputs
 
 _LATENT_EPS = 1e-6  # transformers uses this for the two latent norms, whatever rms_norm_eps is
 

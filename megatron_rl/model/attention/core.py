@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
-from megatron.core.transformer.attention import SelfAttention
 from torch import Tensor
 
 from megatron_rl.kernels.copies import reorder
-from megatron_rl.kernels.layer_passes import Norm, Rope
-from megatron_rl.kernels.norm_rope import rotate, split_heads
+from megatron_rl.kernels.layer_passes import Rope
+from megatron_rl.kernels.norm_rope import rotate
 from megatron_rl.packing.pack import Pack, Span
 
 
@@ -46,25 +45,6 @@ class PackedAttention(torch.nn.Module):
             gathered = gather_from_sequence_parallel_region(torch.cat([key, value], -1), group=self.cp_group)
             key, value = reorder(gathered, inputs.key_order).split([key.shape[-1], value.shape[-1]], -1)
         return self.kernel(query, key, value, inputs.spans, self.scale).flatten(1)
-
-
-class FusedSelfAttention(SelfAttention):
-    """Megatron's, with one pass over the heads in place of its split, its two norms and the rotation."""
-
-    @staticmethod
-    def suits(config: Any) -> bool:
-        whole_groups = config.num_query_groups >= config.tensor_model_parallel_size
-        return whole_groups and not (config.attention_output_gate or config.qk_l2_norm)
-
-    def forward(self, hidden: Tensor, packed_seq_params: AttentionInputs, **unused: Any) -> tuple[Tensor, None]:
-        core, norms = self.core_attention, None
-        if self.config.qk_layernorm:
-            query, key = self.q_layernorm, self.k_layernorm
-            norms = Norm(query.weight, query.eps), Norm(key.weight, key.eps)
-        mixed = self.linear_qkv(hidden)[0]
-        mixed = mixed.view(len(mixed), self.num_query_groups_per_partition, -1, self.hidden_size_per_attention_head)
-        heads = split_heads(mixed, norms, packed_seq_params.rope, core.passes)
-        return self.linear_proj(core.attend(*heads, packed_seq_params)[:, None])
 
 
 class RingAttention(PackedAttention):

@@ -1,0 +1,29 @@
+"""Attention whose query heads share key-value heads in groups, as in Llama. A group may be one head."""
+
+from typing import Any
+
+from megatron.core.transformer.attention import SelfAttention
+from torch import Tensor
+
+from megatron_rl.kernels.layer_passes import Norm
+from megatron_rl.kernels.norm_rope import split_heads
+from megatron_rl.model.attention.core import AttentionInputs
+
+
+class FusedSelfAttention(SelfAttention):
+    """Megatron's, with one pass over the heads in place of its split, its two norms and the rotation."""
+
+    @staticmethod
+    def suits(config: Any) -> bool:
+        whole_groups = config.num_query_groups >= config.tensor_model_parallel_size
+        return whole_groups and not (config.attention_output_gate or config.qk_l2_norm)
+
+    def forward(self, hidden: Tensor, packed_seq_params: AttentionInputs, **unused: Any) -> tuple[Tensor, None]:
+        core, norms = self.core_attention, None
+        if self.config.qk_layernorm:
+            query, key = self.q_layernorm, self.k_layernorm
+            norms = Norm(query.weight, query.eps), Norm(key.weight, key.eps)
+        mixed = self.linear_qkv(hidden)[0]
+        mixed = mixed.view(len(mixed), self.num_query_groups_per_partition, -1, self.hidden_size_per_attention_head)
+        heads = split_heads(mixed, norms, packed_seq_params.rope, core.passes)
+        return self.linear_proj(core.attend(*heads, packed_seq_params)[:, None])
