@@ -1,65 +1,34 @@
 """Between a checkpoint's tensors and the ranks' pieces. A checkpoint that does not fit its config is refused."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_rl.bridges.architectures import is_classifier
 from megatron_rl.bridges.checkpoint import HFCheckpoint
 from megatron_rl.bridges.family import Family
-from megatron_rl.bridges.fusion import cut, spans, whole_shapes
-from megatron_rl.bridges.mbridge_mapping import MBridgeMapping
-from megatron_rl.bridges.names import EMBEDDING, HF_EMBEDDING, HF_OUTPUT_LAYER, OUTPUT_LAYER, VALUE_HEAD
+from megatron_rl.bridges.fusion import Placement, cut, placements, whole_shapes
+from megatron_rl.bridges.names import HF_EMBEDDING, HF_OUTPUT_LAYER, VALUE_HEAD
 from megatron_rl.bridges.pieces import Piece
 from megatron_rl.bridges.reader import Stored
+from megatron_rl.bridges.rule_table import RuleTable
 from megatron_rl.bridges.spellings import respell
 from megatron_rl.errors import InputError
 
 
-class Placement(NamedTuple):
-    """A stretch of a piece, and its place in the checkpoint's tensor `name`, or in one `row` of that."""
-
-    name: str
-    row: int | None
-    dim: int
-    source: int
-    target: int
-    length: int
-
-    def copy(self, part: Tensor, tensors: Mapping[str, Tensor]) -> None:
-        whole = tensors[self.name] if self.row is None else tensors[self.name][self.row]
-        self._stretch(whole, self.target).copy_(self._stretch(part, self.source))
-
-    def _stretch(self, tensor: Tensor, start: int) -> Tensor:
-        """A view takes as long to make as a small expert takes to copy."""
-        return (
-            tensor
-            if (start, self.length) == (0, tensor.shape[self.dim])
-            else tensor.narrow(self.dim, start, self.length)
-        )
-
-
 class Converter:
     def __init__(self, family: Family) -> None:
-        self.family, self.mapping = family, MBridgeMapping(family)
+        self.family, self.rules = family, RuleTable(family)
 
     def open(self, checkpoint: HFCheckpoint) -> dict[str, Stored]:
-        """Return the checkpoint's tensors under the names of `hf_names`, however its files spell and stack them."""
-        return respell(checkpoint.open(), self.family, self.mapping)
-
-    def hf_names(self, piece: Piece) -> list[str]:
-        return self.mapping.hf_names(piece.name, piece.expert)
-
-    def _is_stacked(self, piece: Piece) -> bool:
-        """Whether `save_pretrained` writes all of a layer's experts in one tensor."""
-        return piece.expert is not None and self.hf_names(piece) == self.mapping.hf_names(piece.name, -1)
+        """Return the checkpoint's tensors under the rules' names, however its files spell and stack them."""
+        return respell(checkpoint.open(), self.family, self.rules)
 
     def unit(self, piece: Piece) -> str:
-        """Pieces of one unit travel in one bucket. SGLang fuses MLA's two down projections only within a call."""
-        return self.hf_names(piece)[0].replace("q_a_proj", "kv_a_proj_with_mqa")
+        """Pieces of one unit travel in one bucket."""
+        mate = self.rules.of_parameter(name, piece.layer)[0] if (name := piece.rule.bucket_mate) else piece.rule
+        return mate.tensors(piece.layer, piece.expert)[0]
 
     def untrained(self, tensors: Mapping[str, Stored]) -> list[str]:
         """Return the tensors of the multi-token-prediction layers."""
@@ -88,37 +57,23 @@ class Converter:
         """Read one piece, and no more of the checkpoint than it needs."""
         if piece.name in VALUE_HEAD and piece.name not in tensors:
             return torch.zeros(piece.shape, dtype=piece.dtype)  # a new critic predicts 0, in every layout
-        names, expected = self.hf_names(piece), list(self.hf_shapes(piece).values())
-        stored, stacked = [tensors[name] for name in names], self._is_stacked(piece)
-        if (shapes := [tensor.shape for tensor in stored]) != expected:
-            given = [tensor.name for tensor in stored]
-            raise InputError(f"{given} have shapes {shapes} in the checkpoint, but the config implies {expected}.")
-        if piece.name in (EMBEDDING, OUTPUT_LAYER):
-            return read_rows(stored[0], piece.index * piece.shape[0], piece.shape[0])
-        return cut(piece, [tensor.row(piece.expert or 0) for tensor in stored] if stacked else stored, self.family)
+        expected = self.hf_shapes(piece)
+        stored = {name: tensors[name] for name in expected}
+        if (shapes := [tensor.shape for tensor in stored.values()]) != (implied := list(expected.values())):
+            given = [tensor.name for tensor in stored.values()]
+            raise InputError(f"{given} have shapes {shapes} in the checkpoint, but the config implies {implied}.")
+        if piece.rule.is_stacked:
+            stored = {name: tensor.row(piece.expert or 0) for name, tensor in stored.items()}
+        return cut(piece, stored)
 
     def hf_shapes(self, piece: Piece) -> dict[str, list[int]]:
         """Return the checkpoint's tensors that hold a piece."""
-        names, shapes = self.hf_names(piece), whole_shapes(piece, self.family)
-        if piece.name in (EMBEDDING, OUTPUT_LAYER):
-            shapes = [[self.family.hf.vocab_size, piece.shape[1]]]
-        elif len(names) == 1:
-            shapes = [[sum(shape[0] for shape in shapes), *shapes[0][1:]]]
-        experts = [self.family.experts] if self._is_stacked(piece) else []
-        return {name: [*experts, *shape] for name, shape in zip(names, shapes, strict=True)}
+        names, experts = piece.hf_names, [self.family.experts] if piece.rule.is_stacked else []
+        return {name: [*experts, *shape] for name, shape in zip(names, whole_shapes(piece, len(names)), strict=True)}
 
     def placements(self, piece: Piece) -> list[Placement]:
-        """Say where in those tensors the piece goes. The vocabulary's padding goes nowhere."""
-        names, shapes = self.hf_names(piece), whole_shapes(piece, self.family)
-        row, found = piece.expert if self._is_stacked(piece) else None, []
-        for matrix, source, target, length in spans(piece, self.family):
-            if len(names) == 1:  # the checkpoint has the matrices one above the other
-                matrix, target = 0, target + sum(shape[0] for shape in shapes[:matrix])
-            if piece.name in (EMBEDDING, OUTPUT_LAYER):
-                length = min(length, self.family.hf.vocab_size - target)
-            if length > 0:
-                found.append(Placement(names[matrix], row, piece.dim or 0, source, target, length))
-        return found
+        """Say where in those tensors the piece goes."""
+        return list(placements(piece, piece.hf_names, piece.expert if piece.rule.is_stacked else None))
 
     def to_hf(self, parts: Mapping[Piece, Tensor]) -> dict[str, Tensor]:
         """Join all the pieces of some units into new tensors under their Hugging Face names."""
@@ -130,10 +85,3 @@ class Converter:
             for placement in self.placements(piece):
                 placement.copy(part, tensors)
         return tensors
-
-
-def read_rows(matrix: Stored, start: int, count: int) -> Tensor:
-    """Return `count` rows of a matrix, with zeros for those past its end."""
-    if (real := min(count, matrix.shape[0] - start)) <= 0:
-        return torch.zeros(count, matrix.shape[1])
-    return F.pad(matrix.narrow(0, start, real).contiguous(), (0, 0, 0, count - real))

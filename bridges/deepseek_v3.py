@@ -1,7 +1,7 @@
 """DeepSeek-V3 and R1, with multi-head latent attention. Their `head_dim` is only the rotated part of a head."""
 
 import math
-from typing import Any, ClassVar
+from typing import Any
 
 from megatron_rl.bridges.sigmoid_moe import SigmoidMoE
 
@@ -9,10 +9,6 @@ from megatron_rl.bridges.sigmoid_moe import SigmoidMoE
 class DeepSeekV3(SigmoidMoE):
     model_type = "deepseek_v3"
     architecture = "DeepseekV3ForCausalLM"
-    weight_names: ClassVar = {
-        "q_layernorm.weight": ["self_attn.q_a_layernorm.weight"],
-        "kv_layernorm.weight": ["self_attn.kv_a_layernorm.weight"],
-    }
 
     @property
     def attention_parameters(self) -> int:

@@ -1,6 +1,9 @@
-"""What the library must know about a model family beyond what mbridge knows."""
+"""What the library must know about a model family: its layers, its weights and its limits."""
 
 from typing import Any, ClassVar, NamedTuple
+
+from megatron_rl.bridges.layer_specs import BRIDGE_NAMES, GroupedQuerySpec, LatentSpec, LayerSpec
+from megatron_rl.bridges.rules import WeightRule, common_rules, renamed
 
 
 class Multipliers(NamedTuple):
@@ -17,7 +20,7 @@ class Family:
     Attributes:
         bridge: The `model_type` of the mbridge bridge to start from, if it is another family's.
         weight_names: Where that bridge's names are wrong or missing: from the end of a Megatron name to the
-            checkpoint's names within the layer. An expert's may hold `{expert_id}`; without it the experts are stacked.
+            `hf_names` of its `WeightRule`.
     """
 
     model_type: ClassVar[str]
@@ -85,6 +88,21 @@ class Family:
         sparse = self.top_k * self.expert_width + self.shared_width
         widths = [sparse if has_experts else self.hf.intermediate_size for has_experts in self.sparse_layers]
         return sum(self.attention_parameters + 3 * self.hf.hidden_size * width for width in widths)
+
+    def layer(self, index: int) -> LayerSpec:
+        is_latent = (self.bridge or self.model_type) == "deepseek_v3"
+        attention = LatentSpec(interleaved=bool(self.hf.rope_interleave)) if is_latent else GroupedQuerySpec()
+        return LayerSpec(attention, "experts" if self.sparse_layers[index] else "dense")
+
+    @property
+    def layer_specs(self) -> list[LayerSpec]:
+        return [self.layer(index) for index in range(self.hf.num_hidden_layers)]
+
+    def weight_rules(self) -> list[WeightRule]:
+        """A rule that no weight of the model fits is ignored."""
+        rules = {rule.name: rule for spec in dict.fromkeys(self.layer_specs) for rule in spec.weight_rules(self.hf)}
+        of_bridge = BRIDGE_NAMES.get(self.bridge or self.model_type, {})
+        return renamed(renamed([*common_rules(self.hf.vocab_size), *rules.values()], of_bridge), self.weight_names)
 
     def supported(self) -> dict[str, tuple[Any, ...]]:
         """For each option of config.json that changes the model, the values that are implemented."""

@@ -1,77 +1,67 @@
-"""How Megatron fuses and shards a checkpoint's matrices, in both directions.
+"""Where a piece lies in the whole matrices that Megatron fuses and shards. Both directions follow `placements`.
 
-Q, K and V are interleaved by key-value head. Gate and up are interleaved by rank.
+`names` has a name for each part of the piece's rule, or one for a tensor that has the parts one above the other.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from megatron_rl.bridges.family import Family
 from megatron_rl.bridges.pieces import Piece
 from megatron_rl.bridges.reader import Stored
 
 
-def _is_fused(piece: Piece, linear: str) -> bool:
-    return piece.dim == 0 and f".{linear}." in piece.name
+class Placement(NamedTuple):
+    """A stretch of a piece along `dim`, and its place in the whole tensor `name`, or in one `row` of that."""
 
-
-def whole_shapes(piece: Piece, family: Family) -> list[list[int]]:
-    """Return the shapes of the matrices that a piece is cut from."""
-    shape = [size * (piece.count if axis == piece.dim else 1) for axis, size in enumerate(piece.shape)]
-    heights = [shape[0]]
-    if _is_fused(piece, "linear_qkv"):
-        keys = family.hf.num_key_value_heads * family.head_dim
-        heights = [shape[0] - 2 * keys, keys, keys]
-    elif _is_fused(piece, "linear_fc1"):
-        heights = [shape[0] // 2] * 2
-    return [[height, *shape[1:]] for height in heights]
-
-
-def cut(piece: Piece, matrices: Sequence[Tensor | Stored], family: Family) -> Tensor:
-    """Return a piece, touching no more of the matrices than it needs. Gate and up may come as one."""
-    if _is_fused(piece, "linear_fc1") and len(matrices) == 1:
-        half = matrices[0].shape[0] // 2
-        matrices = [matrices[0].narrow(0, start, half) for start in (0, half)]
-    heads = family.hf.num_key_value_heads if _is_fused(piece, "linear_qkv") else piece.count
-    sharing = max(1, piece.count // heads)  # with more ranks than key-value heads, several divide one head's rows
-    dim, index, count = piece.dim or 0, piece.index // sharing, piece.count // sharing
-    shares = [part.narrow(dim, part.shape[dim] // count * index, part.shape[dim] // count) for part in matrices]
-    if len(shares) == 1:
-        return shares[0].contiguous()
-    fused = torch.cat([share.contiguous().unflatten(0, (heads // count, -1)) for share in shares], 1)
-    return fused.flatten(0, 1).chunk(sharing)[piece.index % sharing]
-
-
-class Span(NamedTuple):
-    """`length` entries along a piece's `dim`, from `source` in the piece to `target` in one of its matrices."""
-
-    matrix: int
+    name: str
+    row: int | None
+    dim: int
     source: int
     target: int
     length: int
 
+    def copy(self, part: Tensor, tensors: Mapping[str, Tensor]) -> None:
+        whole = tensors[self.name] if self.row is None else tensors[self.name][self.row]
+        self._stretch(whole, self.target).copy_(self._stretch(part, self.source))
 
-def spans(piece: Piece, family: Family) -> Iterator[Span]:
-    """The reverse of `cut`: say where each stretch of a piece belongs."""
-    dim, shapes = piece.dim or 0, whole_shapes(piece, family)
-    groups = family.hf.num_key_value_heads if _is_fused(piece, "linear_qkv") else piece.count
+    def _stretch(self, tensor: Tensor, start: int) -> Tensor:
+        """A view takes as long to make as a small expert takes to copy."""
+        is_all = (start, self.length) == (0, tensor.shape[self.dim])
+        return tensor if is_all else tensor.narrow(self.dim, start, self.length)
+
+
+def whole_shapes(piece: Piece, tensors: int) -> list[list[int]]:
+    """Return the shapes of the tensors that a piece is cut from, given their number."""
+    height, *rest = (size * (piece.count if axis == piece.dim else 1) for axis, size in enumerate(piece.shape))
+    if piece.dim != 0:
+        return [[height, *rest]]
+    parts = [1] if tensors == 1 else piece.rule.parts
+    return [[(piece.rule.rows or height) * part // sum(parts), *rest] for part in parts]
+
+
+def placements(piece: Piece, names: Sequence[str], row: int | None = None) -> Iterator[Placement]:
+    """Say where each stretch of a piece belongs, in the piece's order. The vocabulary's padding belongs nowhere."""
+    dim = piece.dim or 0
+    sizes = [shape[dim] for shape in whole_shapes(piece, len(piece.rule.parts))]
+    groups = 1 if len(sizes) == 1 else piece.rule.groups or piece.count
     at = -piece.index * piece.shape[dim]  # walks the fused whole, counted from the start of the piece
     for group in range(groups):
-        for matrix, shape in enumerate(shapes):
-            length = shape[dim] // groups
+        for part, size in enumerate(sizes):
+            name, top = (names[0], sum(sizes[:part])) if len(names) == 1 else (names[part], 0)
+            length = size // groups
             start, stop = max(at, 0), min(at + length, piece.shape[dim])
             if start < stop:
-                yield Span(matrix, start, group * length + start - at, stop - start)
+                yield Placement(name, row, dim, start, top + group * length + start - at, stop - start)
             at += length
 
 
-def join(pieces: Sequence[Piece], parts: Sequence[Tensor], family: Family) -> list[Tensor]:
-    """From every rank's part of one parameter, return the matrices, each in new memory."""
-    dim, matrices = pieces[0].dim or 0, [parts[0].new_empty(shape) for shape in whole_shapes(pieces[0], family)]
-    for piece, part in zip(pieces, parts, strict=True):
-        for matrix, source, target, length in spans(piece, family):
-            matrices[matrix].narrow(dim, target, length).copy_(part.narrow(dim, source, length))
-    return matrices
+def cut(piece: Piece, tensors: Mapping[str, Tensor | Stored]) -> Tensor:
+    """Return a piece, touching no more of the tensors than it needs. Its padding is zeros."""
+    names = list(tensors)
+    found = [tensors[one.name].narrow(one.dim, one.target, one.length).contiguous() for one in placements(piece, names)]
+    if piece.rule.rows and (padding := piece.shape[0] - sum(map(len, found))):
+        found.append(torch.zeros(padding, *tensors[names[0]].shape[1:], dtype=piece.dtype))
+    return found[0] if len(found) == 1 else torch.cat(found, piece.dim or 0)

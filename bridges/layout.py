@@ -28,6 +28,8 @@ def check_layout(parallel: ParallelConfig, family: Family) -> None:
         )
     if parallel.vpp > 1 and parallel.pp == 1:
         problems.append(f"parallel.vpp={parallel.vpp} needs pp > 1.")
+    if parallel.cp > 1 and any(spec.attention.cp_cut == "nowhere" for spec in family.layer_specs):
+        problems.append(f"parallel.cp={parallel.cp} must be 1: the model's attention cannot be cut between ranks.")
 
     if family.experts:
         must_divide("ep", family.experts, "experts")

@@ -30,7 +30,7 @@ def load_saved_base(
     with together():
         stored = CheckpointReader([weights_file(folder)], None).tensors()
         named = {key.removeprefix("base_model.model.").replace(".base_layer", ""): stored[key] for key in tensors}
-        saved = respell(named, pretrained.family, converter.mapping)
+        saved = respell(named, pretrained.family, converter.rules)
         if pretrained.base_is_tied and (last := saved.get(HF_OUTPUT_LAYER, saved.get(HF_EMBEDDING))) is not None:
             saved |= {HF_EMBEDDING: last, HF_OUTPUT_LAYER: last}
         both = pretrained.stored() | saved

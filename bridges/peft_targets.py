@@ -57,14 +57,9 @@ class Target:
         return {f"{self.key}.lora_A.weight": [width, self.inputs], f"{self.key}.lora_B.weight": [self.outputs, width]}
 
 
-def expert_target(layer: str, fused_name: str) -> str:
-    return f"layer {layer}'s experts.{fused_name}"
-
-
 class PeftTargets:
     """Attributes:
-    targets: By the checkpoint's name of the matrix, or by `expert_target`.
-    routers: The names in `targets` of the adapted routers, by layer. A checkpoint may have other names for them.
+    targets: By the name of the parameter in transformers' model.
     adapts_vocabulary: Whether the embedding or the output layer is a target.
     pad_id: The embedding's `padding_idx`.
     config: The `LoraConfig` to save, with which peft finds the same targets.
@@ -90,8 +85,6 @@ class PeftTargets:
         self.adapts_vocabulary = not self.targets.keys().isdisjoint((HF_EMBEDDING, HF_OUTPUT_LAYER))
         embedding = self._model.get_input_embeddings()
         self.pad_id: int | None = getattr(embedding, "base_layer", embedding).padding_idx
-        routers = (name for name in self.targets if _GATE.search(name) and "shared_expert_gate" not in name)
-        self.routers = {name.split(".")[2]: name for name in routers}
 
     def _settle_all_linear(self, family: Family, named: list[str]) -> None:
         """A new adapter takes the experts, and only the gates that it names. A saved one takes those that it holds."""
@@ -208,9 +201,9 @@ def _targets(model: Any) -> Iterator[tuple[str, Target]]:
             leaf = layer.parameter_name if isinstance(layer, ParamWrapper) else "weight"
             if isinstance(layer, ParamWrapper) and f"{name}.{leaf}" == HF_EMBEDDING:
                 raise InputError("LoRA takes the embedding in target_modules, and not in target_parameters.")
-            experts = re.fullmatch(r"model\.layers\.(\d+)\..+\.experts", name)
-            rank, scale, count = layer.r["default"], layer.scaling["default"], layer.num_experts if experts else 0
+            rank, scale = layer.r["default"], layer.scaling["default"]
+            count = layer.num_experts if name.endswith(".experts") else 0
             target = Target(key, rank, scale, layer.in_features, layer.out_features, count)
             if isinstance(layer, Embedding):
                 target = Target(key, rank, scale, layer.out_features, layer.in_features, 0, is_embedding=True)
-            yield expert_target(experts[1], leaf) if experts else f"{name}.{leaf}", target
+            yield f"{name}.{leaf}", target

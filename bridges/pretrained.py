@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_rl.bridges.checkpoint import HFCheckpoint, read_json
-from megatron_rl.bridges.convert import Converter, read_rows
+from megatron_rl.bridges.convert import Converter
 from megatron_rl.bridges.family import Family
 from megatron_rl.bridges.names import HF_EMBEDDING, HF_OUTPUT_LAYER
 from megatron_rl.bridges.pieces import Piece, Slot
@@ -48,7 +49,7 @@ class Pretrained:
     def load(self, slots: Mapping[Piece, list[Slot]]) -> None:
         """Read this rank's slices of the checkpoint. A collective: a fault on one rank is raised on all."""
         with together():
-            names = {name for piece in slots for name in self.converter.hf_names(piece)}
+            names = {name for piece in slots for name in piece.hf_names}
         names = set().union(*gather(names))
         with together():
             self.checkpoint.refuse_other_adapter(self._config.lora)
@@ -91,7 +92,14 @@ def read_teacher_rows(family: Family, checkpoint: HFCheckpoint, rows: range) -> 
         raise InputError(f"The teacher {checkpoint.name} has no tensor {name}.")
     if (shape := tensors[name].shape) != (implied := [hf.vocab_size, hf.hidden_size]):
         raise InputError(f"The teacher's {name} has shape {shape}, but its config implies {implied}.")
-    return read_rows(tensors[name], rows.start, len(rows))
+    return _read_rows(tensors[name], rows.start, len(rows))
+
+
+def _read_rows(matrix: Stored, start: int, count: int) -> Tensor:
+    """Return `count` rows of a matrix, with zeros for those past its end."""
+    if (real := min(count, matrix.shape[0] - start)) <= 0:
+        return torch.zeros(count, matrix.shape[1])
+    return F.pad(matrix.narrow(0, start, real).contiguous(), (0, 0, 0, count - real))
 
 
 def _as_stored(family: Family, checkpoint: HFCheckpoint, dtype: torch.dtype) -> Family:
@@ -103,7 +111,7 @@ def _as_stored(family: Family, checkpoint: HFCheckpoint, dtype: torch.dtype) -> 
             both = tensors[HF_EMBEDDING], tensors[HF_OUTPUT_LAYER]
             count = -(-family.hf.vocab_size // dist.get_world_size())
             same = both[0].shape == both[1].shape and torch.equal(
-                *(read_rows(matrix, dist.get_rank() * count, count).to(dtype) for matrix in both)
+                *(_read_rows(matrix, dist.get_rank() * count, count).to(dtype) for matrix in both)
             )
     return family if all(gather(same)) else _untied(family)
 

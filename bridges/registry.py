@@ -59,4 +59,6 @@ def read_family(path: str, head: str = "lm") -> Family:
     ]
     if problems:
         raise InputError(f"In the config.json of {path}: {' '.join(problems)}")
+    if [spec.mlp == "experts" for spec in family.layer_specs] != list(family.sparse_layers):
+        raise InputError(f"{type(family).__name__}.layer() and sparse_layers disagree on which layers have experts.")
     return family

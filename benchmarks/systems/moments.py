@@ -16,6 +16,6 @@ def named_moments(model: str, chunks: Sequence[torch.nn.Module], shards: Iterabl
     moments = {shard.parameter: shard.state["exp_avg"].view(shard.parameter.shape) for shard in shards}
     parts = {
         piece: moments[slot.owner] if slot.row is None else moments[slot.owner][slot.row]
-        for piece, (slot, *_) in find_pieces(chunks, tied=family.hf.tie_word_embeddings).items()
+        for piece, (slot, *_) in find_pieces(chunks, family).items()
     }
     return Converter(family).to_hf(parts)

@@ -34,6 +34,7 @@ from benchmarks.systems.moments import named_moments
 from megatron_rl.backend.megatron.topology import joined
 from megatron_rl.bridges.checkpoint import HFCheckpoint
 from megatron_rl.bridges.convert import Converter
+from megatron_rl.bridges.mbridge_mapping import megatron_config
 from megatron_rl.bridges.registry import read_family
 from megatron_rl.compat.cpu import megatron_on_cpu
 from megatron_rl.config import ParallelConfig
@@ -128,7 +129,7 @@ class StockMegatron(System):
         hf, converter = family.hf, Converter(family)
         # The fused SwiGLU is a compiled function, which gains nothing where it runs eagerly.
         options = _OPTIONS | {"bias_activation_fusion": self.setup.device == "cuda"}
-        config = converter.mapping.megatron_config(dtype, options)
+        config = megatron_config(family, dtype, options)
         spec = get_gpt_decoder_block_spec(config, use_transformer_engine=False, normalization="RMSNorm")
         for layer in spec.layer_specs:
             layer.submodules.self_attention.submodules.core_attention = _Attention
@@ -142,7 +143,7 @@ class StockMegatron(System):
             rotary_base=hf.rope_parameters["rope_theta"],
         ).to(self._device.place)
         reader = HFCheckpoint(self.setup.model).open()
-        for piece, (slot, *_) in find_pieces([model], tied=hf.tie_word_embeddings).items():
+        for piece, (slot, *_) in find_pieces([model], family).items():
             slot.data.copy_(converter.read(reader, piece))
             set_defaults_if_not_set_tensor_model_parallel_attributes(slot.owner)
         return model

@@ -1,7 +1,7 @@
 """Place a rank's values in the whole tensors of a checkpoint, which are the same in every layout.
 
-A whole tensor has no vocabulary padding, has all gate rows before all up rows, and belongs to one expert at most. QKV
-needs no care: the ranks hold consecutive rows of one matrix that is ordered by key-value head.
+A whole tensor has no vocabulary padding, and belongs to one expert at most. Fused parts that are interleaved by rank,
+as gate and up are, lie one above the other. Those in groups of their own, as QKV by head, stay in Megatron's order.
 """
 
 import math
@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from megatron_rl.bridges.fusion import placements, whole_shapes
 from megatron_rl.bridges.pieces import Piece
 
 
@@ -26,7 +27,7 @@ def tensor_name(piece: Piece) -> str:
     return piece.name if piece.expert is None else f"{piece.name}/{piece.expert}"
 
 
-def boxes(kind: str, piece: Piece, flat: Tensor, start: int, vocab_size: int) -> Iterator[Box]:
+def boxes(kind: str, piece: Piece, flat: Tensor, start: int) -> Iterator[Box]:
     """Cut into rectangles the part of `flat` that lies in the piece.
 
     Args:
@@ -34,8 +35,12 @@ def boxes(kind: str, piece: Piece, flat: Tensor, start: int, vocab_size: int) ->
             begin and end in the middle of a row.
     """
     key, axes, width = f"{kind}/{tensor_name(piece)}", len(piece.shape), math.prod(piece.shape[1:])
-    height, runs = _rows(piece, vocab_size)
+    height, rows = whole_shapes(piece, 1)[0][0], piece.shape[0]
     whole, left = ((height, width * piece.count), width * piece.index) if piece.dim == 1 else ((height, width), 0)
+    # Each run of the piece's rows: its first, their number, and its row in the whole.
+    runs = [(0, rows, rows * piece.index if piece.dim == 0 else 0)]
+    if piece.dim == 0 and not piece.rule.groups:
+        runs = [(run.source, run.length, run.target) for run in placements(piece, [key])]
     for first, count, top in runs:
         at, end = max(start, first * width), min(start + len(flat), (first + count) * width)
         while at < end:
@@ -44,15 +49,3 @@ def boxes(kind: str, piece: Piece, flat: Tensor, start: int, vocab_size: int) ->
             data = flat.narrow(0, at - start, math.prod(shape)).view(shape[:axes])
             yield Box(key, whole[:axes], (top + row - first, left + column)[:axes], data)
             at += data.numel()
-
-
-def _rows(piece: Piece, vocab_size: int) -> tuple[int, list[tuple[int, int, int]]]:
-    """Return the whole's height, and each run of the piece's rows: its first, their number, its row in the whole."""
-    rows = piece.shape[0]
-    if piece.dim != 0:
-        return rows, [(0, rows, 0)]
-    if ".linear_fc1." in piece.name:
-        half = rows // 2
-        return rows * piece.count, [(0, half, half * piece.index), (half, half, half * (piece.count + piece.index))]
-    height, top = rows * piece.count if piece.name.startswith("decoder.") else vocab_size, rows * piece.index
-    return height, [(0, min(rows, height - top), top)]

@@ -57,11 +57,8 @@ class Identity:
             form, factors = self._lora
             described |= {f"lora.{name}": getattr(form.peft.config, name) for name in ("r", "lora_alpha")}
             layers = {  # the patterns and rsLoRA show only in each matrix's rank and scale
-                f"lora.{piece.name.removesuffix('.lora.a')}": [
-                    target and {"r": target.rank, "scale": target.scale} for target in form.targets(piece)
-                ]
-                for piece in factors
-                if piece.name.endswith(".lora.a")
+                f"lora.{name}": [target and {"r": target.rank, "scale": target.scale} for target in targets]
+                for name, targets in form.by_layer(factors).items()
             }
             for theirs in gather(layers):
                 described |= theirs

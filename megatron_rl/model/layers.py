@@ -1,5 +1,6 @@
 """Megatron's layer spec, local or for Transformer Engine, with our attention and what else it lacks."""
 
+import copy
 from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
@@ -9,19 +10,23 @@ from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
-from megatron.core.transformer.spec_utils import ModuleSpec
+from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 from torch import Tensor
 
 from megatron_rl.bridges.family import Family
+from megatron_rl.bridges.layer_specs import GroupedQuerySpec, LatentSpec
 from megatron_rl.compat.megatron import replace_dense_mlp, replace_experts, replace_shared_experts
 from megatron_rl.kernels.layer_passes import Norm
 from megatron_rl.kernels.norm_rope import rms_norm
 from megatron_rl.kernels.swiglu import swiglu
 from megatron_rl.model.attention.core import PackedAttention, RingAttention
-from megatron_rl.model.attention.grouped_query import FusedSelfAttention
-from megatron_rl.model.attention.latent import LatentAttention
+from megatron_rl.model.attention.grouped_query import grouped_query_attention
+from megatron_rl.model.attention.latent import latent_attention
 from megatron_rl.model.experts import GroupedExperts
 from megatron_rl.model.options import LayerOptions
+
+# Each takes its spec, Megatron's spec of the layer's attention, the config, and whether Transformer Engine is in use.
+_ATTENTION: dict[type, Callable[..., Any]] = {GroupedQuerySpec: grouped_query_attention, LatentSpec: latent_attention}
 
 
 class RMSNorm(torch.nn.RMSNorm):
@@ -58,7 +63,9 @@ def block_spec(config: Any, family: Family, layer_options: LayerOptions, vp_stag
     def residual_step(training: bool, fused: bool) -> Callable[..., Tensor]:
         return partial(_add_to_residual, family.multipliers.residual)
 
-    for layer in {id(layer): layer.submodules for layer in spec.layer_specs}.values():  # like layers share one spec
+    spec.layer_specs = [copy.deepcopy(layer) for layer in spec.layer_specs]  # Megatron has like layers share one spec
+    for index, stock in enumerate(spec.layer_specs, get_transformer_layer_offset(config, vp_stage=vp_stage)):
+        kinds, layer = family.layer(index), stock.submodules
         attention = layer.self_attention.submodules
         for owner, name in ((layer, "input_layernorm"), (layer, "pre_mlp_layernorm")):
             if getattr(owner, name) is not IdentityOp:  # where it is, the next linear layer holds the norm
@@ -67,14 +74,11 @@ def block_spec(config: Any, family: Family, layer_options: LayerOptions, vp_stag
         attention.core_attention = RingAttention if layer_options.ring else PackedAttention
         if config.qk_layernorm:
             attention.q_layernorm = attention.k_layernorm = norm
-        if config.multi_latent_attention:
-            options = {"parts": attention, "interleaved": bool(family.hf.rope_interleave)}
-            layer.self_attention = ModuleSpec(module=LatentAttention, params=options)
-        elif not fused and FusedSelfAttention.suits(config):
-            layer.self_attention.module = FusedSelfAttention
-        if not fused:
+        layer.self_attention = _ATTENTION[type(kinds.attention)](kinds.attention, layer.self_attention, config, fused)
+        if not fused and kinds.mlp == "dense":
             layer.mlp = replace_dense_mlp(layer.mlp, DenseMLP)
+        elif not fused:
             replace_shared_experts(layer.mlp, SharedExperts)
-        if layer_options.grouped_experts and not fused:
-            replace_experts(layer.mlp, GroupedExperts)
+            if layer_options.grouped_experts:
+                replace_experts(layer.mlp, GroupedExperts)
     return spec

@@ -5,7 +5,6 @@ narrow product between the two factors is ever communicated. A router, and the g
 both on each rank. The embedding and the output layer count as column-parallel: B has a row for each token.
 """
 
-import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -17,20 +16,17 @@ from megatron.core import parallel_state as mpu
 from megatron.core import tensor_parallel as tp
 from torch import Tensor
 
-from megatron_rl.bridges.names import EMBEDDING, OUTPUT_LAYER
 from megatron_rl.bridges.peft_base import load_saved_base
 from megatron_rl.bridges.peft_format import PeftFormat
 from megatron_rl.bridges.peft_targets import PeftTargets
 from megatron_rl.bridges.pieces import Piece, Slot
 from megatron_rl.bridges.pretrained import Pretrained
+from megatron_rl.bridges.rules import WeightRule
 from megatron_rl.errors import InputError
 from megatron_rl.model.model import Model
 from megatron_rl.ranks import gather, together
 
 Factors = tuple[Tensor, Tensor]
-_ADAPTABLE = re.compile(
-    r"(\.linear_\w+\.|\.router\.|\.shared_experts\.gate_|\.word_embeddings\.|^output_layer\.)weight$"
-)
 
 
 class _Lora(torch.nn.Module):
@@ -48,16 +44,16 @@ class _Lora(torch.nn.Module):
         self.grouped_linear = model.kernels.grouped_linear
         self.stand_in: tuple[Tensor, ...] | None = None
 
-    def attach(self, layer: Any, weight: str, pad_id: int | None) -> None:
+    def attach(self, layer: Any, rule: WeightRule, pad_id: int | None) -> None:
         layer.lora = self
-        if weight.endswith(".router.weight"):  # before the choice of experts, so replay and the balance loss see it
+        if rule.lora == "router":  # before the choice of experts, so replay and the balance loss see it
             layer.gating = partial(self._router_logits, layer.gating)
-        elif weight.endswith(".gate_weight"):  # Megatron's own gate has no module to hook into
+        elif rule.lora == "gate":  # Megatron's own gate has no module to hook into
             layer.use_shared_expert_gate = False
             layer.register_forward_hook(self._gate_shared_expert)
-        elif weight == EMBEDDING:
+        elif rule.place == "embedding":
             layer.register_forward_hook(partial(self._after_embedding, pad_id))
-        elif weight != OUTPUT_LAYER:  # which asks for the factors itself
+        elif rule.place != "head":  # which asks for the factors itself
             layer.register_forward_hook(self._after_linear)
 
     def _factors(self) -> tuple[Tensor, ...]:
@@ -131,10 +127,10 @@ class LoraAdapter:
     """
 
     def __init__(self, model: Model, pretrained: Pretrained, peft: PeftTargets) -> None:
-        self._model, self.format = model, PeftFormat(peft, pretrained.converter)
+        self._model, self.format = model, PeftFormat(peft, pretrained.converter.rules)
         layers: dict[torch.nn.Module, list[Piece]] = {}
         for piece, (slot, *_) in model.slots.items():
-            if _ADAPTABLE.search(piece.name) and any(self.format.targets(piece)):
+            if any(self.format.targets(piece)):
                 layers.setdefault(slot.module, []).append(piece)
         placed = gather({name for pieces in layers.values() for name in self.format.target_names(pieces[0])})
         if left := sorted(set(peft.targets).difference(*placed)):
@@ -161,7 +157,7 @@ class LoraAdapter:
         a, b = (each[0] if first.expert is None else torch.stack(each) for each in starts)
         a, b = (factor.to(model.dtype, copy=True).contiguous() for factor in (a, b))
         lora = _Lora(a, b, self.format.scales(first), first.dim, model)
-        lora.attach(layer, first.name, self.format.peft.pad_id)
+        lora.attach(layer, first.rule, self.format.peft.pad_id)
         return lora.to(model.device.place)
 
     def snapshot(self) -> dict[_Lora, Factors]:
@@ -188,7 +184,7 @@ class LoraAdapter:
     def merged(self, piece: Piece) -> Tensor:
         """Return a piece of the base with the adapter's change, rounded once."""
         slot = self._model.slots[piece][0]
-        if (lora := getattr(slot.module, "lora", None)) is None or not _ADAPTABLE.search(piece.name):
+        if (lora := getattr(slot.module, "lora", None)) is None or not piece.rule.lora:
             return slot.data
         a, b = (factor.data if slot.row is None else factor.data[slot.row] for factor in (lora.a, lora.b))
         return slot.data.to(torch.float32, copy=True).addmm_(b.float() * lora.scales, a.float()).to(piece.dtype)

@@ -10,7 +10,7 @@ from megatron.core.models.gpt import GPTModel
 from torch import Tensor
 
 from megatron_rl.bridges.family import Family, Multipliers
-from megatron_rl.bridges.mbridge_mapping import MBridgeMapping
+from megatron_rl.bridges.mbridge_mapping import megatron_config
 from megatron_rl.bridges.pieces import Piece, Slot
 from megatron_rl.bridges.rope import rope_frequencies
 from megatron_rl.compat.linear import accumulate_in_place
@@ -66,7 +66,9 @@ class Model:
         self.dtype: torch.dtype = getattr(torch, config.model.dtype)
         self.is_critic = config.model.head == "value"
         self.layer_options = choose_layers(config, device.place.type)
-        self.shares_prefixes = kernels.shares_prefixes
+        self.shares_prefixes = kernels.shares_prefixes and all(
+            spec.attention.shares_prefixes for spec in family.layer_specs
+        )
         self._shard_rows = rows = -(-family.hf.vocab_size // config.parallel.tp)
         first = rows * mpu.get_tensor_model_parallel_rank()
         self.output_rows = range(first, first + rows) if mpu.is_pipeline_last_stage(ignore_virtual=True) else None
@@ -74,7 +76,7 @@ class Model:
         self._frequencies = frequencies.to(device.place)
         with quiet(), self.scope():
             options = megatron_options(config, family, self.layer_options)
-            self.megatron_config = MBridgeMapping(family).megatron_config(self.dtype, options)
+            self.megatron_config = megatron_config(family, self.dtype, options)
             self.megatron_config.kernels = kernels  # Megatron hands each module only its config
             if config.moe.dispatcher == "allgather":
                 # Megatron's own check refuses this with packs of varying length. Ours has made sure that the ranks
@@ -91,10 +93,10 @@ class Model:
 
     def find_slots(self) -> dict[Piece, list[Slot]]:
         """Find this rank's weights, and tell Megatron how to reduce and count each one's gradient."""
-        slots = find_pieces(self.chunks, tied=self.family.hf.tie_word_embeddings)
+        slots = find_pieces(self.chunks, self.family)
         for piece, places in slots.items():
             # Under SP, the copies of a layer's weight each see other tokens. The value head sees them all.
-            partial = self.sequence_parallel and piece.name.startswith("decoder.")
+            partial = self.sequence_parallel and piece.rule.place in ("layer", "final_norm")
             for slot in places:
                 mark_parameter(slot.owner, dim=piece.dim, expert=piece.expert is not None, partial=partial)
         return slots

@@ -64,5 +64,5 @@ class Contents:
         for kind, slots in (("weights", self._slots), ("reference", reference or {})):
             for piece, places in slots.items():
                 for slot in places:
-                    found += boxes(kind, piece, slot.data.view(-1), 0, self._policy.family.hf.vocab_size)
+                    found += boxes(kind, piece, slot.data.view(-1), 0)
         return found, steps

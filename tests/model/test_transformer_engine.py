@@ -65,12 +65,11 @@ def test_asking_for_it_where_it_cannot_run_is_an_error(tiny, model):
     ],
 )
 def test_its_parameter_names_lead_to_the_same_checkpoint_tensors(tiny, name, expert, stored):
-    from megatron_rl.bridges.mbridge_mapping import MBridgeMapping
     from megatron_rl.bridges.registry import read_family
-    from megatron_rl.model.pieces import name_in_layer
+    from megatron_rl.bridges.rule_table import RuleTable
 
-    shared, found = name_in_layer(name)
-    names = MBridgeMapping(read_family(tiny("moe-mixed"))).hf_names(f"decoder.layers.3.{shared}", found)
+    rule, _, _, found = RuleTable(read_family(tiny("moe-mixed"))).of_parameter(name, 3)
+    names = rule.tensors(3, found)
     assert (found, names) == (expert, [f"model.layers.3.{part}.weight" for part in stored])
 
 

@@ -20,7 +20,6 @@ from typer.testing import CliRunner
 import megatron_rl.model  # noqa: F401  (its import of Megatron is the quiet one)
 from megatron_rl.backend.megatron.topology import joined, mpu
 from megatron_rl.bridges.convert import Converter
-from megatron_rl.bridges.fusion import whole_shapes
 from megatron_rl.bridges.registry import read_family
 from megatron_rl.cli import app
 from megatron_rl.compat import cpu
@@ -135,7 +134,7 @@ def test_every_weight_has_one_place_in_each_replica(job, layers, tmp_path, monke
         for piece, places in held.items():
             sharing = piece.count * (1 if piece.expert is None else parallel.ep)
             assert len(places) == parallel.world_size // parallel.pp // sharing
-            for name, shape in zip(converters[family].hf_names(piece), whole_shapes(piece, family), strict=True):
+            for name, shape in converters[family].hf_shapes(piece).items():
                 shapes[name] = shape
                 parts[name].append((piece.index, piece.count))
                 stages[name].update(places)

@@ -108,7 +108,7 @@ class MegatronBackend(Backend):
                     values = {kind: shard.state[kind] for kind in self.config.optimizer.moments}
                     values |= {} if piece.dtype == torch.float32 else {"master": shard.master}
                     for kind, flat in values.items():
-                        found += boxes(kind, piece, flat, start, self.family.hf.vocab_size)
+                        found += boxes(kind, piece, flat, start)
         return found, self._optimizer.steps_done
 
     def resume(self, steps_done: int) -> None:

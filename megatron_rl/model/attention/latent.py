@@ -8,11 +8,17 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
+from megatron.core.transformer.spec_utils import ModuleSpec
 from torch import Tensor
 
+from megatron_rl.bridges.layer_specs import LatentSpec
 from megatron_rl.model.attention.core import AttentionInputs
 
 _LATENT_EPS = 1e-6  # transformers uses this for the two latent norms, whatever rms_norm_eps is
+
+
+def latent_attention(spec: LatentSpec, stock: ModuleSpec, config: Any, fused: bool) -> ModuleSpec:
+    return ModuleSpec(module=LatentAttention, params={"parts": stock.submodules, "interleaved": spec.interleaved})
 
 
 class CopiedLinear(torch.nn.Module):
@@ -25,10 +31,7 @@ class CopiedLinear(torch.nn.Module):
 
 
 class LatentAttention(torch.nn.Module):
-    """Args:
-    parts: Megatron's MLA submodules, for the classes of the parallel layers, the norms and the core.
-    interleaved: Whether the rotated pairs are neighbours, and not half the rotated width apart.
-    """
+    """`parts` are Megatron's MLA submodules, for the classes of the parallel layers, the norms and the core."""
 
     def __init__(
         self, config: Any, layer_number: int, pg_collection: Any, parts: Any, interleaved: bool, **unused: Any

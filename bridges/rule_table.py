@@ -1,0 +1,72 @@
+"""Find a weight's rule from its name in Megatron or in transformers. A weight with no rule is an error."""
+
+import re
+
+from megatron_rl.bridges.family import Family
+from megatron_rl.bridges.names import EMBEDDING, OUTPUT_LAYER
+from megatron_rl.bridges.pieces import Factor
+from megatron_rl.bridges.rules import WeightRule
+from megatron_rl.errors import InputError
+
+_FUSED_NORMS = {  # Transformer Engine keeps a norm inside the linear layer that follows it
+    "self_attention.linear_qkv.layer_norm_weight": "input_layernorm.weight",
+    "mlp.linear_fc1.layer_norm_weight": "pre_mlp_layernorm.weight",
+}
+
+
+class RuleTable:
+    """Of two rules that fit a weight, the later one counts."""
+
+    def __init__(self, family: Family) -> None:
+        self._family, rules = type(family).__name__, family.weight_rules()
+        self._shared_names = _FUSED_NORMS | ({OUTPUT_LAYER: EMBEDDING} if family.hf.tie_word_embeddings else {})
+        self._rules = rules[::-1]
+        self.aliases = {alias: rule for rule in rules for alias in rule.aliases}
+        self._by_tensor = self.aliases | {_in_block(name): rule for rule in rules for name in rule.hf_names}
+
+    def get(self, name: str) -> WeightRule | None:
+        return next((rule for rule in self._rules if f".{name}".endswith(f".{rule.name}")), None)
+
+    def of_parameter(self, name: str, layer: int | None) -> tuple[WeightRule, str, Factor, int | None]:
+        """Take a Megatron name, within `layer` if it is in one.
+
+        Returns:
+            The rule, the full name that every layer spec shares, which of the weight's LoRA factors it is, and the
+            local expert if the parameter is a single expert's.
+        """
+        name, local, factor = self._shared_names.get(name, name), None, None
+        if match := re.fullmatch(r"mlp\.experts\.local_experts\.(\d+)\.(.+)", name):
+            name, local = f"mlp.experts.{match[2]}", int(match[1])
+        elif match := re.fullmatch(r"(mlp\.experts\..+\.weight)(\d+)", name):
+            name, local = match[1], int(match[2])
+        module, is_factor, leaf = name.partition(".lora.")
+        if is_factor:
+            factor = "a" if leaf == "a" else "b"
+            rule = next(rule for rule in self._rules if rule.lora and f"{module}.".endswith(_module(rule)))
+        else:
+            rule = self._checked(self.get(name), name)
+        return rule, name if layer is None else f"decoder.layers.{layer}.{name}", factor, local
+
+    def of_tensor(self, name: str) -> tuple[WeightRule, int | None]:
+        """Take a full name in a checkpoint or in transformers' model. Return the rule, and the layer if it has one."""
+        match = re.fullmatch(r"model\.layers\.(\d+)\.(.+)", name)
+        rule = self._by_tensor.get(_in_block(match[2] if match else name))
+        return self._checked(rule, name), int(match[1]) if match else None
+
+    def _checked(self, rule: WeightRule | None, name: str) -> WeightRule:
+        if rule is None:
+            raise InputError(f"No rule is known for {name}. Add it to {self._family}.weight_names or weight_rules().")
+        if len(rule.hf_names) not in (1, len(rule.parts)) or (len(rule.parts) > 1 and rule.dim != 0):
+            raise InputError(
+                f"{self._family} has a faulty {rule}. Several parts need dim=0, and one name in hf_names or one each."
+            )
+        return rule
+
+
+def _module(rule: WeightRule) -> str:
+    return rule.name[: rule.name.rfind(".") + 1]
+
+
+def _in_block(name: str) -> str:
+    """transformers may call a layer's MLP otherwise than the checkpoint does."""
+    return re.sub(r"^experts\.\d+\.", "experts.{expert_id}.", re.sub(r"^(mlp|block_sparse_moe)\.", "", name))
