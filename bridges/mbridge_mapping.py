@@ -22,7 +22,7 @@ def megatron_config(family: Family, dtype: torch.dtype, options: dict[str, Any])
     hf = copy.copy(family.hf)
     vars(hf)["rope_theta"] = hf.rope_parameters["rope_theta"]  # mbridge looks where transformers 4 kept it
 
-    class Mended(_MODEL_REGISTRY[name]):  # type: ignore[misc]
+    class Mended(_MODEL_REGISTRY[name]):
         def _adjust_mapping_for_shared_weights(self) -> None:
             """A tied Qwen bridge would rewrite its table of names for the whole process."""
 

@@ -25,7 +25,7 @@ class RuleTable:
         self._by_tensor = self.aliases | {_in_block(name): rule for rule in rules for name in rule.hf_names}
 
     def get(self, name: str) -> WeightRule | None:
-        return next((rule for rule in self._rules if f".{name}".endswith(f".{rule.name}")), None)
+        return next((rule for rule in self._rules if _ends_with(name, rule.name)), None)
 
     def of_parameter(self, name: str, layer: int | None) -> tuple[WeightRule, str, Factor, int | None]:
         """Take a Megatron name, within `layer` if it is in one.
@@ -34,17 +34,15 @@ class RuleTable:
             The rule, the full name that every layer spec shares, which of the weight's LoRA factors it is, and the
             local expert if the parameter is a single expert's.
         """
-        name, local, factor = self._shared_names.get(name, name), None, None
+        name, local = self._shared_names.get(name, name), None
         if match := re.fullmatch(r"mlp\.experts\.local_experts\.(\d+)\.(.+)", name):
             name, local = f"mlp.experts.{match[2]}", int(match[1])
         elif match := re.fullmatch(r"(mlp\.experts\..+\.weight)(\d+)", name):
             name, local = match[1], int(match[2])
-        module, is_factor, leaf = name.partition(".lora.")
-        if is_factor:
-            factor = "a" if leaf == "a" else "b"
-            rule = next(rule for rule in self._rules if rule.lora and f"{module}.".endswith(_module(rule)))
-        else:
-            rule = self._checked(self.get(name), name)
+        module, _, leaf = name.partition(".lora.")
+        factor: Factor = "a" if leaf == "a" else "b" if leaf else None
+        adapted = (rule for rule in self._rules if rule.lora and _ends_with(module, rule.name.rpartition(".")[0]))
+        rule = self._checked(next(adapted, None) if factor else self.get(name), name)
         return rule, name if layer is None else f"decoder.layers.{layer}.{name}", factor, local
 
     def of_tensor(self, name: str) -> tuple[WeightRule, int | None]:
@@ -63,8 +61,8 @@ class RuleTable:
         return rule
 
 
-def _module(rule: WeightRule) -> str:
-    return rule.name[: rule.name.rfind(".") + 1]
+def _ends_with(name: str, end: str) -> bool:
+    return f".{name}".endswith(f".{end}")
 
 
 def _in_block(name: str) -> str:

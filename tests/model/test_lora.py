@@ -182,17 +182,21 @@ def test_adapted_gates_are_off_in_the_reference_and_survive_a_checkpoint_and_a_s
         reference.assert_logprobs_close(logprobs, reference.logprobs(model, SAMPLES))
 
 
+def gates(peft):
+    return [name for name, target in peft.targets.items() if target.is_gate]
+
+
 @pytest.mark.parametrize("name", ["moe", "granite"])
 def test_a_new_all_linear_adapter_takes_the_routers_that_it_names(tiny, name):
     family, router = read_family(tiny(name), "lm"), "gate.weight" if name == "moe" else "router.weight"
     plain, named = (PeftTargets(ALL | more, family) for more in ({}, {"target_parameters": [router]}))
-    assert (len(plain.routers), len(named.routers)) == (0, 4)
+    assert (len(gates(plain)), len(gates(named))) == (0, 4)
     assert named.targets.keys() == plain.targets.keys() | set(named.routers.values())
 
 
 def test_beside_all_linear_a_name_means_what_it_does_alone(tiny):
     one_router = ALL | {"target_parameters": ["model.layers.1.mlp.gate.weight"]}
-    assert list(PeftTargets(one_router, read_family(tiny("moe"))).routers) == ["1"]
+    assert gates(PeftTargets(one_router, read_family(tiny("moe")))) == one_router["target_parameters"]
     for model, name in (("granite", "gate.weight"), ("granite", "experts.down_prj"), ("llama", "gate.weight")):
         with pytest.raises(InputError, match=f"{name!r}, which matches nothing"):
             PeftTargets(ALL | {"target_parameters": [name]}, read_family(tiny(model)))
