@@ -191,7 +191,7 @@ def test_a_new_all_linear_adapter_takes_the_routers_that_it_names(tiny, name):
     family, router = read_family(tiny(name), "lm"), "gate.weight" if name == "moe" else "router.weight"
     plain, named = (PeftTargets(ALL | more, family) for more in ({}, {"target_parameters": [router]}))
     assert (len(gates(plain)), len(gates(named))) == (0, 4)
-    assert named.targets.keys() == plain.targets.keys() | set(named.routers.values())
+    assert named.targets.keys() == plain.targets.keys() | set(gates(named))
 
 
 def test_beside_all_linear_a_name_means_what_it_does_alone(tiny):
