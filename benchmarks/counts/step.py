@@ -14,6 +14,7 @@ import transformers
 from ruamel.yaml import YAML
 from safetensors.torch import save_file
 
+import megatron_rl.model  # noqa: F401  (the pretend GPU patches Megatron, whose first import must be the quiet one)
 from benchmarks.counts.hollow_gpu import HollowGpu
 from megatron_rl import InputError, MegatronWorker, Sample, WorkerConfig
 from megatron_rl.bridges import Family
