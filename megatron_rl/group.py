@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from torch import Tensor
 
@@ -20,11 +20,8 @@ from megatron_rl.config import WorkerConfig
 from megatron_rl.dispatch.decorator import DispatchSpec, own_spec
 from megatron_rl.dispatch.modes import COLLECT_MODES, DISPATCH_MODES, Call, World
 from megatron_rl.errors import InputError, WorkerError
-from megatron_rl.weights.update import update_engine
-from megatron_rl.worker import MegatronWorker
-
-if TYPE_CHECKING:
-    from megatron_rl.rollout import RolloutEngine
+from megatron_rl.weights.sender import WeightLoader, WeightReceiver
+from megatron_rl.worker import MegatronWorker, update_engine
 
 # How long the workers' `shutdown` may take while an error, or an interrupt, waits to be raised.
 _ERROR_SHUTDOWN_SECONDS, _INTERRUPT_SHUTDOWN_SECONDS = 60.0, 5.0
@@ -183,7 +180,7 @@ class WorkerGroup:
                 self._on_all("close_stream", key)
             raise
 
-    def update_weights(self, engine: "RolloutEngine", adapter_only: bool = False) -> dict[str, float]:
+    def update_weights(self, engine: WeightLoader | WeightReceiver, adapter_only: bool = False) -> dict[str, float]:
         """See `MegatronWorker.update_weights`. The weights for an SGLang server do not pass through the driver."""
         return update_engine(self, engine, adapter_only)
 

@@ -2,7 +2,9 @@
 
 import gc
 import os
+import time
 from collections.abc import Generator, Sequence
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, cast, overload
 
@@ -20,10 +22,9 @@ from megatron_rl.packing.plan import RankBatch
 from megatron_rl.ranks import ParallelInfo, gather
 from megatron_rl.sample import Sample, TopK
 from megatron_rl.weights.export import BUCKET_BYTES
-from megatron_rl.weights.update import Report, Request, update_engine
+from megatron_rl.weights.sender import Report, WeightLoader, WeightReceiver, WeightSender, run_update
 
 if TYPE_CHECKING:
-    from megatron_rl.rollout import RolloutEngine
     from megatron_rl.step.training import Training
 
 
@@ -182,11 +183,9 @@ class MegatronWorker:
         yielded, under peft's names.
         """
         with lockstep.watched(), torch_defaults():
-            buckets = _bucket_by_bucket(self._ready("weights").models.outputs.stream(bucket_bytes, adapter_only))
-        next(buckets)  # closing a generator that has not started would run none of its code
-        return buckets
+            return self._ready("weights").models.outputs.stream(bucket_bytes, adapter_only)
 
-    def update_weights(self, engine: "RolloutEngine", adapter_only: bool = False) -> dict[str, float]:
+    def update_weights(self, engine: WeightLoader | WeightReceiver, adapter_only: bool = False) -> dict[str, float]:
         """Give a rollout engine the current weights, and return the `sync/*` metrics.
 
         A LoRA adapter is merged in, or with `adapter_only` is all that an SGLang server gets.
@@ -194,9 +193,10 @@ class MegatronWorker:
         return update_engine(self, engine, adapter_only)
 
     @dispatch_collect("broadcast", "first")
-    def _sync_servers(self, request: Request) -> Report:
+    def _run_sender(self, sender: WeightSender) -> Report:
         with lockstep.watched(sends=True):
-            return self._ready("weights").models.outputs.sync(request, self._world, self.weight_version)
+            outputs = self._ready("weights").models.outputs
+            return outputs.send(sender, self.weight_version, self._world.ranks, self._world.costs)
 
     @dispatch_collect("broadcast", "first")
     def offload_to_cpu(self, *, keep_weights: bool = False) -> None:
@@ -276,19 +276,20 @@ class MegatronWorker:
         return training
 
 
-def _bucket_by_bucket(stream: Generator[dict[str, Tensor], None, None]) -> Generator[dict[str, Tensor], None, None]:
-    """Make each bucket as a call of its own, since the caller's code runs in between. The first is empty."""
-    bucket: dict[str, Tensor] | None = {}
-    while bucket is not None:
-        try:
-            yield bucket
-        except GeneratorExit:
-            with lockstep.watched(), torch_defaults():
-                stream.close()
-            raise
-        del bucket
-        with lockstep.watched(), torch_defaults():
-            bucket = next(stream, None)
+def update_engine(workers: Any, engine: WeightLoader | WeightReceiver, adapter_only: bool) -> dict[str, float]:
+    """`update_weights` on the caller's side, where `workers` is a worker or a group."""
+    started, metrics = time.perf_counter(), {}
+    if isinstance(engine, WeightReceiver):
+        report = run_update(engine, workers._run_sender, adapter_only=adapter_only)
+        metrics = {"sync/bytes": float(report.sent_bytes), "sync/replicas": float(len(report.urls))}
+    elif adapter_only:
+        raise InputError(f"{type(engine).__name__} takes only merged weights. Leave out adapter_only.")
+    else:
+        with closing(workers.export_weights()) as buckets:
+            engine.load_weights(buckets, version=workers.weight_version)
+    with suppress(AttributeError):  # a user's engine may be frozen, and then has no default that could be changed
+        cast(Any, engine).temperature = workers.config.temperature
+    return {"sync/seconds": time.perf_counter() - started, **metrics}
 
 
 def _whole(samples: Sequence[Sample]) -> RankBatch:

@@ -39,7 +39,7 @@ def fail_forward(worker):
 
 
 def export_fails(worker):
-    with mock.patch.object(torch, "cat", allocate):
+    with mock.patch.object(torch.Tensor, "new_empty", allocate):
         weights(worker)
 
 
@@ -50,7 +50,7 @@ LONE_FAILURES = {
         lambda w: w.train_step(SAMPLES, GRPOLoss()),
     ),
     "score": (lambda w: (fail_forward(w), w.compute_logps(SAMPLES)), lambda w: w.compute_logps(SAMPLES)),
-    "export": (export_fails, weights),
+    "export": (export_fails, lambda w: list(w.export_weights(bucket_bytes=1))),
     "own-input-error": (lambda w: w.refuse_on_rank_0(),) * 2,
     "another-collective": (lambda w: w.fail_after(0), lambda w: w.fail_after(1)),
 }

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Generator, Sequence
 from contextlib import closing
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 from numbers import Integral
 from pathlib import Path
@@ -14,19 +14,20 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_rl.backend.base import Backend
-from megatron_rl.dispatch import World
 from megatron_rl.errors import InputError
 from megatron_rl.kernels.head import Head
 from megatron_rl.model.head import TrainedRows
 from megatron_rl.model.lora import LoraAdapter
-from megatron_rl.packing.plan import plan
-from megatron_rl.ranks import gather, on_first_rank, together
+from megatron_rl.packing.plan import ModelCosts, plan
+from megatron_rl.ranks import ParallelInfo, broadcast, gather, on_first_rank, together
 from megatron_rl.sample import Sample
 from megatron_rl.step.scoring import score
+from megatron_rl.weights.connections import Connections
 from megatron_rl.weights.export import BUCKET_BYTES, Exporter
 from megatron_rl.weights.hf_folder import ADAPTER_FOLDER, SavedAdapter, write_adapter_folder, write_hf_folder
-from megatron_rl.weights.sync import ServerSync, Source
-from megatron_rl.weights.update import Report, Request
+from megatron_rl.weights.sender import Report, WeightSender
+from megatron_rl.weights.sharded import ShardedSource
+from megatron_rl.weights.source import Lora, Scorer
 
 
 class Outputs:
@@ -34,7 +35,8 @@ class Outputs:
 
     def __init__(self, model: Backend, adapter: LoraAdapter | None, version: Callable[[], int]) -> None:
         self._model, self._adapter, self._version = model, adapter, version
-        self._sync: ServerSync | None = None
+        self._source: ShardedSource | None = None
+        self._connections = Connections(model.device.place)
 
     @cached_property
     def _whole(self) -> Exporter:
@@ -83,45 +85,40 @@ class Outputs:
             for target in targets:
                 self._model.pretrained.checkpoint.inputs.refuse(target)
 
-    def _gather_adapter(self) -> SavedAdapter:
-        """Only rank 0 gets the factors."""
+    def _gather_factors(self) -> dict[str, Tensor]:
+        """Only rank 0 gets them."""
         with together(), closing(self.stream(BUCKET_BYTES, adapter_only=True)) as buckets:
             mine = buckets if dist.get_rank() == 0 else ()
-            factors = {name: factor.cpu() for bucket in mine for name, factor in bucket.items()}
-        adapter = cast(LoraAdapter, self._adapter)
+            return {name: factor.cpu() for bucket in mine for name, factor in bucket.items()}
+
+    def _gather_adapter(self) -> SavedAdapter:
+        factors, adapter = self._gather_factors(), cast(LoraAdapter, self._adapter)
         return SavedAdapter(
             factors | adapter.rounded_base, adapter.format.peft.config, self._model.pretrained.checkpoint.name
         )
 
-    def sync(self, request: Request, world: World, version: int) -> Report:
-        model = self._model
-        if model.config.model.head == "value":
+    def send(self, sender: WeightSender, version: int, ranks: Sequence[ParallelInfo], costs: ModelCosts) -> Report:
+        """Run rank 0's sender."""
+        model, config = self._model, self._model.config
+        if config.model.head == "value":
             raise InputError("A critic's weights cannot be served: update_weights needs model.head='lm'.")
-        if self._sync is None:
-            source = Source(
-                exporter=self._whole,
-                converter=model.pretrained.converter,
-                ranks=world.ranks,
-                lora=self._adapter.format.peft if self._adapter else None,
-                factors=lambda: self.stream(BUCKET_BYTES, adapter_only=True),
-                score=lambda tokens: self._score(tokens, world),
-                max_tokens=model.config.packing.max_tokens,
-                dtype=model.config.model.dtype,
-            )
-            self._sync = ServerSync(source)
-        return self._sync.run(request, version)
+        if self._source is None:
+            lora = Lora(self._adapter.format.peft, self._gather_factors) if self._adapter else None
+            logprobs = partial(self._score, ranks[dist.get_rank()].dp_rank, costs)
+            scorer = Scorer(logprobs, config.packing.max_tokens, config.model.dtype)
+            self._source = ShardedSource(self._whole, model.pretrained.converter, ranks, lora, scorer)
+        return broadcast(sender).send(self._source, self._connections, version)
 
-    def _score(self, tokens: list[int], world: World) -> Tensor:
+    def _score(self, dp_rank: int, costs: ModelCosts, tokens: list[int]) -> Tensor:
         """Return the log-probs of all tokens but the first, at temperature 1, as a server scores a prompt."""
 
         def read(rows: TrainedRows, head: Head) -> Tensor:
             head, ids = replace(head, temperature=1.0), rows.own(torch.tensor(tokens[1:]))
             return rows.join(head.scores(rows.hidden, ids[:, None])[0][:, 0])
 
-        batches = plan([Sample(prompt=tokens[:1], response=tokens[1:])], None, world.config, world.costs)
-        found = score(self._model, batches[world.ranks[dist.get_rank()].dp_rank], read)
+        batches = plan([Sample(prompt=tokens[:1], response=tokens[1:])], None, self._model.config, costs)
+        found = score(self._model, batches[dp_rank], read)
         return next(theirs[0] for theirs in gather(found) if theirs)
 
     def close(self) -> None:
-        if self._sync is not None:
-            self._sync.close()
+        self._connections.close()

@@ -1,13 +1,14 @@
 """A LoRA adapter for a server that keeps it apart from the base."""
 
 import pickle
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from megatron_rl.errors import InputError
-from megatron_rl.weights.server import Server
+from megatron_rl.weights.server import Refused, Server
 from megatron_rl.weights.transports.http import encode
 
 if TYPE_CHECKING:
@@ -37,13 +38,18 @@ def check_adapter(peft: "PeftTargets | None", server: Server) -> None:
         raise InputError(f"adapter_only=True needs {server.url} to be started with --enable-lora.")
 
 
-def load_adapter(server: Server, name: str, config: Any, factors: Mapping[str, Tensor]) -> None:
+def load_adapter(name: str, peft: "PeftTargets", factors: Mapping[str, Tensor], server: Server) -> int:
+    """Return the bytes of the factors."""
+    config = peft.config
     modules = sorted({key.split(".lora_")[0].split(".")[-1] for key in factors})  # ...q_proj.lora_A.weight
     options = {"peft_type": "LORA", "r": config.r, "lora_alpha": config.lora_alpha, "target_modules": modules}
     payloads = encode([pickle.dumps(dict(factors))]) * server.ranks
     body = {"lora_name": name, "config_dict": options, "serialized_named_tensors": payloads}
     server.call("/load_lora_adapter_from_tensors", body)
+    return sum(tensor.nbytes for tensor in factors.values())
 
 
-def unload_adapter(server: Server, name: str) -> None:
-    server.call("/unload_lora_adapter", {"lora_name": name})
+def unload_adapters(server: Server, names: Sequence[str]) -> None:
+    for name in names:
+        with suppress(Refused):  # its load failed, or the server has restarted since
+            server.call("/unload_lora_adapter", {"lora_name": name})

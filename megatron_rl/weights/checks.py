@@ -4,7 +4,7 @@ A wrong shape kills a server, and a name that it does not know is dropped with a
 """
 
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -33,15 +33,6 @@ def check_server(server: Server) -> None:
             f"{server.url} is quantized ({server.facts['quantization']}), and so takes no weights. "
             "Serve a bf16 or fp32 copy of the model, without a flag that quantizes it."
         )
-
-
-def check_shapes(ours: Mapping[str, Sequence[int]], theirs: Mapping[str, Sequence[int]], *, whole: bool) -> None:
-    if ours == theirs:  # far quicker, for a MoE's thousands of tensors
-        return
-    for name in [*ours, *theirs] if whole else ours:
-        sent, taken = (list(side[name]) if name in side else "no such tensor" for side in (ours, theirs))
-        if sent != taken:
-            raise InputError(f"The server runs another model. For {name} it has {taken}, and the update has {sent}.")
 
 
 def checksums(server: Server) -> Checksums:

@@ -3,36 +3,31 @@
 Every name appears once, no bucket is empty, and each tensor is a copy that later steps leave alone.
 """
 
-import math
 import socket
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Mapping
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from megatron_rl import lockstep
+from megatron_rl.ambient import torch_defaults
+from megatron_rl.bridges.pieces import Piece
 from megatron_rl.errors import InputError
 from megatron_rl.ranks import gather
-
-if TYPE_CHECKING:
-    from megatron_rl.bridges.pieces import Piece
+from megatron_rl.weights.exchange import Exchange, Sources, piece_bytes
 
 BUCKET_BYTES = 256 << 20
 
 
 class Naming(Protocol):
-    def unit(self, piece: "Piece") -> str:
+    def unit(self, piece: Piece) -> str:
         """The pieces of one unit travel in one bucket."""
 
-    def to_hf(self, parts: Mapping["Piece", Tensor]) -> dict[str, Tensor]:
+    def to_hf(self, parts: Mapping[Piece, Tensor]) -> dict[str, Tensor]:
         """Join all the pieces of some units into new tensors."""
-
-
-def piece_bytes(piece: "Piece") -> int:
-    return math.prod(piece.shape) * piece.dtype.itemsize
 
 
 def plan_buckets(sizes: Mapping[str, int], limit: int) -> list[list[str]]:
@@ -60,7 +55,7 @@ class Exporter:
     """
 
     def __init__(
-        self, pieces: Iterable["Piece"], read: Callable[["Piece"], Tensor], naming: Naming, device: torch.device
+        self, pieces: Iterable[Piece], read: Callable[[Piece], Tensor], naming: Naming, device: torch.device
     ) -> None:
         self.read, self._naming, self.device = read, naming, device
         self.holders: dict[str, dict[Piece, list[int]]] = defaultdict(dict)
@@ -81,36 +76,22 @@ class Exporter:
     def _buckets(self, bucket_bytes: int, version: Callable[[], int]) -> Generator[dict[str, Tensor], None, None]:
         sizes = {unit: self.unit_bytes(unit) for unit in self.holders}
         wanted, first_version = True, version()
-        for names in [[], *plan_buckets(sizes, bucket_bytes)]:
-            if names and not (dist.is_initialized() and any(gather(wanted))):
-                return
-            if version() != first_version:
-                raise InputError("The weights changed in the middle of an export, which would mix two versions.")
-            with lockstep.watched():
-                bucket = self._gather(names)
+        bucket: dict[str, Tensor] = {}
+        for units in [*plan_buckets(sizes, bucket_bytes), None]:
             if wanted:
                 try:
                     yield bucket
                 except GeneratorExit:
                     wanted = False
-            del bucket
-
-    @torch.no_grad()
-    def _gather(self, names: list[str]) -> dict[str, Tensor]:
-        """One broadcast from each rank that has something to send, however many tensors that is."""
-        sends: dict[tuple[int, torch.dtype], list[Piece]] = defaultdict(list)
-        for name in names:
-            for piece, ranks in self.holders[name].items():
-                sends[ranks[0], piece.dtype].append(piece)
-        received: dict[Piece, Tensor] = {}
-        for (rank, dtype), pieces in sends.items():
-            counts = [math.prod(piece.shape) for piece in pieces]
-            if rank == dist.get_rank():
-                flat = torch.cat([self.read(piece).flatten() for piece in pieces])
-            else:
-                flat = torch.empty(sum(counts), dtype=dtype, device=self.device)
-            dist.broadcast(flat, rank)
-            received.update(
-                (piece, part.view(piece.shape)) for piece, part in zip(pieces, flat.split(counts), strict=True)
-            )
-        return self._naming.to_hf(received)
+            bucket = {}  # its memory may serve the next one
+            if units is None or not dist.is_initialized():
+                return
+            with lockstep.watched(), torch_defaults():  # for each bucket, since the caller's code runs in between
+                if not (receivers := [rank for rank, wants in enumerate(gather(wanted)) if wants]):
+                    return
+                if version() != first_version:
+                    raise InputError("The weights changed in the middle of an export, which would mix two versions.")
+                holders = {piece: ranks for unit in units for piece, ranks in self.holders[unit].items()}
+                with lockstep.watched(sends=True):
+                    parts = Exchange(holders, Sources(receivers, self.nodes)).run(self.read, self.device)
+                bucket = self._naming.to_hf(dict(parts))

@@ -6,21 +6,18 @@ import logging
 import ssl
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Any, Self, TypeVar
+from typing import Any, Self, TypeVar
 from urllib.parse import quote
 
 import httpx
-from pydantic import Field
 
 from megatron_rl.errors import RolloutError
+from megatron_rl.weights.update import each
 
 T = TypeVar("T")
 Reader = Callable[[AsyncIterator[bytes]], Awaitable[Any]]
-# The longest that a socket can wait is 2**31 ms.
-Seconds = Annotated[float, Field(gt=0, le=1_000_000)]
 _LOG = logging.getLogger(__name__)
 _BRIEF_SECONDS = 10.0
 _FLUSH_PAUSES = (0.25, 0.5, 1, 2, 4, 8, 16)
@@ -43,13 +40,9 @@ def _tls() -> ssl.SSLContext:
     return httpx.create_ssl_context()
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class Server:
-    """Attributes:
-    key_name: What a message calls the `api_key`.
-    facts: The flags that it was started with, as far as they matter here.
-    beside: The rank that is on its first GPU, if it was launched beside the trainer. The next ranks are on the others.
-    """
+    """An `Endpoint` for the transports. `key_name` is what a message calls the `api_key`."""
 
     url: str
     timeout: float
@@ -190,13 +183,6 @@ class Server:
                 if error.status != 400 or pause is None or time.monotonic() + pause > deadline:
                     raise
                 time.sleep(pause)
-
-
-def each(servers: Sequence[Server], action: Callable[[Server], T]) -> list[T]:
-    """Run `action` on all at once. An error is raised only when all have finished."""
-    with ThreadPoolExecutor(max(len(servers), 1)) as pool:
-        futures = [pool.submit(action, server) for server in servers]
-    return [future.result() for future in futures]
 
 
 def each_that_answers(servers: Sequence[Server], action: Callable[[Server], T]) -> dict[str, T]:

@@ -1,19 +1,19 @@
-"""What `update_weights` does on the caller's side, and what it asks of the ranks when the engine is a served one."""
+"""What a transport is given: the options of a weight update, and the servers that it goes to."""
 
-import time
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from contextlib import closing, suppress
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, Protocol, Self, TypeVar
 
 from pydantic import Field
 
 from megatron_rl.config import Section
-from megatron_rl.errors import InputError
-from megatron_rl.weights.checks import Probe
-from megatron_rl.weights.server import Seconds, Server
+
+S = TypeVar("S")
+T = TypeVar("T")
+# The longest that a socket can wait is 2**31 ms.
+Seconds = Annotated[float, Field(gt=0, le=1_000_000)]
 
 
 class SyncOptions(Section):
@@ -29,55 +29,42 @@ class SyncOptions(Section):
     """Seconds to wait for one reply."""
 
 
+class Endpoint(Protocol):
+    """All that a transport knows of a server.
+
+    Attributes:
+        facts: The flags that it was started with, as far as they matter here.
+        beside: The rank that is on its first GPU, if it was launched beside the trainer. The next are on the others.
+    """
+
+    url: str
+    timeout: float
+    facts: dict[str, Any]
+    beside: int | None
+
+    @property
+    def ranks(self) -> int: ...
+
+    def call(self, route: str, body: Any = None) -> Any: ...
+
+    def briefly(self) -> Self: ...
+
+    def begin_update(self) -> None: ...
+
+    def end_update(self) -> None: ...
+
+
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    """Attributes:
-    shapes: The tensors that the servers' model takes.
-    model_folder: Holds that model's config.json.
-    can_score: False while the servers have memory for their weights alone.
-    """
+    """`model_folder` holds the config.json of the servers' model."""
 
-    servers: list[Server]
+    servers: Sequence[Endpoint]
     options: SyncOptions
-    shapes: Mapping[str, tuple[int, ...]]
     model_folder: Path
-    adapter_only: bool
-    can_score: bool
 
 
-@dataclass(frozen=True, kw_only=True)
-class Report:
-    """Attributes:
-    urls: The servers that now hold `version`. The others did not answer.
-    adapter: The name to ask them for, if they hold the adapter apart from the base.
-    probe: What the servers have yet to prove, if they could not score.
-    """
-
-    version: int
-    urls: list[str]
-    adapter: str | None
-    sent_bytes: int
-    probe: Probe | None = None
-
-
-class ServedEngine(ABC):
-    """An engine whose weights go from the ranks straight to its servers."""
-
-    @abstractmethod
-    def _update(self, sync: Callable[[Request], Report], adapter_only: bool) -> Report:
-        """Hold back generation, and call `sync`."""
-
-
-def update_engine(workers: Any, engine: Any, adapter_only: bool) -> dict[str, float]:
-    started, metrics = time.perf_counter(), {}
-    if isinstance(engine, ServedEngine):
-        report = engine._update(workers._sync_servers, adapter_only)
-        metrics = {"sync/bytes": float(report.sent_bytes), "sync/replicas": float(len(report.urls))}
-    elif adapter_only:
-        raise InputError(f"{type(engine).__name__} takes only merged weights. Leave out adapter_only.")
-    else:
-        with closing(workers.export_weights()) as buckets:
-            engine.load_weights(buckets, version=workers.weight_version)
-    with suppress(AttributeError):  # a user's engine may be frozen, and then has no default that could be changed
-        engine.temperature = workers.config.temperature
-    return {"sync/seconds": time.perf_counter() - started, **metrics}
+def each(servers: Sequence[S], action: Callable[[S], T]) -> list[T]:
+    """Run `action` on all at once. An error is raised only when all have finished."""
+    with ThreadPoolExecutor(max(len(servers), 1)) as pool:
+        futures = [pool.submit(action, server) for server in servers]
+    return [future.result() for future in futures]

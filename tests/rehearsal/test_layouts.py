@@ -1,6 +1,7 @@
 """The CUDA branch on several ranks, over a pretend NCCL."""
 
 import gc
+from functools import partial
 
 import pytest
 import torch
@@ -12,12 +13,13 @@ from benchmarks.gpu_check.__main__ import MODEL
 from megatron_rl import MegatronWorker, WorkerConfig
 from megatron_rl.losses import GKDLoss, GRPOLoss, SFTLoss, ValueLoss
 from megatron_rl.ranks import gather
-from megatron_rl.weights.exchange import Exchange
+from megatron_rl.weights.source import Delivery
 from tests.support import reference
 from tests.support.adapters import factors, peft_gradient, random_adapter
 from tests.support.models import make_samples
 from tests.support.pretend_gpu.launch import on_pretend_gpus
 from tests.support.routes import with_random_routes
+from tests.support.servers import sharded_source
 from tests.support.workers import PROBE_LR, weights
 
 SAMPLES = with_random_routes(make_samples())
@@ -110,10 +112,10 @@ def test_teachers_checkpoints_exports_and_critics_run(tiny, tmp_path):
             worker.load_checkpoint(tmp_path / "saved")
             worker.save_hf(tmp_path / "hf")
             worker.offload_to_cpu(keep_weights=True)
-            outputs, sent = worker._training.models.outputs, {}
-            outputs._score([1, 2, 3, 4], worker._world)  # as the probe of a weight update does
-            exchange = Exchange(outputs._whole, outputs._model.pretrained.converter, range(4), range(4), 20000)
-            for bucket in exchange.buckets(lambda size: torch.empty(size, dtype=torch.uint8, device="cuda")):
+            source, sent, ranks = sharded_source(worker), {}, (0, 1, 2, 3)
+            source.scorer.logprobs([1, 2, 3, 4])  # as the probe of a weight update does
+            allocate = partial(torch.empty, dtype=torch.uint8, device="cuda")
+            for bucket in source.buckets(Delivery(ranks, ranks, 20000), allocate, again=False):
                 sent |= {name: one.clone() for name, one in bucket.layout.views(bucket.buffer).items()}
             assert sent.keys() == saved.keys()
             assert all(torch.equal(sent[name], saved[name]) for name in saved)

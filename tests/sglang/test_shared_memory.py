@@ -49,7 +49,7 @@ def test_each_rank_of_a_slow_server_reads_its_own_neighbours_buffer_while_all_wa
             with (
                 MegatronWorker(options) as worker,
                 engine(url, transport="shared_memory", verify="none") as rollout,
-                mock.patch.object(Exchange, "_run", timed(made)),
+                mock.patch.object(Exchange, "run", timed(made)),
             ):
                 worker.update_weights(rollout)
                 return os.getpid(), made, torch.cat(worker.compute_logps(make_samples()))
@@ -65,7 +65,7 @@ def test_each_rank_of_a_slow_server_reads_its_own_neighbours_buffer_while_all_wa
 
 
 def timed(starts):
-    run = Exchange._run
+    run = Exchange.run
     return lambda *arguments: starts.append(time.monotonic()) or run(*arguments)
 
 

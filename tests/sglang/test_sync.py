@@ -4,7 +4,7 @@ import pytest
 import torch
 from peft import LoraConfig
 
-from megatron_rl import InputError, MegatronWorker, Sample
+from megatron_rl import InputError, MegatronWorker, Sample, WorkerGroup
 from megatron_rl.losses import GRPOLoss
 from tests.support import reference
 from tests.support.models import make_samples
@@ -115,6 +115,30 @@ def test_lora_goes_as_the_adapter_alone_or_merged(restored):
         with pytest.raises(InputError, match="adapter would count twice"):
             worker.update_weights(rollout, adapter_only=True)
         assert sampled(rollout)[0].weight_version == 3
+
+
+def test_the_engine_remembers_a_server_for_the_next_worker_and_the_ranks_keep_only_a_connection(restored):
+    server, lora = restored("llama3-tied"), LoraConfig(r=4, target_modules="all-linear")
+    with proxy(server.url) as (url, routes), engine(url, transport="process_group") as rollout:
+        with MegatronWorker(config(server.model, lora=lora)) as first:
+            first.update_weights(rollout)
+            routes.clear()
+            first.update_weights(rollout)
+            assert not {"/weights_checker", "/generate", "/init_weights_update_group"} & set(routes)
+        assert routes[-1] == "/destroy_weights_update_group"
+        with MegatronWorker(config(server.model, lora=lora)) as second:
+            with pytest.raises(InputError, match="adapter would count twice"):
+                second.update_weights(rollout, adapter_only=True)
+            second.update_weights(rollout)
+        assert "/weights_checker" not in routes
+
+
+def test_a_groups_ranks_close_their_connections_at_shutdown(restored):
+    server = restored("llama3-tied")
+    with proxy(server.url) as (url, routes), engine(url, transport="process_group") as rollout:
+        with WorkerGroup(config(server.model)) as actor:
+            actor.update_weights(rollout)
+        assert routes[-1] == "/destroy_weights_update_group"
 
 
 def test_an_adapter_on_tied_embeddings_goes_alone_and_never_merged(restored):

@@ -40,6 +40,17 @@ def served_logprobs(url, samples):
         return torch.cat(teacher.compute_teacher_logps(samples, temperature=1.0))
 
 
+def sharded_source(worker):
+    """What a sender is given on this rank."""
+    worker._run_sender(_Idle())
+    return worker._training.models.outputs._source
+
+
+class _Idle:
+    def send(self, source, connections, version):
+        pass
+
+
 def is_paused(url):
     body = {"input_ids": [3], "sampling_params": {"max_new_tokens": 1}}
     try:

@@ -17,7 +17,7 @@ from tests.support.ranks import on_ranks
 def write(transport, root, model):
     """Run one update for no server, and return the folder that it made."""
     options, before = SyncOptions(folder=root), set(root.glob("megatron_rl-*"))
-    request = Request(servers=[], options=options, shapes={}, model_folder=model, adapter_only=False, can_score=True)
+    request = Request(servers=[], options=options, model_folder=model)
     transport.check(request)
     transport.senders([], [0])
     transport.begin([], request)
@@ -54,7 +54,7 @@ def test_only_its_own_earlier_weights_are_deleted(tiny, tmp_path):
 
 def test_a_second_run_is_refused_on_every_rank_until_the_first_has_closed(tmp_path):
     options = SyncOptions(folder=tmp_path)
-    request = Request(servers=[], options=options, shapes={}, model_folder=tmp_path, adapter_only=False, can_score=True)
+    request = Request(servers=[], options=options, model_folder=tmp_path)
 
     def run():
         with disk() as second:

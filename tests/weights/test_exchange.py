@@ -11,21 +11,17 @@ from safetensors.torch import load_file
 from megatron_rl import MegatronWorker
 from megatron_rl.rollout.sglang.served_model import ServedModel
 from megatron_rl.weights.bucket import Layout
-from megatron_rl.weights.exchange import Exchange, Sources
+from megatron_rl.weights.exchange import Sources
+from megatron_rl.weights.source import Delivery
 from tests.support.models import MODELS
 from tests.support.ranks import on_ranks
+from tests.support.servers import sharded_source
 from tests.support.workers import config
 
 
 def read_late(worker, lane, receivers, limit):
     """Copy each bucket only when the next has been made, which is the latest that a transport may."""
-    exchange = Exchange(
-        worker._training.models.outputs._whole,
-        worker._training.models.policy.pretrained.converter,
-        lane,
-        receivers,
-        limit,
-    )
+    source, delivery = sharded_source(worker), Delivery(tuple(lane), tuple(receivers), limit)
     sizes, copies, previous = [], [], None
 
     def allocate(size):
@@ -35,7 +31,7 @@ def read_late(worker, lane, receivers, limit):
     def copy(bucket):
         return [bucket.layout.views(bucket.buffer.clone())] if bucket and bucket.layout.entries else []
 
-    for bucket in exchange.buckets(allocate):
+    for bucket in source.buckets(delivery, allocate, again=False):
         copies, previous = copies + copy(previous), bucket
     return copies + copy(previous), sizes
 

@@ -2,11 +2,12 @@
 
 import asyncio
 import os
+import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
-from contextlib import ExitStack
-from dataclasses import replace
+from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING, Any, Literal, Self
 
+import torch
 from torch import Tensor
 
 from megatron_rl.errors import InputError, RolloutError
@@ -16,10 +17,13 @@ from megatron_rl.rollout.sglang.flags import check_records_routes, records_route
 from megatron_rl.rollout.sglang.quantization import with_quantization
 from megatron_rl.rollout.sglang.replicas import Ask, Replicas, RequestOptions, connect
 from megatron_rl.rollout.sglang.served_model import ServedModel
-from megatron_rl.weights.checks import Probe
-from megatron_rl.weights.server import Server, each, each_that_answers
-from megatron_rl.weights.stream import load_stream
-from megatron_rl.weights.update import Report, Request, ServedEngine, SyncOptions
+from megatron_rl.weights.checks import Probe, probe_tokens
+from megatron_rl.weights.connections import Connections
+from megatron_rl.weights.sender import Report, WeightReceiver, run_update
+from megatron_rl.weights.server import Server, each_that_answers
+from megatron_rl.weights.stream import StreamSource
+from megatron_rl.weights.sync import SGLangReport, SGLangSender
+from megatron_rl.weights.update import SyncOptions, each
 
 if TYPE_CHECKING:
     from megatron_rl.group import WorkerGroup
@@ -33,7 +37,7 @@ class EngineOptions(SyncOptions, RequestOptions):
     """The keyword options of `SGLangEngine`."""
 
 
-class SGLangEngine(RolloutEngine, ServedEngine):
+class SGLangEngine(RolloutEngine, WeightReceiver):
     """Connects to running servers, each a replica of one model. It is safe to use from several threads.
 
     Args:
@@ -59,14 +63,16 @@ class SGLangEngine(RolloutEngine, ServedEngine):
         self._model = ServedModel(servers, None if model is None else os.fspath(model))
         servers = [with_quantization(server, None if model is None else self._model.folder) for server in servers]
         self._version: int | None = None
-        self._versions: dict[str, str] = {}  # by URL, what the last update left there, if it succeeded
+        self._versions: dict[str, str] = {}  # these three are as in `SGLangSender`
+        self._adapters: dict[str, list[str]] = {server.url: [] for server in servers}
+        self._merged: set[str] = set()
         self._adapter: str | None = None
         self._unready: str | None = None  # why generation is refused
         self._released: set[str] = set()
         self._out_of_step: set[str] = set()  # they missed a release or a resume, and so are not used again
         self._probe: Probe | None = None  # a check that waits for the servers' memory
         self._replicas = Replicas(servers, self._options)
-        self._cleanup = ExitStack()
+        self._cleanup, self._updating = ExitStack(), ExitStack()
 
     @classmethod
     def launch(
@@ -98,9 +104,8 @@ class SGLangEngine(RolloutEngine, ServedEngine):
         with ExitStack() as cleanup:
             urls, api_key, admin_key = cleanup.enter_context(launched(wanted, beside, device, timeout))
             engine = cls(urls, api_key=api_key, admin_api_key=admin_key, model=model, **options)
-            if beside is not None:
-                servers = enumerate(engine._replicas.servers)
-                engine._replicas.servers = [replace(server, beside=at * tp) for at, server in servers]
+            for at, server in enumerate(engine._replicas.servers):
+                server.beside = None if beside is None else at * tp
             engine._cleanup = cleanup.pop_all()
         return engine
 
@@ -172,7 +177,7 @@ class SGLangEngine(RolloutEngine, ServedEngine):
             options.get("truncation"),
             options["stop_token_ids"],
         )
-        asks = self._asks([prompt], 1, *sampling, return_routes=True, known_specs=known)
+        asks = self._asks([prompt], 1, *sampling, return_routes=True, known_routes=known)
         return (await asyncio.wrap_future(self._replicas.submit(asks, options["affinity"])))[0][0]
 
     def _asks(
@@ -184,7 +189,7 @@ class SGLangEngine(RolloutEngine, ServedEngine):
         truncation: Truncation | None,
         stop_token_ids: Sequence[int] | None,
         return_routes: bool,
-        known_specs: int = 0,
+        known_routes: int = 0,
     ) -> list[Ask[list[Completion]]]:
         """Check everything first: an id outside the vocabulary kills a server."""
         config, servers = self._model.config, self._replicas.servers
@@ -211,7 +216,7 @@ class SGLangEngine(RolloutEngine, ServedEngine):
             limit = min(limits[index], longest + 1 - len(prompt))
             params = sampling_params(each_draws, limit, temperature, truncation, stops)
             body = {"input_ids": prompt, "return_logprob": truncation is None}
-            body |= {"return_routed_experts": return_routes, "routed_experts_start_len": known_specs}
+            body |= {"return_routed_experts": return_routes, "routed_experts_start_len": known_routes}
 
             async def ask(server: Server) -> list[Completion]:
                 self._check_ready()
@@ -225,7 +230,7 @@ class SGLangEngine(RolloutEngine, ServedEngine):
                         f"{server.url} sampled at weight version {server.quote(min(versions))}, not {self._version}. "
                         "It has restarted, or someone else updates it."
                     )
-                routed = len(prompt) - known_specs
+                routed = len(prompt) - known_routes
                 return [read_completion(server, one, routed, routes, is_truncated=bool(truncation)) for one in replies]
 
             return ask
@@ -241,36 +246,43 @@ class SGLangEngine(RolloutEngine, ServedEngine):
 
     def load_weights(self, buckets: Iterable[Mapping[str, Tensor]], *, version: int) -> None:
         """Send a stream from this process, inside the requests. `update_weights` is far faster, and checks more."""
+        source, connections = StreamSource(buckets, self._model.shapes), Connections(torch.device("cpu"), only="http")
+        with closing(source), closing(connections):
+            run_update(self, lambda sender: sender.send(source, connections, version), adapter_only=False)
 
-        def sync(request: Request) -> Report:
-            return load_stream(request, buckets, version, self._versions)
-
-        self._update(sync, adapter_only=False)
-
-    def _update(self, sync: Callable[[Request], Report], adapter_only: bool) -> Report:
-        with self._replicas.held():
+    def begin_update(self, *, adapter_only: bool) -> SGLangSender:
+        with ExitStack() as held:
+            held.enter_context(self._replicas.held())
             self._resume({"weights"})
-            request = Request(
+            self._sender = SGLangSender(
                 servers=[server for server in self._replicas.servers if server.url not in self._out_of_step],
                 options=self._options,
-                shapes=self._model.shapes,
                 model_folder=self._model.folder,
-                adapter_only=adapter_only,
+                versions=self._versions,
+                adapters=self._adapters,
+                merged=self._merged,
+                shapes=self._model.shapes,
+                adapter=f"megatron_rl-{uuid.uuid4().hex[:12]}" if adapter_only else None,
+                probe_tokens=probe_tokens(self._model.config.vocab_size, self.context_tokens - 1),
                 can_score=not self._released,
             )
-            earlier, self._unready = self._unready, _FAILED
-            try:
-                report = sync(request)
-            except InputError:  # no server was touched
-                self._unready = earlier
-                raise
-            except BaseException:
-                self._versions = {}
-                raise
-            self._versions = dict.fromkeys(report.urls, str(report.version))
-            self._version, self._adapter, self._unready = report.version, report.adapter, None
-            self._replicas.usable, self._probe = report.urls, report.probe
-        return report
+            self._updating = held.pop_all()
+        return self._sender
+
+    def end_update(self, outcome: Report | BaseException) -> None:
+        with self._updating:
+            if isinstance(outcome, SGLangReport):
+                self._version, self._adapter, self._unready = outcome.version, outcome.adapter, None
+                self._replicas.usable, self._probe = outcome.urls, outcome.probe
+                self._versions = dict.fromkeys(outcome.urls, str(outcome.version))
+                self._adapters |= {url: [outcome.adapter] if outcome.adapter else [] for url in outcome.urls}
+                self._merged.update(outcome.urls if outcome.is_merged else ())
+            elif not isinstance(outcome, InputError):  # any part of the adapter, or else of the weights, may have come
+                self._unready, self._versions = _FAILED, {}
+                if adapter := self._sender.adapter:
+                    self._adapters = {url: [*names, adapter] for url, names in self._adapters.items()}
+                else:
+                    self._merged.update(self.urls)
 
     def release_memory(self) -> None:
         """Have the servers give up their GPUs' memory, and with it their weights. Safe to call twice."""

@@ -19,7 +19,8 @@ from pydantic import AfterValidator, Field
 from megatron_rl.config import Section
 from megatron_rl.errors import InputError, RolloutError
 from megatron_rl.rollout.sglang.decoders import Decoders
-from megatron_rl.weights.server import Refused, Server, each
+from megatron_rl.weights.server import Refused, Server
+from megatron_rl.weights.update import each
 
 T = TypeVar("T")
 Ask = Callable[[Server], Coroutine[Any, Any, T]]

@@ -14,7 +14,8 @@ from megatron_rl.rollout.sglang.replicas import Ask, Replicas, RequestOptions, d
 from megatron_rl.rollout.sglang.served_model import ServedModel
 from megatron_rl.rollout.sglang.served_weights import check_served_weights
 from megatron_rl.sample import Sample, TopK
-from megatron_rl.weights.server import Seconds, Server
+from megatron_rl.weights.server import Server
+from megatron_rl.weights.update import Seconds
 
 _KEY_VARIABLE = "SGLANG_TEACHER_API_KEY"
 

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import torch
 
-from megatron_rl.weights.server import Server
 from megatron_rl.weights.transports.base import Transport
 from megatron_rl.weights.transports.disk import Disk
 from megatron_rl.weights.transports.http import Http
 from megatron_rl.weights.transports.process_group import ProcessGroup
 from megatron_rl.weights.transports.shared_memory import SharedMemory
+from megatron_rl.weights.update import Endpoint
 
 TRANSPORTS: dict[str, type[Transport]] = {
     "process_group": ProcessGroup,
@@ -19,7 +19,7 @@ TRANSPORTS: dict[str, type[Transport]] = {
 }
 
 
-def choose_transport(servers: Sequence[Server], device: torch.device) -> str:
+def choose_transport(servers: Sequence[Endpoint], device: torch.device) -> str:
     """Memory is shared only with servers that are known to be beside the ranks: a wrong guess kills the server."""
     if any(server.facts["device"] != device.type for server in servers):
         return "http"

@@ -12,8 +12,7 @@ from torch import Tensor
 
 from megatron_rl.errors import InputError, RolloutError
 from megatron_rl.weights.bucket import Bucket
-from megatron_rl.weights.server import Server, each
-from megatron_rl.weights.update import Request
+from megatron_rl.weights.update import Endpoint, Request, each
 
 Wait = Callable[[], object]
 
@@ -32,22 +31,22 @@ class Transport(ABC):
     def check(self, request: Request) -> None:  # noqa: B027
         """Refuse what this transport cannot do, before any server is touched. All ranks call it."""
 
-    def senders(self, servers: Sequence[Server], lane: Sequence[int]) -> list[int]:
+    def senders(self, servers: Sequence[Endpoint], lane: Sequence[int]) -> list[int]:
         """Return the rank that serves each server. All ranks call it. Spreading them uses every rank's link."""
         return [lane[at * len(lane) // len(servers)] for at in range(len(servers))]
 
-    def receivers(self, servers: Sequence[Server], senders: Sequence[int]) -> Collection[int]:
+    def receivers(self, servers: Sequence[Endpoint], senders: Sequence[int]) -> Collection[int]:
         """Return the ranks that need every bucket in their memory. They include the `senders`."""
         return senders
 
     def allocate(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8)
 
-    def begin(self, servers: Sequence[Server], request: Request) -> None:
+    def begin(self, servers: Sequence[Endpoint], request: Request) -> None:
         """Runs on rank 0, before the first bucket."""
-        each(servers, Server.begin_update)
+        each(servers, lambda server: server.begin_update())
 
-    def share(self, servers: Sequence[Server], bucket: Bucket, failure: RolloutError | None) -> None:  # noqa: B027
+    def share(self, servers: Sequence[Endpoint], bucket: Bucket, failure: RolloutError | None) -> None:  # noqa: B027
         """Give the senders what they need of the other receivers. It must raise on all ranks or on none.
 
         All ranks call it with all the servers, between the wait for one bucket and the `send` of the next.
@@ -58,20 +57,20 @@ class Transport(ABC):
         """
 
     @abstractmethod
-    def send(self, servers: Sequence[Server], bucket: Bucket) -> Wait:
+    def send(self, servers: Sequence[Endpoint], bucket: Bucket) -> Wait:
         """Start sending. The bucket stays as it is until the returned function has been called and has returned."""
 
-    def end(self, servers: Sequence[Server]) -> None:
+    def end(self, servers: Sequence[Endpoint]) -> None:
         """Runs on rank 0, after the last bucket."""
-        each(servers, Server.end_update)
+        each(servers, lambda server: server.end_update())
 
-    def forget(self, server: Server) -> None:  # noqa: B027
+    def forget(self, server: Endpoint) -> None:  # noqa: B027
         """Drop what is kept for a server that has failed or restarted."""
 
     def close(self) -> None:
         self._thread.shutdown()
 
-    def _in_background(self, servers: Sequence[Server], action: Callable[[Server], object]) -> Wait:
+    def _in_background(self, servers: Sequence[Endpoint], action: Callable[[Endpoint], object]) -> Wait:
         return self._thread.submit(each, servers, action).result
 
     def _check_same_device(self, request: Request) -> None:
@@ -83,7 +82,7 @@ class Transport(ABC):
                 )
 
 
-def own_address(server: Server) -> tuple[str, bool]:
+def own_address(server: Endpoint) -> tuple[str, bool]:
     """Return the address from which this machine reaches a server, and whether that is the server's own."""
     url = urlsplit(server.url)
     family, kind, _, _, address = socket.getaddrinfo(url.hostname, url.port or 80, type=socket.SOCK_DGRAM)[0]

@@ -18,9 +18,8 @@ from megatron_rl.disk import locked
 from megatron_rl.errors import InputError
 from megatron_rl.ranks import broadcast, on_first_rank
 from megatron_rl.weights.bucket import Bucket
-from megatron_rl.weights.server import Server, each
 from megatron_rl.weights.transports.base import Transport, Wait
-from megatron_rl.weights.update import Request
+from megatron_rl.weights.update import Endpoint, Request, each
 
 _MARK = ".megatron-rl-weights"  # holds its folder's name, so that a copy which a user has made does not pass for ours
 
@@ -44,20 +43,20 @@ class Disk(Transport):
             self._locks.enter_context(locked(self._root, "folder"))
             self._locked.add(root)
 
-    def senders(self, servers: Sequence[Server], lane: Sequence[int]) -> list[int]:
+    def senders(self, servers: Sequence[Endpoint], lane: Sequence[int]) -> list[int]:
         self._folder = self._root / f"megatron_rl-weights-{broadcast(uuid.uuid4().hex[:12])}"
         return [lane[0]] * len(servers)
 
-    def begin(self, servers: Sequence[Server], request: Request) -> None:
+    def begin(self, servers: Sequence[Endpoint], request: Request) -> None:
         self._folder.mkdir(parents=True)
         (self._folder / _MARK).write_bytes(self._folder.name.encode())
         shutil.copyfile(request.model_folder / "config.json", self._folder / "config.json")
 
-    def send(self, servers: Sequence[Server], bucket: Bucket) -> Wait:
+    def send(self, servers: Sequence[Endpoint], bucket: Bucket) -> Wait:
         file = self._folder / f"model-{dist.get_rank()}-{uuid.uuid4().hex[:12]}.safetensors"
         return self._thread.submit(save_file, bucket.layout.views(bucket.buffer), file, {"format": "pt"}).result
 
-    def end(self, servers: Sequence[Server]) -> None:
+    def end(self, servers: Sequence[Endpoint]) -> None:
         body = {"model_path": str(self._folder), "flush_cache": False}
         each(servers, lambda server: server.call("/update_weights_from_disk", body))
         # Only now, since a server goes back to its last folder if a load fails.

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from megatron_rl.weights.bucket import Bucket, Layout
-from megatron_rl.weights.server import Server
 from megatron_rl.weights.transports.base import Transport, Wait
+from megatron_rl.weights.update import Endpoint
 
 
 class Http(Transport):
-    def send(self, servers: Sequence[Server], bucket: Bucket) -> Wait:
+    def send(self, servers: Sequence[Endpoint], bucket: Bucket) -> Wait:
         # A view would pickle with all of its buffer.
         payload = pickle.dumps(flattened_bucket(bucket.layout, bucket.buffer.clone()))
         return self._in_background(servers, lambda server: post_bucket(server, [payload] * server.ranks))
@@ -35,7 +35,7 @@ def encode(payloads: Sequence[bytes]) -> list[str]:
     return [base64.b64encode(payload).decode() for payload in payloads]
 
 
-def post_bucket(server: Server, payloads: Sequence[bytes]) -> None:
+def post_bucket(server: Endpoint, payloads: Sequence[bytes]) -> None:
     """`payloads` has a pickled bucket for each of the server's ranks."""
     body = {"serialized_named_tensors": encode(payloads), "load_format": "flattened_bucket", "flush_cache": False}
     server.call("/update_weights_from_tensor", body)

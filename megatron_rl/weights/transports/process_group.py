@@ -22,9 +22,8 @@ from torch import Tensor
 from megatron_rl.errors import InputError, RolloutError
 from megatron_rl.ranks import environment, loopback_interface, together
 from megatron_rl.weights.bucket import Bucket
-from megatron_rl.weights.server import Server, each
 from megatron_rl.weights.transports.base import Transport, Wait, own_address
-from megatron_rl.weights.update import Request
+from megatron_rl.weights.update import Endpoint, Request, each
 
 _ENVIRONMENT = threading.Lock()
 
@@ -44,7 +43,7 @@ def _abandonable(function: Callable[..., Any], *arguments: Any) -> "Future[Any]"
 
 
 class _Link:
-    def __init__(self, server: Server, device: torch.device) -> None:
+    def __init__(self, server: Endpoint, device: torch.device) -> None:
         self._server, self._on_gpu, self.name = server, device.type == "cuda", f"megatron_rl-{uuid.uuid4().hex}"
         host, _ = own_address(server)
         # Left to itself, torch's store would listen on every interface.
@@ -117,7 +116,7 @@ class ProcessGroup(Transport):
             memory.madvise(mmap.MADV_HUGEPAGE)
         return torch.frombuffer(memory, dtype=torch.uint8)
 
-    def send(self, servers: Sequence[Server], bucket: Bucket) -> Wait:
+    def send(self, servers: Sequence[Endpoint], bucket: Bucket) -> Wait:
         each([server for server in servers if server.url not in self._links], self._connect)
         entries = bucket.layout.entries
         body = {
@@ -144,10 +143,10 @@ class ProcessGroup(Transport):
 
         return finish
 
-    def _connect(self, server: Server) -> None:
+    def _connect(self, server: Endpoint) -> None:
         self._links[server.url] = _Link(server, self.device)
 
-    def forget(self, server: Server) -> None:
+    def forget(self, server: Endpoint) -> None:
         if link := self._links.pop(server.url, None):
             link.close()
 

@@ -18,10 +18,9 @@ from torch.multiprocessing import reductions
 from megatron_rl.errors import InputError, RolloutError
 from megatron_rl.ranks import gather, together
 from megatron_rl.weights.bucket import Bucket, Layout
-from megatron_rl.weights.server import Server
 from megatron_rl.weights.transports.base import Transport, Wait, own_address
 from megatron_rl.weights.transports.http import flattened_bucket, post_bucket
-from megatron_rl.weights.update import Request
+from megatron_rl.weights.update import Endpoint, Request
 
 # The server numbers the GPUs otherwise than a rank does. Its own version of torch's function takes a UUID.
 _TORCH_REBUILD = b"ctorch.multiprocessing.reductions\nrebuild_cuda_tensor\n"
@@ -46,10 +45,10 @@ class SharedMemory(Transport):
             else:
                 self._beside[server.url] = list(range(server.beside, server.beside + server.ranks))
 
-    def senders(self, servers: Sequence[Server], lane: Sequence[int]) -> list[int]:
+    def senders(self, servers: Sequence[Endpoint], lane: Sequence[int]) -> list[int]:
         return [self._beside[server.url][0] for server in servers]
 
-    def receivers(self, servers: Sequence[Server], senders: Sequence[int]) -> Collection[int]:
+    def receivers(self, servers: Sequence[Endpoint], senders: Sequence[int]) -> Collection[int]:
         return {rank for server in servers for rank in self._beside[server.url]}
 
     def allocate(self, size: int) -> Tensor:
@@ -61,7 +60,7 @@ class SharedMemory(Transport):
             storage = torch.UntypedStorage._new_using_filename_cpu(size)
         return torch.empty(0, dtype=torch.uint8).set_(storage)
 
-    def share(self, servers: Sequence[Server], bucket: Bucket, failure: RolloutError | None) -> None:
+    def share(self, servers: Sequence[Endpoint], bucket: Bucket, failure: RolloutError | None) -> None:
         """Once all ranks are here, every buffer of this bucket is full, and no server reads one of the last."""
         readers = {(server.url, at): rank for server in servers for at, rank in enumerate(self._beside[server.url])}
         own: dict[tuple[str, int], _Handle] = {}
@@ -78,7 +77,7 @@ class SharedMemory(Transport):
                 raise RolloutError(f"rank {rank}: {message}") from failure
         self._handles = {reader: handle for _, theirs in reports for reader, handle in theirs.items()}
 
-    def send(self, servers: Sequence[Server], bucket: Bucket) -> Wait:
+    def send(self, servers: Sequence[Endpoint], bucket: Bucket) -> Wait:
         payloads = {
             server.url: [_payload(bucket.layout, self._handles[server.url, at]) for at in range(server.ranks)]
             for server in servers
@@ -86,7 +85,7 @@ class SharedMemory(Transport):
         return self._in_background(servers, lambda server: post_bucket(server, payloads[server.url]))
 
 
-def _gpus(server: Server) -> list[int]:
+def _gpus(server: Endpoint) -> list[int]:
     """Return the GPU of each of its ranks, as SGLang places them."""
     first, step, tp, pp = (server.facts[name] for name in ("base_gpu_id", "gpu_id_step", "tp_size", "pp_size"))
     return [first + stage * tp + rank * step for stage in range(pp) for rank in range(tp)]
