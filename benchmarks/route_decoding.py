@@ -21,7 +21,7 @@ from megatron_rl.rollout import Completion
 from megatron_rl.rollout.sglang.completions import read_completion
 from megatron_rl.rollout.sglang.decode_script import decode
 from megatron_rl.rollout.sglang.decoders import Decoders
-from megatron_rl.weights.server import Reader, Server
+from megatron_rl.rollout.sglang.server import Reader, Server
 
 # One prompt's group in the Qwen3-235B-A22B launcher.
 SAMPLES, PROMPT, RESPONSE, LAYERS, TOP_K, EXPERTS = 8, 200, 8192, 94, 8, 128

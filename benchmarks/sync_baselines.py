@@ -12,8 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_rl import MegatronWorker
+from megatron_rl.rollout.sglang.server import Server
 from megatron_rl.weights.bucket import Bucket, Layout
-from megatron_rl.weights.server import Server
 from megatron_rl.weights.transports import ProcessGroup, SharedMemory
 
 

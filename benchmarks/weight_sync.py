@@ -23,8 +23,8 @@ from megatron_rl import MegatronWorker, Sample, WorkerConfig
 from megatron_rl.ranks import gather, loopback_interface
 from megatron_rl.rollout import SGLangEngine, SGLangTeacher
 from megatron_rl.rollout.sglang.process import ServerProcess
+from megatron_rl.rollout.sglang.server import Server
 from megatron_rl.weights.connections import CPU_BUCKET_BYTES
-from megatron_rl.weights.server import Server
 
 MOE = {
     "vocab_size": 4096,

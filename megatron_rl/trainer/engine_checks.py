@@ -2,11 +2,11 @@
 
 from megatron_rl import InputError
 from megatron_rl.bridges.checkpoint import locate
+from megatron_rl.rollout.sglang.checks import check_server
 from megatron_rl.rollout.sglang.flags import check_records_routes
 from megatron_rl.rollout.sglang.quantization import quantized_by_checkpoint, quantized_by_flag, with_quantization
 from megatron_rl.rollout.sglang.replicas import connect
 from megatron_rl.trainer.config import RunConfig
-from megatron_rl.weights.checks import check_server
 
 
 def check_engine(config: RunConfig, timeout: float | None = None) -> None:

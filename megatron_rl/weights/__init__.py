@@ -1,1 +1,1 @@
-"""Weights on their way out of the workers: as a stream of buckets, as a Hugging Face folder, and to SGLang servers."""
+"""Weights on their way out of the workers: as buckets, as a Hugging Face folder, and through a transport."""

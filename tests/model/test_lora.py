@@ -15,7 +15,7 @@ from megatron_rl import InputError, MegatronWorker, WorkerConfig
 from megatron_rl.bridges.peft_targets import PeftTargets
 from megatron_rl.bridges.registry import read_family
 from megatron_rl.losses import GKDLoss, GRPOLoss
-from megatron_rl.weights.adapter import check_adapter
+from megatron_rl.rollout.sglang.adapter import check_adapter
 from tests.support import reference
 from tests.support.adapters import factors, peft_gradient, random_adapter, saved_by_peft
 from tests.support.models import make_samples

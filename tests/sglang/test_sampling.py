@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from megatron_rl import InputError, MegatronWorker, Sample
-from megatron_rl.weights.checks import Probe
+from megatron_rl.rollout.sglang.checks import Probe
 from tests.support import reference
 from tests.support.models import VOCAB
 from tests.support.servers import client, engine, proxy, reporting

@@ -11,7 +11,7 @@ import torch
 
 from megatron_rl.rollout import SGLangEngine, SGLangTeacher
 from megatron_rl.rollout.sglang.process import ServerProcess
-from megatron_rl.weights.server import Server
+from megatron_rl.rollout.sglang.server import Server
 
 KEYS = {"api_key": "generation-secret", "admin_api_key": "admin-secret"}
 

@@ -10,7 +10,7 @@ import torch
 
 from megatron_rl.errors import RolloutError
 from megatron_rl.rollout.base import Completion, Truncation
-from megatron_rl.weights.server import Server
+from megatron_rl.rollout.sglang.server import Server
 
 # Spelled out, since the server would otherwise take them from the model's generation_config.json.
 _WHOLE_DISTRIBUTION = {"top_p": 1.0, "top_k": -1, "min_p": 0.0}

@@ -12,17 +12,17 @@ from torch import Tensor
 
 from megatron_rl.errors import InputError, RolloutError
 from megatron_rl.rollout.base import Completion, RolloutEngine, Truncation, check_request
+from megatron_rl.rollout.sglang.checks import Probe, probe_tokens
 from megatron_rl.rollout.sglang.completions import fresh_seed, read_completion, sampling_params
 from megatron_rl.rollout.sglang.flags import check_records_routes, records_routes
 from megatron_rl.rollout.sglang.quantization import with_quantization
 from megatron_rl.rollout.sglang.replicas import Ask, Replicas, RequestOptions, connect
+from megatron_rl.rollout.sglang.sender import SGLangReport, SGLangSender
 from megatron_rl.rollout.sglang.served_model import ServedModel
-from megatron_rl.weights.checks import Probe, probe_tokens
+from megatron_rl.rollout.sglang.server import Server, each_that_answers
 from megatron_rl.weights.connections import Connections
 from megatron_rl.weights.sender import Report, WeightReceiver, run_update
-from megatron_rl.weights.server import Server, each_that_answers
 from megatron_rl.weights.stream import StreamSource
-from megatron_rl.weights.sync import SGLangReport, SGLangSender
 from megatron_rl.weights.update import SyncOptions, each
 
 if TYPE_CHECKING:

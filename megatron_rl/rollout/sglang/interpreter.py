@@ -11,7 +11,7 @@ import subprocess
 import sys
 from dataclasses import dataclass, replace
 
-from megatron_rl.compat.sglang import describe
+from megatron_rl.rollout.sglang import describe_script
 
 _KEYS = ("SGLANG_API_KEY", "SGLANG_ADMIN_API_KEY", "SGLANG_TEACHER_API_KEY")  # a launcher passes on those that it means
 _SECONDS = 300  # a first import of torch from a network disk can take minutes
@@ -81,7 +81,7 @@ def examine(python: str | None, *, nccl: bool) -> Interpreter:
     """Run the interpreter as a server's would be run. Only `nccl` makes it import torch."""
     found = Interpreter(path=executable(python), host=socket.gethostname())
     environment = server_environment(python)
-    command = [found.path, describe.__file__, *(["--nccl"] if nccl else [])]
+    command = [found.path, describe_script.__file__, *(["--nccl"] if nccl else [])]
     try:
         ran = subprocess.run(
             command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", timeout=_SECONDS
@@ -99,5 +99,5 @@ def examine(python: str | None, *, nccl: bool) -> Interpreter:
         found,
         **json.loads(answers[-1]),
         ninja=shutil.which("ninja", path=environment["PATH"]),
-        own_nccl=describe.nccl_version() if nccl else None,
+        own_nccl=describe_script.nccl_version() if nccl else None,
     )

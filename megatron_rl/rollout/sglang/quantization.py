@@ -12,7 +12,7 @@ from typing import Any
 
 from megatron_rl.bridges.checkpoint import locate
 from megatron_rl.errors import InputError
-from megatron_rl.weights.server import Server
+from megatron_rl.rollout.sglang.server import Server
 
 _LOG = logging.getLogger(__name__)
 

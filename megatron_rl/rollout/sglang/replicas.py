@@ -19,7 +19,7 @@ from pydantic import AfterValidator, Field
 from megatron_rl.config import Section
 from megatron_rl.errors import InputError, RolloutError
 from megatron_rl.rollout.sglang.decoders import Decoders
-from megatron_rl.weights.server import Refused, Server
+from megatron_rl.rollout.sglang.server import Refused, Server
 from megatron_rl.weights.update import each
 
 T = TypeVar("T")

@@ -7,8 +7,8 @@ import torch
 
 from megatron_rl.bridges.checkpoint import locate
 from megatron_rl.errors import InputError
+from megatron_rl.rollout.sglang.server import Server
 from megatron_rl.rollout.slots import checkpoint_slots
-from megatron_rl.weights.server import Server
 
 
 class ServedModel:

@@ -16,7 +16,7 @@ from megatron_rl.bridges.reader import CheckpointReader
 from megatron_rl.bridges.registry import FAMILIES
 from megatron_rl.errors import InputError
 from megatron_rl.rollout.sglang.served_model import ServedModel
-from megatron_rl.weights.server import Server
+from megatron_rl.rollout.sglang.server import Server
 
 _TIED = ("model.embed_tokens.weight", "lm_head.weight")
 _LOG = logging.getLogger(__name__)

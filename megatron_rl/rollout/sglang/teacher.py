@@ -13,8 +13,8 @@ from megatron_rl.packing.validate import check_samples
 from megatron_rl.rollout.sglang.replicas import Ask, Replicas, RequestOptions, describe, find_key
 from megatron_rl.rollout.sglang.served_model import ServedModel
 from megatron_rl.rollout.sglang.served_weights import check_served_weights
+from megatron_rl.rollout.sglang.server import Server
 from megatron_rl.sample import Sample, TopK
-from megatron_rl.weights.server import Server
 from megatron_rl.weights.update import Seconds
 
 _KEY_VARIABLE = "SGLANG_TEACHER_API_KEY"

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from megatron_rl.errors import InputError
-from megatron_rl.weights.server import Refused, Server
+from megatron_rl.rollout.sglang.server import Refused, Server
 from megatron_rl.weights.transports.http import encode
 
 if TYPE_CHECKING:

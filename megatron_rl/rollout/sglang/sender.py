@@ -11,11 +11,11 @@ from typing import TypeVar
 
 from megatron_rl.bridges.names import HF_OUTPUT_LAYER
 from megatron_rl.errors import InputError, RolloutError, WorkerError
-from megatron_rl.weights import checks
-from megatron_rl.weights.adapter import check_adapter, load_adapter, unload_adapters
+from megatron_rl.rollout.sglang import checks
+from megatron_rl.rollout.sglang.adapter import check_adapter, load_adapter, unload_adapters
+from megatron_rl.rollout.sglang.server import Server, each_that_answers
 from megatron_rl.weights.connections import Connections, push
 from megatron_rl.weights.sender import Report
-from megatron_rl.weights.server import Server, each_that_answers
 from megatron_rl.weights.source import Shapes, WeightSource, check_shapes
 from megatron_rl.weights.update import Request, each
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from megatron_rl.errors import InputError, RolloutError
-from megatron_rl.weights.server import Refused, Server
+from megatron_rl.rollout.sglang.server import Refused, Server
 
 _PROBE_TOKENS = 32
 Checksums = dict[str, str]
