@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from megatron_rl.bridges.checkpoint import HFCheckpoint
+from megatron_rl.bridges.names import HF_OUTPUT_LAYER
 from megatron_rl.device import resolve
 from megatron_rl.errors import InputError, RolloutError
 from megatron_rl.rollout.base import Completion, RolloutEngine, Truncation, check_count, check_request
@@ -202,12 +203,12 @@ class EmbeddedEngine(RolloutEngine):
         return torch.multinomial(logits.softmax(-1), 1, generator=self.generator), unknown
 
     def load_weights(self, buckets: Iterable[Mapping[str, Tensor]], *, version: int) -> None:
-        slots, self._version = checkpoint_slots(self._model), None
+        slots, head, self._version = checkpoint_slots(self._model), self._model.get_output_embeddings(), None
         for bucket in buckets:
             for name, tensor in bucket.items():
-                if name == "lm_head.weight" and self._model.lm_head.weight is self._model.get_input_embeddings().weight:
-                    slots[name] = self._model.lm_head.weight.clone()  # an adapter has changed the two apart
-                    self._model.lm_head.weight = torch.nn.Parameter(slots[name], requires_grad=False)
+                if name == HF_OUTPUT_LAYER and head.weight is self._model.get_input_embeddings().weight:
+                    slots[name] = head.weight.clone()  # an adapter has changed the two apart
+                    head.weight = torch.nn.Parameter(slots[name], requires_grad=False)
                 if name not in slots or slots[name].shape != tensor.shape:
                     raise InputError(f"The engine's model has no place left for {name} of shape {list(tensor.shape)}.")
                 slots.pop(name).copy_(tensor)

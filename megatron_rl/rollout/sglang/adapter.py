@@ -7,15 +7,13 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
+from megatron_rl.bridges.served_names import adapted_modules, lone_target
 from megatron_rl.errors import InputError
 from megatron_rl.rollout.sglang.server import Refused, Server
 from megatron_rl.weights.transports.http import encode
 
 if TYPE_CHECKING:
     from megatron_rl.bridges.peft_targets import PeftTargets
-
-# SGLang fuses these. If the first lacks the second, it fails, or drops the first and answers 200.
-_NEEDS = {"q_proj": "v_proj", "k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}
 
 
 def check_adapter(peft: "PeftTargets | None", server: Server) -> None:
@@ -29,9 +27,8 @@ def check_adapter(peft: "PeftTargets | None", server: Server) -> None:
             (target.rank, target.scale) != (config.r, config.lora_alpha / config.r) for target in targets
         ),
     }
-    for name in peft.targets:
-        if (module := name.split(".")[-2]) in _NEEDS and name.replace(module, _NEEDS[module]) not in peft.targets:
-            faults[f"adapts {module} without {_NEEDS[module]}"] = True
+    if lone := lone_target(peft.targets):
+        faults[f"adapts {lone}"] = True
     if what := next(filter(faults.get, faults), None):
         raise InputError(f"SGLang cannot load an adapter that {what}. Leave out adapter_only, to send it merged.")
     if not server.facts["enable_lora"]:
@@ -40,8 +37,7 @@ def check_adapter(peft: "PeftTargets | None", server: Server) -> None:
 
 def load_adapter(name: str, peft: "PeftTargets", factors: Mapping[str, Tensor], server: Server) -> int:
     """Return the bytes of the factors."""
-    config = peft.config
-    modules = sorted({key.split(".lora_")[0].split(".")[-1] for key in factors})  # ...q_proj.lora_A.weight
+    config, modules = peft.config, adapted_modules(factors)
     options = {"peft_type": "LORA", "r": config.r, "lora_alpha": config.lora_alpha, "target_modules": modules}
     payloads = encode([pickle.dumps(dict(factors))]) * server.ranks
     body = {"lora_name": name, "config_dict": options, "serialized_named_tensors": payloads}

@@ -12,13 +12,15 @@ from pathlib import Path
 import torch
 
 from megatron_rl.bridges.checkpoint import ADAPTER_CONFIG, INDEX_FILE, is_hub_name, read_json, weight_files
+from megatron_rl.bridges.names import HF_EMBEDDING, HF_OUTPUT_LAYER
 from megatron_rl.bridges.reader import CheckpointReader
 from megatron_rl.bridges.registry import FAMILIES
+from megatron_rl.bridges.served_names import first_missing
 from megatron_rl.errors import InputError
 from megatron_rl.rollout.sglang.served_model import ServedModel
 from megatron_rl.rollout.sglang.server import Server
 
-_TIED = ("model.embed_tokens.weight", "lm_head.weight")
+_TIED = (HF_EMBEDDING, HF_OUTPUT_LAYER)
 _LOG = logging.getLogger(__name__)
 
 
@@ -56,9 +58,7 @@ def _hub_names(name: str) -> Collection[str]:
 
 
 def _skipped(names: Collection[str], model: ServedModel) -> str | None:
-    """Modules are compared, since a quantized checkpoint has other names for the tensors within them."""
-    modules = {name.rpartition(".")[0] for name in names}
-    missing = next((name for name in model.shapes if name.rpartition(".")[0] not in modules), None)
+    missing = first_missing(model.shapes, names)
     return missing and f"SGLang takes {missing} under no other name, and the checkpoint lacks it"
 
 
