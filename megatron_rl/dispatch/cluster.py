@@ -9,7 +9,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import ray
 import torch
@@ -217,6 +217,12 @@ class Ranks:
     def _kill(self) -> None:
         while self._actors and ray.is_initialized():
             ray.kill(self._actors.pop())
+
+
+class OnRanks(Protocol):
+    """A `WorkerGroup`, to whatever is placed beside it."""
+
+    _ranks: Ranks
 
 
 def _outcome(reference: Any) -> Any:

@@ -13,8 +13,6 @@ from torch import Tensor
 
 from megatron_rl.errors import InputError
 
-MAX_SAMPLES_PER_PROMPT = 65_536
-
 
 @dataclass(frozen=True, kw_only=True)
 class Completion:
@@ -65,6 +63,7 @@ class RolloutEngine(ABC):
     """
 
     temperature: float = 1.0
+    max_samples_per_prompt = 65_536
 
     @abstractmethod
     def generate(
@@ -120,6 +119,14 @@ class RolloutEngine(ABC):
         """Replace all the weights, from the stream that `export_weights` yields."""
 
 
+def gap_share(trainer_dtype: str, engine_dtype: str) -> float:
+    """Return the mean gap that rounding explains, as a share of the log-probs' own deviation.
+
+    Unrelated weights give about 1.
+    """
+    return 0.005 if trainer_dtype == engine_dtype == "float32" else 0.25
+
+
 def check_count(name: str, value: Any, most: float = math.inf, least: int = 1) -> int:
     try:
         if not isinstance(value, bool) and least <= operator.index(value) <= most:
@@ -134,7 +141,7 @@ def check_request(
     prompts: Sequence[Sequence[int]], vocab_size: int, samples_per_prompt: int, max_new_tokens: Any, temperature: float
 ) -> list[int]:
     """Return each prompt's limit of new tokens."""
-    check_count("samples_per_prompt", samples_per_prompt, MAX_SAMPLES_PER_PROMPT)
+    check_count("samples_per_prompt", samples_per_prompt, RolloutEngine.max_samples_per_prompt)
     if not 0 < temperature < math.inf:
         raise InputError(f"temperature={temperature} must be positive. To be greedy, pass Truncation(top_k=1).")
     for index, prompt in enumerate(prompts):

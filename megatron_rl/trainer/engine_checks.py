@@ -1,11 +1,6 @@
 """Refuse a rollout engine that could not serve a run, before any weights are read."""
 
-from megatron_rl import InputError
-from megatron_rl.bridges.checkpoint import locate
-from megatron_rl.rollout.sglang.checks import check_server
-from megatron_rl.rollout.sglang.flags import check_records_routes
-from megatron_rl.rollout.sglang.quantization import quantized_by_checkpoint, quantized_by_flag, with_quantization
-from megatron_rl.rollout.sglang.replicas import connect
+from megatron_rl.rollout.sglang.config import SGLangConfig
 from megatron_rl.trainer.config import RunConfig
 
 
@@ -15,29 +10,11 @@ def check_engine(config: RunConfig, timeout: float | None = None) -> None:
     Args:
         timeout: For their replies, in place of the config's.
     """
-    served = config.rollout.sglang
-    if served and served.urls:
-        for server in connect(served.urls, None, None, timeout or served.timeout):
-            check_server(with_quantization(server))
-            if config.rollout.replay_routes is True:
-                check_records_routes(server.facts, server.url)
-        return
-    flags = served.flags if served else {}
-    if flag := quantized_by_flag(flags):
-        raise InputError(f"rollout.sglang.flags has {flag}, but a quantized server takes no weights. Remove that flag.")
-    if how := quantized_by_checkpoint(locate(config.model.path, ["config.json"]), flags):
-        raise InputError(
-            f"The sampler would load model.path quantized ({how}), and could then take no weights. Train from a bf16 "
-            "copy, which save_hf writes, or serve one yourself and name the servers in rollout.sglang.urls."
-        )
+    served = config.rollout.sglang or SGLangConfig()  # the embedded engine refuses the same checkpoints
+    served.check_servers(config.model.path, routes=config.rollout.replay_routes is True, timeout=timeout)
 
 
 def check_server_interpreter(config: RunConfig) -> None:
     """The servers are launched only once the model has loaded, which is late to learn that they cannot work."""
-    served = config.rollout.sglang
-    if served is None or served.urls:
-        return
-    from megatron_rl.rollout.sglang.preflight import check_interpreter  # it loads Ray
-
-    by_group = served.transport == "process_group" or (served.transport == "auto" and not served.colocate)
-    check_interpreter(served.python, config.device, broadcasts=by_group and not served.adapter_only)
+    if config.rollout.sglang:
+        config.rollout.sglang.check_interpreter(config.device)

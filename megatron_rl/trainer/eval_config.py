@@ -6,8 +6,7 @@ from typing import Any, Self
 from pydantic import Field, NonNegativeFloat, PositiveInt, ValidationError, field_validator, model_validator
 
 from megatron_rl.config import Section
-from megatron_rl.rollout import Truncation
-from megatron_rl.rollout.sglang.engine import GREEDY_BELOW
+from megatron_rl.rollout import SGLangEngine, Truncation
 from megatron_rl.trainer.data import DataConfig
 from megatron_rl.trainer.rewards import RewardConfig
 from megatron_rl.trainer.rollout_config import GroupSize, ResponseTokens
@@ -43,7 +42,7 @@ class EvalSet(_Settings):
 
     @property
     def truncation(self) -> Truncation | None:
-        if self.top_k == 1 or (self.temperature is not None and self.temperature < GREEDY_BELOW):
+        if self.top_k == 1 or (self.temperature is not None and self.temperature < SGLangEngine.min_temperature):
             return Truncation(top_k=1)
         truncation = Truncation(top_k=max(self.top_k or 0, 0), top_p=self.top_p or 1.0)
         return None if truncation == Truncation() else truncation

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from megatron_rl import InputError, Sample
-from megatron_rl.rollout.sglang.checks import gap_share
+from megatron_rl.rollout import gap_share
 from megatron_rl.trainer.config import RunConfig
 
 # A confident policy's log-probs hardly vary, but rounding still moves them. The limit takes at least this deviation.

@@ -1,62 +1,17 @@
 """The options for where responses come from."""
 
-from os import PathLike
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from megatron_rl.config import Section
-from megatron_rl.rollout.base import MAX_SAMPLES_PER_PROMPT
-from megatron_rl.rollout.sglang.engine import EngineOptions
-from megatron_rl.rollout.sglang.flags import check_flags, check_memory_saver, check_records_routes
-from megatron_rl.rollout.sglang.replicas import MAX_REPLICAS, ServerURL
-from megatron_rl.rollout.sglang.teacher import TeacherOptions
+from megatron_rl.rollout import RolloutEngine
+from megatron_rl.rollout.sglang.config import ServedTeacherConfig as ServedTeacherConfig
+from megatron_rl.rollout.sglang.config import SGLangConfig
 
-_FOR_LAUNCHING = ("replicas", "tp", "colocate", "flags", "python")
 MAX_SAMPLES = 1 << 20  # in one step
-GroupSize = Annotated[int, Field(gt=0, le=MAX_SAMPLES_PER_PROMPT)]
+GroupSize = Annotated[int, Field(gt=0, le=RolloutEngine.max_samples_per_prompt)]
 ResponseTokens = Annotated[int, Field(gt=0, le=1 << 27)]
-
-
-class SGLangConfig(EngineOptions):
-    """The keys are not here, since a run's config is saved: they are `$SGLANG_API_KEY` and `$SGLANG_ADMIN_API_KEY`."""
-
-    urls: list[ServerURL] = Field(default_factory=list)
-    """Running servers. With none, the trainer launches its own."""
-    replicas: int = Field(default=1, gt=0, le=MAX_REPLICAS)
-    tp: int = Field(default=1, gt=0, le=1024)
-    """The GPUs of each replica."""
-    colocate: bool = False
-    """Take turns with the trainer on its GPUs. Otherwise the replicas need GPUs of their own."""
-    flags: dict[str, Any] = Field(default_factory=dict)
-    """SGLang's own."""
-    python: str | None = None
-    """The interpreter that has SGLang installed. Defaults to the trainer's."""
-    adapter_only: bool = False
-    """Send the LoRA adapter alone."""
-
-    _named_alike = field_validator("flags")(check_flags)
-
-    @field_validator("python", mode="before")
-    @classmethod
-    def _keep_as_text(cls, python: Any) -> Any:
-        """As a `Path`, ./name would lose its dot, and be looked for on $PATH."""
-        return str(python) if isinstance(python, PathLike) else python
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        for option in _FOR_LAUNCHING if self.urls else ():
-            if getattr(self, option) != SGLangConfig.model_fields[option].get_default(call_default_factory=True):
-                raise ValueError(f"{option} has no effect on the running servers in urls. Remove one of the two.")
-        if self.colocate:
-            check_memory_saver()
-            if self.adapter_only and not self.flags.get("enable_weights_cpu_backup"):
-                raise ValueError("adapter_only with colocate needs flags.enable_weights_cpu_backup, to keep the base.")
-        return self
-
-
-class ServedTeacherConfig(TeacherOptions):
-    urls: list[ServerURL] = Field(min_length=1)
 
 
 class RolloutConfig(Section):
@@ -97,7 +52,5 @@ class RolloutConfig(Section):
         if self.max_staleness and self.sglang and self.sglang.colocate:
             raise ValueError("max_staleness needs servers with GPUs of their own. Remove it, or sglang.colocate.")
         if self.replay_routes is True and self.sglang and not self.sglang.urls:
-            check_records_routes(
-                {"enable_return_routed_experts": True, **self.sglang.flags}, "For replay_routes, SGLang"
-            )
+            self.sglang.check_would_record_routes()
         return self

@@ -11,18 +11,11 @@ import torch
 from torch import Tensor
 
 from megatron_rl.errors import InputError, RolloutError
+from megatron_rl.rollout.base import gap_share
 from megatron_rl.rollout.sglang.server import Refused, Server
 
 _PROBE_TOKENS = 32
 Checksums = dict[str, str]
-
-
-def gap_share(trainer_dtype: str, engine_dtype: str) -> float:
-    """Return the mean gap that rounding explains, as a share of the log-probs' own deviation.
-
-    Unrelated weights give about 1.
-    """
-    return 0.005 if trainer_dtype == engine_dtype == "float32" else 0.25
 
 
 def check_server(server: Server) -> None:

@@ -26,11 +26,10 @@ from megatron_rl.weights.stream import StreamSource
 from megatron_rl.weights.update import SyncOptions, each
 
 if TYPE_CHECKING:
-    from megatron_rl.group import WorkerGroup
+    from megatron_rl.dispatch.cluster import OnRanks
 
 _FAILED = "The last weight update failed, so the servers are paused."
 _MEMORY = {"weights", "kv_cache", "cuda_graph"}
-GREEDY_BELOW = 1e-6  # at a lower temperature SGLang takes the likeliest token, and reports log-probs at temperature 1
 
 
 class EngineOptions(SyncOptions, RequestOptions):
@@ -46,6 +45,8 @@ class SGLangEngine(RolloutEngine, WeightReceiver):
         model: Where the served model's config.json is, if this machine cannot read it where the servers did.
         options: Those of `EngineOptions`.
     """
+
+    min_temperature = 1e-6  # below it SGLang takes the likeliest token, and reports log-probs at temperature 1
 
     def __init__(
         self,
@@ -81,7 +82,7 @@ class SGLangEngine(RolloutEngine, WeightReceiver):
         *,
         replicas: int = 1,
         tp: int = 1,
-        beside: "WorkerGroup | None" = None,
+        beside: "OnRanks | None" = None,
         flags: Mapping[str, Any] | None = None,
         python: str | os.PathLike[str] | None = None,
         device: Literal["auto", "cpu", "cuda"] = "auto",
@@ -92,17 +93,17 @@ class SGLangEngine(RolloutEngine, WeightReceiver):
 
         Args:
             tp: The GPUs of each replica, which must fit on one machine.
-            beside: Run on these workers' GPUs, in turn with them. None takes GPUs of their own.
+            beside: Run on this `WorkerGroup`'s GPUs, in turn with it. None takes GPUs of their own.
             flags: SGLang's own, such as `{"mem_fraction_static": 0.7, "enable_return_routed_experts": True}`.
             python: The interpreter that has SGLang installed. Defaults to this one.
             api_key: For generation, in place of `$SGLANG_API_KEY` or else a fresh one.
         """
-        from megatron_rl.rollout.sglang.launch import Launch, launched
+        from megatron_rl.rollout.sglang.launch import launched
 
         timeout = EngineOptions(**options).timeout
-        wanted = Launch(os.fspath(model), replicas, tp, dict(flags or {}), python, api_key)
+        servers = launched(os.fspath(model), replicas, tp, beside, flags or {}, python, device, api_key, timeout)
         with ExitStack() as cleanup:
-            urls, api_key, admin_key = cleanup.enter_context(launched(wanted, beside, device, timeout))
+            urls, api_key, admin_key = cleanup.enter_context(servers)
             engine = cls(urls, api_key=api_key, admin_api_key=admin_key, model=model, **options)
             for at, server in enumerate(engine._replicas.servers):
                 server.beside = None if beside is None else at * tp
@@ -196,9 +197,9 @@ class SGLangEngine(RolloutEngine, WeightReceiver):
         stops = list(map(int, self.stop_token_ids if stop_token_ids is None else stop_token_ids))
         temperature = self._or_default(temperature)
         limits = check_request(prompts, config.vocab_size, count, max_new_tokens, temperature)
-        if temperature < GREEDY_BELOW or not all(0 <= token < config.vocab_size for token in stops):
+        if temperature < self.min_temperature or not all(0 <= token < config.vocab_size for token in stops):
             raise InputError(
-                f"temperature must be at least {GREEDY_BELOW}, and stop_token_ids below {config.vocab_size}."
+                f"temperature must be at least {self.min_temperature}, and stop_token_ids below {config.vocab_size}."
             )
         for server in servers if return_routes else ():
             check_records_routes(server.facts, server.url)

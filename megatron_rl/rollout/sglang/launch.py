@@ -3,15 +3,15 @@
 import os
 import secrets
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from megatron_rl.device import resolve
-from megatron_rl.dispatch.cluster import connected
+from megatron_rl.dispatch.cluster import OnRanks, connected
 from megatron_rl.errors import InputError, RolloutError
 from megatron_rl.ranks import LOOPBACK
 from megatron_rl.rollout.base import check_count
@@ -20,20 +20,8 @@ from megatron_rl.rollout.sglang.interpreter import anchored
 from megatron_rl.rollout.sglang.process import ServerProcess
 from megatron_rl.rollout.sglang.replicas import MAX_REPLICAS, find_key
 
-if TYPE_CHECKING:
-    from megatron_rl.group import WorkerGroup
-
 _PLACEMENT_SECONDS = 120
 _MAX_TP = 1024
-
-
-class Launch(NamedTuple):
-    model: str
-    replicas: int
-    tp: int
-    flags: dict[str, Any]
-    python: str | os.PathLike[str] | None
-    api_key: str | None
 
 
 class _Keeper:
@@ -60,38 +48,44 @@ class _Keeper:
 
 @contextmanager
 def launched(
-    wanted: Launch, beside: "WorkerGroup | None", device: str, timeout: float
+    model: str,
+    replicas: int,
+    tp: int,
+    beside: OnRanks | None,
+    given: Mapping[str, Any],
+    python: str | os.PathLike[str] | None,
+    device: str,
+    api_key: str | None,
+    timeout: float,
 ) -> Iterator[tuple[list[str], str, str]]:
     """Yield the servers' URLs, their key for generation and their admin key."""
-    flags = {name: with_absolute_paths(value) for name, value in check_flags(wanted.flags).items()}
-    check_count("replicas", wanted.replicas, MAX_REPLICAS)
-    check_count("tp", wanted.tp, _MAX_TP)
-    api_key = find_key("api_key", wanted.api_key, "SGLANG_API_KEY") or secrets.token_hex(32)
+    flags = {name: with_absolute_paths(value) for name, value in check_flags(given).items()}
+    check_count("replicas", replicas, MAX_REPLICAS)
+    check_count("tp", tp, _MAX_TP)
+    api_key = find_key("api_key", api_key, "SGLANG_API_KEY") or secrets.token_hex(32)
     admin_key = secrets.token_hex(32)
     with connected(), ExitStack() as cleanup:
         device = beside._ranks.device if beside else resolve(device, has_gpu=bool(ray.cluster_resources().get("GPU")))
-        places = _beside(wanted, beside) if beside else _apart(wanted, device)
+        apart: _Place = {"num_cpus": 0, "num_gpus": tp if device == "cuda" else 0}, {}
+        places = _beside(replicas, tp, beside) if beside else [apart] * replicas
         keepers = [ray.remote(_Keeper).options(**options).remote() for options, _ in places]
         cleanup.callback(_stop, keepers)
         placed = [keeper.placed.remote() for keeper in keepers]
         if ray.wait(placed, num_returns=len(placed), timeout=_PLACEMENT_SECONDS)[1]:
             raise RolloutError(
-                f"Ray could not place {wanted.replicas} servers of {wanted.tp} GPUs within {_PLACEMENT_SECONDS} s: "
+                f"Ray could not place {replicas} servers of {tp} GPUs within {_PLACEMENT_SECONDS} s: "
                 f"it has {ray.available_resources().get('GPU', 0):g} free. To share the trainer's, colocate them."
             )
         flags |= default_flags(flags, device)
-        folder = os.path.expanduser(wanted.model)
-        flags |= {
-            "model_path": os.path.abspath(folder) if os.path.isdir(folder) else wanted.model,
-            "tp_size": wanted.tp,
-        }
+        folder = os.path.expanduser(model)
+        flags |= {"model_path": os.path.abspath(folder) if os.path.isdir(folder) else model, "tp_size": tp}
         flags |= {"device": device, **({"enable_memory_saver": True} if beside and device == "cuda" else {})}
         keys = {"SGLANG_API_KEY": api_key, "SGLANG_ADMIN_API_KEY": admin_key}
-        python = anchored(wanted.python)
+        python = anchored(python)
         local = len({node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]}) == 1
         # Replicas with one seed would draw the same responses.
-        first = flags.get("random_seed", 0) * wanted.replicas
-        seeds = [{"random_seed": (first + at) % 2**32} for at in range(wanted.replicas)]  # NumPy takes no larger one
+        first = flags.get("random_seed", 0) * replicas
+        seeds = [{"random_seed": (first + at) % 2**32} for at in range(replicas)]  # NumPy takes no larger one
         starts = zip(keepers, seeds, places, strict=True)
         _results([one.start.remote(python, flags | seed, keys | gpus, local) for one, seed, (_, gpus) in starts])
         yield _results([keeper.wait.remote(timeout) for keeper in keepers]), api_key, admin_key
@@ -100,19 +94,15 @@ def launched(
 _Place = tuple[dict[str, Any], dict[str, str]]  # the actor's options, and the server's environment
 
 
-def _apart(wanted: Launch, device: str) -> list[_Place]:
-    return [({"num_cpus": 0, "num_gpus": wanted.tp if device == "cuda" else 0}, {})] * wanted.replicas
-
-
-def _beside(wanted: Launch, workers: "WorkerGroup") -> list[_Place]:
+def _beside(replicas: int, tp: int, workers: OnRanks) -> list[_Place]:
     """Replica `i` is on the GPUs of ranks `i * tp` and up."""
     ranks, found = workers._ranks.places, []
-    if wanted.replicas * wanted.tp > len(ranks):
-        raise InputError(f"{wanted.replicas} replicas of tp={wanted.tp} do not fit beside {len(ranks)} ranks.")
-    for start in range(0, wanted.replicas * wanted.tp, wanted.tp):
-        _, nodes, gpus = zip(*ranks[start : start + wanted.tp], strict=True)
+    if replicas * tp > len(ranks):
+        raise InputError(f"{replicas} replicas of tp={tp} do not fit beside {len(ranks)} ranks.")
+    for start in range(0, replicas * tp, tp):
+        _, nodes, gpus = zip(*ranks[start : start + tp], strict=True)
         if len(set(nodes)) > 1:
-            raise InputError(f"tp={wanted.tp} would put a replica on several machines. Choose one that divides them.")
+            raise InputError(f"tp={tp} would put a replica on several machines. Choose one that divides them.")
         options = {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(nodes[0], soft=False)}
         found.append((options, {"CUDA_VISIBLE_DEVICES": ",".join(gpu for own in gpus for gpu in own)}))
     return found
