@@ -4,7 +4,6 @@ Its HTTP layer, scheduler, prefix cache, models and weight loaders are its own. 
 which is why the server has an environment and a process of its own.
 """
 
-import ctypes
 import importlib.abc
 import importlib.machinery
 import importlib.util
@@ -70,7 +69,6 @@ def prepare(arguments: list[str], ranks: int) -> list[str]:
     sys.meta_path.insert(0, _AbsentModules())
     _without_accelerator()
     _without_pinned_memory()
-    _reuse_freed_memory()
     # Forked children inherit these patches, and need not import everything again. Only CUDA needs them spawned.
     multiprocessing.set_start_method("fork", force=True)
     vars(multiprocessing)["set_start_method"] = lambda *args, **kwargs: None
@@ -99,10 +97,3 @@ def _without_pinned_memory() -> None:
         for name in ("tensor", "empty", "zeros", "ones", "full", "arange", "zeros_like"):
             setattr(torch, name, unpinned(getattr(torch, name)))
         torch.Tensor.pin_memory = lambda self, *args, **kwargs: self  # type: ignore[method-assign]
-
-
-def _reuse_freed_memory() -> None:
-    """SGLang allocates each bucket anew. A GPU's allocator keeps it for the next; malloc would fault it in again."""
-    trim_threshold, mmap_max = -1, -4  # glibc's numbers for these settings
-    for setting, value in ((mmap_max, 0), (trim_threshold, 1 << 30)):
-        ctypes.CDLL(None).mallopt(setting, value)

@@ -4,7 +4,6 @@ Each sender has a group of its own with each of its servers. A server takes the 
 so in a group of several servers two of them could wait for each other. And a server that dies stops only its own group.
 """
 
-import mmap
 import os
 import socket
 import threading
@@ -108,13 +107,7 @@ class ProcessGroup(Transport):
                     )
 
     def allocate(self, size: int) -> Tensor:
-        if self.device.type == "cuda":
-            return torch.empty(size, dtype=torch.uint8, device=self.device)
-        # Touching new small pages takes as long as sending them.
-        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-        with suppress(OSError):  # the kernel has no large ones
-            memory.madvise(mmap.MADV_HUGEPAGE)
-        return torch.frombuffer(memory, dtype=torch.uint8)
+        return torch.empty(size, dtype=torch.uint8, device=self.device)
 
     def send(self, servers: Sequence[Endpoint], bucket: Bucket) -> Wait:
         each([server for server in servers if server.url not in self._links], self._connect)
