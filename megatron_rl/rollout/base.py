@@ -104,6 +104,14 @@ class RolloutEngine(ABC):
             **truncation_option(truncation),
         )[0][0]
 
+    @staticmethod
+    def gap_share(trainer_dtype: str, engine_dtype: str) -> float:
+        """Return the mean gap that rounding explains, as a share of the log-probs' own deviation.
+
+        Unrelated weights give about 1.
+        """
+        return 0.005 if trainer_dtype == engine_dtype == "float32" else 0.25
+
     def _or_default(self, temperature: float | None) -> float:
         return self.temperature if temperature is None else temperature
 
@@ -117,14 +125,6 @@ class RolloutEngine(ABC):
     @abstractmethod
     def load_weights(self, buckets: Iterable[Mapping[str, Tensor]], *, version: int) -> None:
         """Replace all the weights, from the stream that `export_weights` yields."""
-
-
-def gap_share(trainer_dtype: str, engine_dtype: str) -> float:
-    """Return the mean gap that rounding explains, as a share of the log-probs' own deviation.
-
-    Unrelated weights give about 1.
-    """
-    return 0.005 if trainer_dtype == engine_dtype == "float32" else 0.25
 
 
 def check_count(name: str, value: Any, most: float = math.inf, least: int = 1) -> int:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from megatron_rl import InputError, Sample
-from megatron_rl.rollout import gap_share
+from megatron_rl.rollout import RolloutEngine
 from megatron_rl.trainer.config import RunConfig
 
 # A confident policy's log-probs hardly vary, but rounding still moves them. The limit takes at least this deviation.
@@ -29,7 +29,8 @@ def gap_metrics(samples: Sequence[Sample], logprobs: Sequence[Tensor]) -> dict[s
 
 def default_limit(samples: Sequence[Sample], trainer_dtype: str, engine_dtype: str) -> float:
     sampled = torch.cat([one.rollout_logprobs[one.trained] for one in samples if one.rollout_logprobs is not None])
-    return gap_share(trainer_dtype, engine_dtype) * max(float(sampled.std(correction=0)), _LEAST_DEVIATION)
+    deviation = max(float(sampled.std(correction=0)), _LEAST_DEVIATION)
+    return RolloutEngine.gap_share(trainer_dtype, engine_dtype) * deviation
 
 
 def gap_fault(

@@ -58,6 +58,6 @@ def test_a_driver_whose_own_nccl_differs_is_not_refused(tmp_path, monkeypatch):
     """The ranks use their node's torch. The servers' interpreter has that too, and notes who ran it."""
     python = make_interpreter(tmp_path, NOTE_PARENT)
     (site_packages(tmp_path) / "ours.pth").write_text(str(Path(torch.__file__).parents[1]))
-    monkeypatch.setattr("megatron_rl.rollout.sglang.describe_script.nccl_version", lambda: "1.0.0")
+    monkeypatch.setattr("megatron_rl.rollout.sglang.interpreter._versions", lambda python, *_: {"nccl": python})
     check_interpreter(python, "cuda", broadcasts=True)
     assert int((tmp_path / "by").read_text()) != os.getpid()

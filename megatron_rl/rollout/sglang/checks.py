@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from megatron_rl.errors import InputError, RolloutError
-from megatron_rl.rollout.base import gap_share
+from megatron_rl.rollout.base import RolloutEngine
 from megatron_rl.rollout.sglang.server import Refused, Server
 
 _PROBE_TOKENS = 32
@@ -90,7 +90,7 @@ class Probe(NamedTuple):
         reply = server.call("/generate", {**body, "return_logprob": True, "logprob_start_len": 0}, admin=False)
         entries = reply["meta_info"]["input_token_logprobs"][1:]
         theirs = torch.tensor([torch.nan if logprob is None else logprob for logprob, *_ in entries])
-        share = gap_share(self.dtype, server.facts["dtype"])
+        share = RolloutEngine.gap_share(self.dtype, server.facts["dtype"])
         gap, limit = float((theirs - self.logprobs).abs().mean()), share * float(self.logprobs.std(correction=0)) + 1e-4
         if not gap <= limit:
             raise Refused(

@@ -10,9 +10,10 @@ import socket
 import subprocess
 import sys
 from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
-from megatron_rl.rollout.sglang import describe_script
-
+SCRIPTS = Path(__file__).parents[2] / "compat" / "sglang"
 _KEYS = ("SGLANG_API_KEY", "SGLANG_ADMIN_API_KEY", "SGLANG_TEACHER_API_KEY")  # a launcher passes on those that it means
 _SECONDS = 300  # a first import of torch from a network disk can take minutes
 
@@ -46,7 +47,7 @@ class Interpreter:
 
     Attributes:
         error: Why the interpreter does not run or does not import SGLang. Nothing else is known then.
-        own_nccl: That of the process that asked, and so of the trainer's ranks on this machine.
+        own_nccl: That of the interpreter that asked, and so of the trainer's ranks on this machine.
     """
 
     path: str
@@ -80,24 +81,27 @@ class Interpreter:
 def examine(python: str | None, *, nccl: bool) -> Interpreter:
     """Run the interpreter as a server's would be run. Only `nccl` makes it import torch."""
     found = Interpreter(path=executable(python), host=socket.gethostname())
-    environment = server_environment(python)
-    command = [found.path, describe_script.__file__, *(["--nccl"] if nccl else [])]
+    theirs = _versions(python, "sglang", *["nccl"] * nccl)
+    ours = _versions(None, "nccl") if nccl and python and "error" not in theirs else theirs
+    if error := ours.get("error"):
+        return replace(found, error=error)
+    ninja = shutil.which("ninja", path=server_environment(python)["PATH"])
+    return replace(found, **theirs, ninja=ninja, own_nccl=ours["nccl"])
+
+
+def _versions(python: str | None, *names: str) -> dict[str, Any]:
+    """Return them by name, or else an `error`."""
+    command, environment = [executable(python), str(SCRIPTS / "describe.py"), *names], server_environment(python)
     try:
         ran = subprocess.run(
             command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", timeout=_SECONDS
         )
     except OSError as error:
-        return replace(found, error=error.strerror or str(error))
+        return {"error": error.strerror or str(error)}
     except subprocess.TimeoutExpired:
-        return replace(found, error=f"its imports did not finish within {_SECONDS} s")
+        return {"error": f"its imports did not finish within {_SECONDS} s"}
     # Imports and exit handlers may print too.
-    answers = [line for line in ran.stdout.splitlines() if line.startswith('{"sglang": ')]
-    if not answers:
-        last_words = ran.stderr.strip().rpartition("\n")[2]
-        return replace(found, error=last_words or f"it ended with status {ran.returncode} and gave no answer")
-    return replace(
-        found,
-        **json.loads(answers[-1]),
-        ninja=shutil.which("ninja", path=environment["PATH"]),
-        own_nccl=describe_script.nccl_version() if nccl else None,
-    )
+    if answers := [line for line in ran.stdout.splitlines() if line.startswith('{"sglang": ')]:
+        return json.loads(answers[-1])
+    last_words = ran.stderr.strip().rpartition("\n")[2]
+    return {"error": last_words or f"it ended with status {ran.returncode} and gave no answer"}

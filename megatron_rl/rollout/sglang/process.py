@@ -15,10 +15,10 @@ from typing import Any
 
 from megatron_rl.errors import RolloutError
 from megatron_rl.ranks import LOOPBACK
-from megatron_rl.rollout.sglang.interpreter import executable, server_environment
+from megatron_rl.rollout.sglang.interpreter import SCRIPTS, executable, server_environment
 from megatron_rl.rollout.sglang.server import Server
 
-SCRIPT = Path(__file__).parents[2] / "compat" / "sglang" / "serve.py"
+SCRIPT = SCRIPTS / "serve.py"
 
 
 def command_line(flags: Mapping[str, Any]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Print a line of JSON with this interpreter's SGLang and, given `--nccl`, its NCCL. It needs no GPU."""
+"""Print a line of JSON with this interpreter's versions of those named, `sglang` and `nccl`. It needs no GPU."""
 
 import ctypes
 import json
@@ -22,11 +22,12 @@ def nccl_version() -> str | None:
     return f"{code.value // 10000}.{code.value // 100 % 100}.{code.value % 100}"
 
 
-def main() -> None:
+def sglang_version() -> str:
     import sglang
 
-    print("\n" + json.dumps({"sglang": sglang.__version__, "nccl": nccl_version() if "--nccl" in sys.argv else None}))
+    return sglang.__version__
 
 
 if __name__ == "__main__":
-    main()
+    readers = {"sglang": sglang_version, "nccl": nccl_version}
+    print("\n" + json.dumps({name: read() if name in sys.argv else None for name, read in readers.items()}))
