@@ -4,6 +4,7 @@ import copy
 import re
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -15,6 +16,7 @@ from megatron_rl import MegatronWorker
 from megatron_rl.rollout.sglang.server import Server
 from megatron_rl.weights.bucket import Bucket, Layout
 from megatron_rl.weights.transports import ProcessGroup, SharedMemory
+from megatron_rl.weights.update import Request, SyncOptions
 
 
 def timed(function: Callable[[], object]) -> float:
@@ -43,6 +45,7 @@ def raw_broadcast(sizes: list[int]) -> Callable[[], float]:
 def server_load(worker: MegatronWorker, server: Server, bucket_bytes: int) -> tuple[Callable[[], float], list[int]]:
     """The server loads buckets that already lie in shared memory. Also return their sizes."""
     transport, buckets = SharedMemory(torch.device("cpu")), []
+    transport.check(Request(servers=[server], options=SyncOptions(), model_folder=Path(server.facts["model_path"])))
     for tensors in worker.export_weights(bucket_bytes=bucket_bytes):
         layout = Layout({name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()})
         buckets.append(Bucket(layout, transport.allocate(layout.nbytes)))
@@ -50,8 +53,10 @@ def server_load(worker: MegatronWorker, server: Server, bucket_bytes: int) -> tu
             view.copy_(tensors[name])
 
     def send() -> None:
-        for bucket in buckets if dist.get_rank() == 0 else ():
-            transport.send([server], bucket)()
+        for bucket in buckets:
+            transport.share([server], bucket, None)
+            if dist.get_rank() == 0:
+                transport.send([server], bucket)()
 
     return lambda: timed(lambda: in_session(server, send)), [bucket.layout.nbytes for bucket in buckets]
 
