@@ -11,7 +11,7 @@ import torch
 
 from megatron_rl.rollout import SGLangEngine, SGLangTeacher
 from megatron_rl.rollout.sglang.process import ServerProcess
-from megatron_rl.weights.server import Server
+from megatron_rl.rollout.sglang.server import Server
 
 KEYS = {"api_key": "generation-secret", "admin_api_key": "admin-secret"}
 
@@ -38,6 +38,17 @@ def client(url):
 def served_logprobs(url, samples):
     with SGLangTeacher(url, api_key=KEYS["api_key"], timeout=60) as teacher:
         return torch.cat(teacher.compute_teacher_logps(samples, temperature=1.0))
+
+
+def sharded_source(worker):
+    """What a sender is given on this rank."""
+    worker._run_sender(_Idle())
+    return worker._training.models.outputs._source
+
+
+class _Idle:
+    def send(self, source, connections, version):
+        pass
 
 
 def is_paused(url):

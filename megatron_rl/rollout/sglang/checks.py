@@ -4,25 +4,18 @@ A wrong shape kills a server, and a name that it does not know is dropped with a
 """
 
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from megatron_rl.errors import InputError, RolloutError
-from megatron_rl.weights.server import Refused, Server
+from megatron_rl.rollout.base import RolloutEngine
+from megatron_rl.rollout.sglang.server import Refused, Server
 
 _PROBE_TOKENS = 32
 Checksums = dict[str, str]
-
-
-def gap_share(trainer_dtype: str, engine_dtype: str) -> float:
-    """Return the mean gap that rounding explains, as a share of the log-probs' own deviation.
-
-    Unrelated weights give about 1.
-    """
-    return 0.005 if trainer_dtype == engine_dtype == "float32" else 0.25
 
 
 def check_server(server: Server) -> None:
@@ -33,15 +26,6 @@ def check_server(server: Server) -> None:
             f"{server.url} is quantized ({server.facts['quantization']}), and so takes no weights. "
             "Serve a bf16 or fp32 copy of the model, without a flag that quantizes it."
         )
-
-
-def check_shapes(ours: Mapping[str, Sequence[int]], theirs: Mapping[str, Sequence[int]], *, whole: bool) -> None:
-    if ours == theirs:  # far quicker, for a MoE's thousands of tensors
-        return
-    for name in [*ours, *theirs] if whole else ours:
-        sent, taken = (list(side[name]) if name in side else "no such tensor" for side in (ours, theirs))
-        if sent != taken:
-            raise InputError(f"The server runs another model. For {name} it has {taken}, and the update has {sent}.")
 
 
 def checksums(server: Server) -> Checksums:
@@ -106,7 +90,7 @@ class Probe(NamedTuple):
         reply = server.call("/generate", {**body, "return_logprob": True, "logprob_start_len": 0}, admin=False)
         entries = reply["meta_info"]["input_token_logprobs"][1:]
         theirs = torch.tensor([torch.nan if logprob is None else logprob for logprob, *_ in entries])
-        share = gap_share(self.dtype, server.facts["dtype"])
+        share = RolloutEngine.gap_share(self.dtype, server.facts["dtype"])
         gap, limit = float((theirs - self.logprobs).abs().mean()), share * float(self.logprobs.std(correction=0)) + 1e-4
         if not gap <= limit:
             raise Refused(
