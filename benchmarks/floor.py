@@ -7,7 +7,6 @@ from pathlib import Path
 import torch
 
 from megatron_rl.bridges.registry import read_family
-from megatron_rl.kernels.products import product
 
 
 def necessary_flops(model: str, samples: list[dict]) -> int:
@@ -28,12 +27,12 @@ def necessary_flops(model: str, samples: list[dict]) -> int:
 
 
 def matrix_rate(size: int = 2048, device: str = "cpu", dtype: torch.dtype = torch.float32) -> float:
-    """Return the FLOPs per second of the fastest of ten products of square matrices, by torch or by our kernel."""
+    """Return the FLOPs per second of the fastest of ten products of square matrices."""
     left, right = torch.randn(2, size, size, device=device, dtype=dtype)
     seconds = []
-    for multiply in (torch.mm, product) * 5:
+    for _ in range(10):
         started = time.perf_counter()
-        multiply(left, right)[0, 0].item()  # reading a value waits for the device
+        torch.mm(left, right)[0, 0].item()  # reading a value waits for the device
         seconds.append(time.perf_counter() - started)
     return 2 * size**3 / min(seconds)
 

@@ -98,6 +98,10 @@ class Family:
     def layer_specs(self) -> list[LayerSpec]:
         return [self.layer(index) for index in range(self.hf.num_hidden_layers)]
 
+    @property
+    def shares_prefixes(self) -> bool:
+        return all(spec.attention.shares_prefixes for spec in self.layer_specs)
+
     def weight_rules(self) -> list[WeightRule]:
         """A rule that no weight of the model fits is ignored."""
         rules = {rule.name: rule for spec in dict.fromkeys(self.layer_specs) for rule in spec.weight_rules(self.hf)}

@@ -6,6 +6,7 @@ from megatron_rl.config import WorkerConfig
 from megatron_rl.dispatch import dispatch_collect
 from megatron_rl.errors import DamagedError, InputError, LossError, RolloutError, WorkerError
 from megatron_rl.group import WorkerGroup
+from megatron_rl.packing.validate import check_samples
 from megatron_rl.sample import Sample, TopK
 from megatron_rl.worker import MegatronWorker
 
@@ -20,6 +21,7 @@ __all__ = [
     "WorkerConfig",
     "WorkerError",
     "WorkerGroup",
+    "check_samples",
     "check_tokenizers",
     "dispatch_collect",
     "group_advantages",

@@ -119,7 +119,7 @@ def test_metric_reductions_merge_steps_and_do_not_wait_for_the_weights(tiny):
         assert worker.get_metric_reductions() == {}
         metrics = worker.train_step(SAMPLES, loss_from(forward))
         found = worker.get_metric_reductions()
-        assert worker._live._optimizer.overlap._stale
+        assert worker._training.models.policy._optimizer.overlap._stale
     tokens = sum(int(sample.trained.sum()) for sample in SAMPLES)
     wanted = dict.fromkeys(("loss", "mean"), ("mean", tokens)) | dict.fromkeys(("grad_norm", "lr"), ("mean", 1))
     wanted |= dict.fromkeys(("sum", "skipped_step", "tokens/trained"), ("sum", 0))

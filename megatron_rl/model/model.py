@@ -66,9 +66,7 @@ class Model:
         self.dtype: torch.dtype = getattr(torch, config.model.dtype)
         self.is_critic = config.model.head == "value"
         self.layer_options = choose_layers(config, device.place.type)
-        self.shares_prefixes = kernels.shares_prefixes and all(
-            spec.attention.shares_prefixes for spec in family.layer_specs
-        )
+        self.shares_prefixes = kernels.shares_prefixes and family.shares_prefixes
         self._shard_rows = rows = -(-family.hf.vocab_size // config.parallel.tp)
         first = rows * mpu.get_tensor_model_parallel_rank()
         self.output_rows = range(first, first + rows) if mpu.is_pipeline_last_stage(ignore_virtual=True) else None

@@ -34,17 +34,23 @@ _ESTIMATOR_OPTIONS = {
 
 class AdvantageConfig(Section):
     name: Literal["grpo", "rloo", "opmd", "reinforce_pp", "gae"] = "grpo"
+    """The [advantage estimator](objectives.md#advantages)."""
     normalize: bool = True
-    """`grpo`: divide by the group's deviation. `gae`: whiten over the batch."""
+    """For `grpo`, divide by the group's standard deviation. For `gae`, whiten the advantages over the batch."""
     baseline: Literal["mean", "logavgexp"] = "mean"
+    """For `opmd`, the statistic of a group's rewards that is subtracted from each reward."""
     tau: PositiveFloat = 1.0
+    """For `opmd`, the temperature of the `logavgexp` baseline."""
     gamma: float = Field(default=1.0, ge=0, le=1)
+    """For `reinforce_pp` and `gae`, the discount per token."""
     lam: float = Field(default=0.95, ge=0, le=1)
+    """For `gae`, the lambda that trades bias for variance."""
     kl_coef: NonNegativeFloat = 0.0
-    """Of a KL penalty in the reward."""
+    """The coefficient of a KL penalty in the reward (`KLPenalty`). For a KL term in the loss, set `loss.kl_coef`."""
     kl_target: PositiveFloat | None = None
     """Adapt `kl_coef` toward this KL per response."""
     kl_horizon: PositiveInt = 10_000
+    """The horizon, in samples, over which `kl_coef` adapts."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -58,70 +64,83 @@ class AdvantageConfig(Section):
 
 class SFTConfig(Section):
     steps: int = Field(gt=0, le=_MAX_STEPS)
+    """Optimizer steps in the supervised phase."""
     batch_size: int = Field(default=32, gt=0, le=MAX_SAMPLES)
+    """Samples in each supervised step."""
     lr: PositiveFloat | None = None
-    """A constant rate for this phase, in place of the optimizer's schedule."""
+    """A constant learning rate for the supervised phase. `null` follows the optimizer's schedule."""
 
 
 class TeacherConfig(Section):
     path: str | None = None
-    """A hub name or a folder. None is the student itself, reading `data.teacher_prompt_key`."""
+    """A hub name or a folder. `null` makes the student its own teacher, reading `data.teacher_prompt_key`."""
     offload: bool = False
-    """Keep the teacher in host memory between its passes."""
+    """Keep the teacher in host memory between its forward passes."""
     parallel: ParallelConfig | None = None
-    """Run the teacher as a group of its own, in this layout. None puts it on the student's ranks."""
+    """Run the teacher as a separate worker group in this [layout](#layout). `null` uses the student's ranks."""
     sglang: ServedTeacherConfig | None = None
-    """Ask running SGLang servers. `path` then only says where the teacher's config and tokenizer are."""
+    """Use [a teacher on SGLang servers](rollouts.md#a-served-teacher), for `gkd` with a `top_k` or for
+    `advantage_coef`. `path` then only says where the teacher's config and tokenizer are."""
     advantage_coef: NonNegativeFloat = 0.0
-    """Adds this times the teacher's log-prob less the student's to each token's advantage."""
+    """On-policy distillation: each advantage gains this times the teacher's log-prob minus the student's."""
 
 
 class CriticConfig(Section):
     path: str | None = None
-    """Defaults to the policy's starting weights."""
+    """A language model, a reward model with one label, or a saved critic. `null` is the policy's `model.path`."""
     parallel: ParallelConfig = ParallelConfig()
+    """The critic's [layout](#layout). It does not inherit the policy's layout."""
     optimizer: OptimizerConfig = OptimizerConfig(lr=1e-5)
+    """The critic's [optimizer](#optimizer)."""
     clip: PositiveFloat | None = 0.2
+    """How far `ValueLoss` lets a value move from the old value before clipping it. `null` turns clipping off."""
     warmup_steps: NonNegativeInt = 0
-    """In the first steps, train only the critic."""
+    """Train only the critic for this many steps at the start."""
 
 
 class CheckpointConfig(Section):
     every: PositiveInt | None = None
-    """Steps between checkpoints. There is also one after the last step, and the ones that every run saves."""
+    """Steps between checkpoints, counted over the supervised and RL phases. The run also saves hourly and after its
+    last step, so a larger `steps` extends a finished run."""
     keep_last: PositiveInt = 2
+    """How many of the latest checkpoints to keep."""
     keep_best: bool = False
-    """Also save at each evaluation, and keep the checkpoint with the highest held-out reward."""
+    """Also save at each evaluation, and keep the checkpoint with the best `eval/score`, or else `eval/reward/mean`."""
     max_restarts: NonNegativeInt = 3
-    """How many times one call of `train` rebuilds the workers after a rank is lost."""
+    """How many times one start of the command rebuilds the workers after losing a rank."""
 
 
 class RunConfig(WorkerConfig):
     version: Literal[1] = 1
-    """Of this file format."""
+    """The version of the config file's format."""
     families: list[str] = Field(default_factory=list)
-    """Model families of your own, as `module:Class`."""
+    """[Your own model families](contributing.md#a-model-family), each as `module:Class`."""
     data: DataConfig
     rollout: RolloutConfig = RolloutConfig()
     reward: RewardConfig = RewardConfig()
     loss: dict[str, Any] = Field(default_factory=dict)
-    """`name` (`grpo` if not given, or `module:Class`) and that loss's arguments."""
+    """A `name` and that loss's [arguments](api.md#megatron_rllosses). The name is `grpo` if not given, or `gspo`,
+    `cispo`, `sapo`, `opmd`, `gkd`, `sft`, [`dpo`](trainer.md#dpo), `sum` or `module:Class`."""
     advantage: AdvantageConfig = AdvantageConfig()
     teacher: TeacherConfig | None = None
+    """A [teacher](worker.md#teachers), for the `gkd` loss or for `teacher.advantage_coef`."""
     critic: CriticConfig | None = None
+    """A value model, for PPO. This section and `advantage.name: gae` need each other."""
     sft: SFTConfig | None = None
-    """A supervised phase first. Its end is the reference of the RL phase, which starts with a fresh optimizer."""
+    """Run a supervised phase first. Its result is the reference of the RL phase, which gets a fresh optimizer."""
     eval: EvalConfig | None = None
+    """[Evaluate](trainer.md#evaluation) on held-out data."""
     checkpoint: CheckpointConfig | None = None
-    """With this section the run goes on from the latest checkpoint in `output_dir`."""
+    """[Resume](trainer.md#saving-and-resuming) from the latest checkpoint in `output_dir`."""
     log: LogConfig = LogConfig()
     steps: int = Field(ge=0, le=_MAX_STEPS)
-    """Rollouts in the RL phase."""
+    """Rollouts in the RL phase, or DPO steps. With 0 and no `sft`, the run only [evaluates](trainer.md#evaluation)."""
     updates_per_rollout: PositiveInt = 1
-    """Cut each rollout into this many optimizer steps."""
+    """Split each rollout into this many mini-batches of whole groups, with an optimizer step for each."""
     output_dir: Path
+    """The folder for [the run's output](trainer.md#output)."""
     seed: int = Field(default=0, ge=-(2**63), lt=2**64)
-    """For the order of the prompts and for sampling."""
+    """The seed for the order of the prompts and for sampling."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -20,25 +20,26 @@ class _Settings(Section):
     """What the section gives all its sets. In a set, None is the section's value."""
 
     samples_per_prompt: GroupSize | None = None
+    """Responses to each held-out prompt."""
     temperature: NonNegativeFloat | None = None
-    """0 is greedy. Defaults to the run's."""
+    """The sampling temperature. 0 is greedy, and `null` is the run's `temperature`."""
     top_p: float | None = Field(default=None, gt=0, le=1)
-    """1 is off."""
+    """Sample from the likeliest tokens whose probabilities sum to this. 1 turns it off."""
     top_k: int | None = Field(default=None, ge=-1)
-    """0 and -1 are off."""
+    """Sample from this many of the likeliest tokens. 0 and -1 turn it off."""
     max_new_tokens: ResponseTokens | None = None
-    """Defaults to the rollouts' limit. It may be above the token budget."""
+    """The longest response, which may be above the token budget. `null` is the limit of the training rollouts."""
     pass_at: list[PositiveInt] | None = None
-    """Each k of pass@k. Defaults to the powers of two and `samples_per_prompt`."""
+    """Each k of pass@k. `null` is the powers of two and `samples_per_prompt`. Sets skip a k above their samples."""
     pass_threshold: float | None = None
-    """The least reward that passes."""
+    """The least reward that counts as a pass."""
     reward: dict[str, Any] = Field(default_factory=dict)
-    """The options that differ from the run's `reward`."""
+    """The options that differ from the run's `reward` section."""
 
 
 class EvalSet(_Settings):
     data: dict[str, Any] = Field(min_length=1)
-    """The options in which the held-out data differs from the run's `data`, such as `path` or `split`."""
+    """The options that differ from the run's `data` section. The others are inherited as in `eval.data`."""
 
     @property
     def truncation(self) -> Truncation | None:
@@ -59,8 +60,10 @@ class EvalSet(_Settings):
 
 class EvalConfig(_Settings):
     data: dict[str, Any] | None = Field(default=None, min_length=1)
-    """The `data` of a set that has no name."""
+    """A set with no name: the options that differ from the run's `data` section, such as `path` or `split`. `split` is
+    never inherited, and a new `path` does not inherit `subset`."""
     sets: dict[str, EvalSet] = Field(default_factory=dict)
+    """Named sets. Each has its own `data`, and may override any `eval` option except `sets` and `every`."""
     every: PositiveInt | None = None
     """Steps between evaluations. There is always one before the first step, and one after the last."""
     samples_per_prompt: GroupSize = 1

@@ -14,13 +14,13 @@ from megatron_rl.trainer.extras import import_extra
 
 class LogConfig(Section):
     tensorboard: bool = False
-    """Write TensorBoard's events to `output_dir/tensorboard`."""
+    """Also log to TensorBoard, in `output_dir/tensorboard`. It needs the extra `tensorboard`."""
     wandb_project: str | None = Field(default=None, min_length=1)
-    """Log to this Weights & Biases project. Its other settings come from the `WANDB_*` environment variables."""
+    """Also log to this Weights & Biases project. It needs the extra `wandb`, and reads the `WANDB_*` variables."""
     wandb_samples: bool = False
     """Also send W&B each step's best and worst response, with its prompt and label."""
     peak_tflops: PositiveFloat | None = None
-    """One device's peak in the model's dtype, without sparsity. With it, `perf/mfu` is reported."""
+    """One device's peak dense TFLOPS in the model's dtype. With it, the run reports `perf/mfu`."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

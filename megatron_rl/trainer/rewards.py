@@ -14,16 +14,16 @@ REWARDS = {"last_number": last_number, "math": math, "none": None}
 
 class RewardConfig(Section):
     name: str = "auto"
-    """`math`, `last_number`, `none`, or `module:function` from an `Attempt` to a number. `auto` is `math` if the rows
+    """The [reward](data.md#rewards): `math`, `last_number`, `none` or `module:function`. `auto` is `math` if the rows
     have labels, and otherwise `none`."""
     timeout: Annotated[float, Field(gt=0, le=1_000_000)] | Literal["auto"] | None = "auto"
-    """Seconds for one response, in a process of its own. None calls the function in the driver, with no deadline.
-    `auto` is 30 for a shipped reward, and 600 for your own."""
+    """Seconds to grade one response, in a separate process. `auto` is 30 for a shipped reward and 600 for your own.
+    `null` calls the function in the driver, with no deadline."""
     workers: int = Field(default=1, gt=0, le=1024)
-    """How many processes grade at once."""
+    """Grading processes, given a timeout. Each imports the reward's module and has its own copy of any state."""
     max_failed_fraction: Annotated[float, Field(ge=0, lt=1)] | Literal["auto"] = "auto"
-    """The run stops if more than this share of a batch's attempts fail. `auto` is 0.1 if `name` is `auto` or `math`,
-    and otherwise 0."""
+    """The run stops if the reward or the episode fails on more than this share of a batch. `auto` is 0.1 if `name` is
+    `auto` or `math`, and otherwise 0."""
 
     @property
     def deadline(self) -> float | None:

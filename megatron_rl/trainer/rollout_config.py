@@ -16,28 +16,33 @@ ResponseTokens = Annotated[int, Field(gt=0, le=1 << 27)]
 
 class RolloutConfig(Section):
     prompts_per_step: PositiveInt = 8
+    """Prompts in one step. Each makes a group, or for DPO a pair. A step has at most 2^20 samples."""
     samples_per_prompt: GroupSize = 8
+    """Responses to each prompt, which is the group size."""
     max_new_tokens: ResponseTokens | None = None
-    """None is what each prompt leaves of the token budget. The engine's context bounds it too."""
+    """The longest response. `null` is what each prompt leaves of [the token budget](trainer.md#the-token-budget)."""
     batch_size: PositiveInt = 64
-    """How many responses the embedded engine decodes at once."""
+    """How many responses the embedded engine decodes at once. SGLang ignores it."""
     replay_routes: bool | Literal["auto"] = "auto"
-    """Train a MoE on the experts that the sampler chose (R3). `auto` does so whenever the engine can return them."""
+    """Train a MoE on the experts that the sampler chose ([rollout routing replay, R3](worker.md#router-replay)). `auto`
+    does so if the engine can return routes and `on_policy_fraction` is 1. `true` makes anything else an error."""
     on_policy_fraction: float = Field(default=1.0, ge=0, le=1)
-    """The chance that a prompt is sampled from. Otherwise its ready-made response is used. For distillation."""
+    """For `gkd` and `sft`, the chance that a prompt's responses are sampled. Otherwise the row's ready-made response is
+    used. GKD's `sft_coef` applies only to ready-made responses."""
     sglang: SGLangConfig | None = None
-    """Sample on SGLang servers. None samples with transformers, in the driver."""
+    """Sample on [SGLang servers](rollouts.md#servers). `null` samples with transformers, in the driver."""
     max_staleness: int = Field(default=0, ge=0, le=1)
-    """1 draws the next rollout while this one is trained on, so that it is one rollout old."""
+    """1 generates [the next rollout during training](trainer.md#stale-rollouts). It rules out `sglang.colocate`."""
     function: str | None = None
-    """`module:function`, an async one from an `Episode` and a `Task` to a sample or a list of them."""
+    """[Your own async rollout function](rollouts.md#multi-turn-rollouts-and-tools), as `module:function`."""
     episode_timeout: Annotated[float, Field(gt=0, le=1e6)] | Literal["auto"] | None = "auto"
-    """Seconds that the function may go without a turn of the model. `auto` is `reward.timeout` if set, or an hour."""
+    """Seconds that `function` may go without a turn of the model. `auto` is `reward.timeout` if you give a number
+    there, and otherwise an hour. `null` is no deadline."""
     max_resamples: int = Field(default=0, ge=0, le=1000)
-    """How many times in a step the groups whose rewards are all equal are replaced by those of new prompts."""
+    """How many times a step replaces its [groups with equal rewards](trainer.md#uniform-groups) by new prompts."""
     max_logprob_gap: PositiveFloat | Literal["auto"] | None = "auto"
-    """Stop the run if `logprob_gap/mean` is above this, on a rollout that the current weights drew. `auto` follows
-    from the precision and from the deviation of the rollout's log-probs."""
+    """Stop the run if [the mean gap](trainer.md#the-samplers-gap) between the sampler's and the trainer's log-probs is
+    above this. `auto` follows from the precision, and `null` is no limit."""
 
     @property
     def wants_routes(self) -> bool:

@@ -9,7 +9,6 @@ import torch
 from megatron_rl import RolloutError, WorkerGroup
 from megatron_rl.rollout import EmbeddedEngine, SGLangEngine
 from megatron_rl.rollout.sglang.engine import EngineOptions
-from megatron_rl.rollout.sglang.flags import records_routes
 from megatron_rl.trainer.config import RunConfig
 from megatron_rl.trainer.sampler import Engine, Sampler
 
@@ -43,7 +42,7 @@ class EngineHost:
             return cleanup.enter_context(SGLangEngine(served.urls, **options))
         if served.colocate:
             actor.offload_to_cpu()
-        routes &= records_routes({"enable_return_routed_experts": True, **served.flags})
+        routes &= served.would_record_routes
         flags = {
             "dtype": config.model.dtype,
             "random_seed": config.seed % 2**32,

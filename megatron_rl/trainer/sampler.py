@@ -8,11 +8,9 @@ from itertools import islice
 from statistics import fmean
 from typing import Any, cast
 
-from megatron_rl import InputError, Sample
+from megatron_rl import InputError, Sample, check_samples
 from megatron_rl.bridges import Family, read_family
-from megatron_rl.packing.validate import check_samples
 from megatron_rl.rollout import Completion, EmbeddedEngine, Episode, SGLangEngine, Truncation
-from megatron_rl.rollout.base import truncation_option
 from megatron_rl.sample import TOKEN_FIELDS
 from megatron_rl.trainer.batch import Batch, Response
 from megatron_rl.trainer.config import RunConfig
@@ -90,8 +88,8 @@ class Sampler:
         return self._data.fits(row, self.tokenizer, self._config.token_budget, with_response=True)
 
     def _can_pair(self, row: Row) -> bool:
-        config = self._config
-        return self._data.pair_fits(row, self.tokenizer, config.token_budget, share=config.packing.share_prefixes)
+        share = self._config.packing.share_prefixes and self.family.shares_prefixes
+        return self._data.pair_fits(row, self.tokenizer, self._config.token_budget, share=share)
 
     def _usable(self, fits: Callable[[Row], bool]) -> Iterator[Row]:
         while row := next(filter(fits, islice(self._draws, 2 * len(self._data.rows))), None):  # a whole pass at least
@@ -151,7 +149,7 @@ class Sampler:
         limits = {group: self._response_limit(start, engine) for group, start in starts.items()}
         routes = self.replays(engine)
         options: dict[str, Any] = {"temperature": self._config.temperature, "return_routes": routes}
-        options |= truncation_option(self._truncation)
+        options |= {"truncation": self._truncation} if self._truncation else {}  # a user's engine need not know it
         options["stop_token_ids"] = self.stop_tokens(engine)
         if self.function is None:
             count, each = rollout.samples_per_prompt, list(limits.values())

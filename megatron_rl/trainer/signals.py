@@ -2,7 +2,7 @@
 
 from megatron_rl import InputError
 from megatron_rl.losses import OPSM, GKDLoss, ImportanceSampling, LossBase, WeightedSum
-from megatron_rl.rollout.sglang.teacher import check_teacher_temperature
+from megatron_rl.rollout.sglang.config import ServedTeacherConfig
 from megatron_rl.trainer.config import RunConfig
 
 _AVAILABLE = {"advantages", "old_logprobs", "rollout_logprobs", "ref_logprobs", "returns", "old_values"}
@@ -61,7 +61,7 @@ def check_signals(config: RunConfig, loss: LossBase, has_reward: bool) -> None:
         )
     if teacher and teacher.sglang:
         if taught:
-            check_teacher_temperature("For teacher.advantage_coef, temperature", config.temperature)
+            ServedTeacherConfig.check_temperature("For teacher.advantage_coef, temperature", config.temperature)
         served_top_k(loss)
     if config.rollout.max_staleness and loss.uses_old_logprobs:
         corrects_by_ratio(loss)
@@ -117,7 +117,7 @@ def served_top_k(loss: LossBase) -> int:
     for term in (term for term in _terms(loss) if "teacher" in term.requires):
         if not isinstance(term, GKDLoss) or term.top_k is None:
             raise InputError("teacher.sglang gives only the likeliest tokens, so it needs the loss gkd with a top_k.")
-        check_teacher_temperature("loss.temperature", term.temperature)
+        ServedTeacherConfig.check_temperature("loss.temperature", term.temperature)
         most = max(most, term.top_k)
     return most
 

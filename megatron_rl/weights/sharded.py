@@ -5,12 +5,14 @@ A rank holds two buffers, and at most one more bucket of pieces on their way in 
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megatron_rl.bridges.convert import Converter
+from megatron_rl.bridges.fusion import Placement
 from megatron_rl.bridges.pieces import Piece
 from megatron_rl.ranks import ParallelInfo, on_first_rank, together
 from megatron_rl.weights.bucket import Bucket, Layout
@@ -18,14 +20,11 @@ from megatron_rl.weights.exchange import Exchange, Sources
 from megatron_rl.weights.export import Exporter, plan_buckets
 from megatron_rl.weights.source import Delivery, Lora, Scorer, WeightSource
 
-if TYPE_CHECKING:
-    from megatron_rl.bridges.convert import Converter, Placement
-
 
 class _Step(NamedTuple):
     exchange: Exchange
     layout: Layout
-    placements: dict[Piece, list["Placement"]]
+    placements: dict[Piece, list[Placement]]
 
 
 class ShardedSource(WeightSource):
@@ -34,7 +33,7 @@ class ShardedSource(WeightSource):
     def __init__(
         self,
         exporter: Exporter,
-        converter: "Converter",
+        converter: Converter,
         ranks: Sequence[ParallelInfo],
         lora: Lora | None,
         scorer: Scorer,

@@ -18,15 +18,15 @@ Seconds = Annotated[float, Field(gt=0, le=1_000_000)]
 
 class SyncOptions(Section):
     transport: Literal["auto", "process_group", "shared_memory", "http", "disk"] = "auto"
-    """How the weights travel."""
+    """How [the weights travel](rollouts.md#updating-the-weights) to the servers."""
     bucket_bytes: int | None = Field(default=None, gt=0, le=1 << 40)
-    """The most that travels at a time. A tensor that is larger goes alone."""
+    """The most bytes sent at a time. A larger tensor goes alone. `null` is 256 MiB on a GPU and 64 MiB on a CPU."""
     folder: Path | None = None
-    """For `disk`: a folder of this engine's own, which the ranks and the servers see under the same path."""
+    """For the `disk` transport, a folder that no other engine uses. In a run, `null` is `output_dir/sync`."""
     verify: Literal["all", "logprobs", "none"] = "all"
-    """What a server must prove at its first update: that every tensor was written, and that it scores as we do."""
+    """[The checks](rollouts.md#checks) of a server's first weight update."""
     timeout: Seconds = 1200.0
-    """Seconds to wait for one reply."""
+    """Seconds to wait for one reply, or for a launched server to start."""
 
 
 class Endpoint(Protocol):

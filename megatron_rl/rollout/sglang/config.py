@@ -22,18 +22,19 @@ class SGLangConfig(EngineOptions):
     """The keys are not here, since a run's config is saved: they are `$SGLANG_API_KEY` and `$SGLANG_ADMIN_API_KEY`."""
 
     urls: list[ServerURL] = Field(default_factory=list)
-    """Running servers. With none, the trainer launches its own."""
+    """The URLs of running servers. With none, the trainer launches servers by the next five options."""
     replicas: int = Field(default=1, gt=0, le=MAX_REPLICAS)
+    """How many servers to launch."""
     tp: int = Field(default=1, gt=0, le=1024)
-    """The GPUs of each replica."""
+    """The GPUs of each launched server, which is its tensor parallel size."""
     colocate: bool = False
-    """Take turns with the trainer on its GPUs. Otherwise the replicas need GPUs of their own."""
+    """[Take turns](rollouts.md#sharing-gpus) on the policy's GPUs. Otherwise the servers need GPUs of their own."""
     flags: dict[str, Any] = Field(default_factory=dict)
-    """SGLang's own."""
+    """SGLang's own server flags. The dtype, the seed and the flag that returns routes follow from the config."""
     python: str | None = None
-    """The interpreter that has SGLang installed. Defaults to the trainer's."""
+    """The Python interpreter that has SGLang installed. `null` is the trainer's interpreter."""
     adapter_only: bool = False
-    """Send the LoRA adapter alone."""
+    """Send only the LoRA adapter to the servers. With `colocate`, it needs `flags.enable_weights_cpu_backup`."""
 
     _named_alike = field_validator("flags")(check_flags)
 
@@ -90,5 +91,6 @@ class SGLangConfig(EngineOptions):
 
 class ServedTeacherConfig(TeacherOptions):
     urls: list[ServerURL] = Field(min_length=1)
+    """The URLs of the teacher's running servers."""
 
     check_temperature: ClassVar = staticmethod(check_teacher_temperature)

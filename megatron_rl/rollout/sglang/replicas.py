@@ -31,9 +31,9 @@ _LOG = logging.getLogger(__name__)
 
 class RequestOptions(Section):
     retries: int = Field(default=3, ge=0, le=1000)
-    """How often a request is sent again, to another replica if there is one."""
+    """How many times a failed request is sent again, to another replica if there is one."""
     max_requests: int = Field(default=512, gt=0, le=1_000_000)
-    """In flight at a time, over all replicas. A prompt with all its samples is one request."""
+    """The most requests in flight, over all replicas. A prompt with all its samples is one request."""
 
 
 def check_url(url: str) -> str:

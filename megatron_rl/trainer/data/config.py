@@ -11,38 +11,37 @@ from megatron_rl.trainer.data.messages import NOT_FOR_TEMPLATES
 
 class DataConfig(Section):
     path: Path | Annotated[list[Path], Field(min_length=1)]
-    """A JSONL, JSON, CSV or parquet file, a glob, a data set's folder or its hub name, or a list of those."""
+    """A JSONL, JSON, CSV or parquet file, a glob, a data set's folder or hub name, or a list of those."""
     subset: str | None = None
-    """Which of a data set's configurations to read, such as `main`."""
+    """Which subset to read from a data set's folder or hub name that has several, such as `main`."""
     split: str | None = None
-    """Which of a data set's splits to read. If not given, its only one, or else `train`; for held-out
-    data, `test` or else `validation`."""
+    """The split to read. `null` is the only split, or else `train`. [Evaluation](trainer.md#evaluation) differs."""
     prompt_key: str | None = None
-    """The column of the prompt, as text or chat messages; dots reach into objects. Found by name if not given."""
+    """The column of the prompt, as text or chat messages."""
     label_key: str | None = None
-    """The column of the right answer. Found by name if not given."""
+    """The column of the reference answer, if there is one."""
     response_key: str | None = None
-    """The column of a ready-made response, which for DPO is the chosen one. Found by name if not given."""
+    """The column of a [ready-made response](data.md#the-chat-template). For DPO, that is the chosen response."""
     rejected_key: str | None = None
-    """The column of the rejected response, for DPO. Found by name if not given."""
+    """The column of DPO's rejected response."""
     teacher_prompt_key: str | None = None
-    """The column of a prompt that the teacher reads in place of the student's."""
+    """The column of a prompt that the teacher reads in place of the student's prompt."""
     tools_key: str | None = "tools"
-    """The column of the tools' schemas, where the rows have one. None keeps them from the chat template."""
+    """The column of the tools' schemas, where a row has it. `null` keeps the tools from the chat template."""
     system_key: str | None = "system"
-    """The column of a system message, where the rows have one. None leaves it out."""
+    """The column of a system message, where a row has it. `null` leaves that message out."""
     system_prompt: str | None = None
-    """Put before each prompt that has no system message."""
+    """A system message for each prompt that has none."""
     chat_template: bool = True
-    """Whether to render prompts with the tokenizer's chat template. If not, the text is tokenized as it is."""
+    """Render prompts with the tokenizer's chat template. Otherwise the text is tokenized as it is."""
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
-    """Variables for the chat template, such as `enable_thinking`. A row's own take precedence."""
+    """Variables for the chat template, such as `{enable_thinking: false}`. A row's variables take precedence."""
     train_on: Literal["response", "all_turns"] = "response"
-    """Which of a conversation's assistant turns are imitated."""
+    """What supervised training imitates: only the response, or every assistant turn of the conversation."""
     drop_bad_rows: bool = False
-    """Count and leave out the rows that cannot be used, in place of stopping at the first."""
+    """Drop bad rows and count them by reason. Otherwise the first bad row stops the run, with its file and line."""
     max_prompt_tokens: PositiveInt | None = None
-    """Count and pass over longer prompts, as they are drawn."""
+    """Skip and count longer prompts as they are drawn."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
