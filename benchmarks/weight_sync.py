@@ -96,7 +96,8 @@ def measure(python: str, title: str, model: str, sections: dict[str, Any], *repe
     """A run with no repeats measures memory."""
     print(f"\n{title}", flush=True)
     flags = {"model_path": model, "device": "cpu", "skip_tokenizer_init": True, "max_total_tokens": 1024}
-    with closing(ServerProcess(python, flags, {})) as server:
+    keys = {"SGLANG_ADMIN_API_KEY": os.environ["SGLANG_ADMIN_API_KEY"]}
+    with closing(ServerProcess(python, flags, keys)) as server:
         url, config = server.wait(600), {"model": {"path": model, "dtype": "float32"}, **sections}
         for count in repeats:
             # Otherwise malloc keeps freed buffers, and the next ones would not show in the resident size.
