@@ -61,7 +61,9 @@ class LayerSpec(NamedTuple):
     mlp: Literal["dense", "experts"]
 
     def weight_rules(self, hf: Any) -> list[WeightRule]:
-        return self.attention.weight_rules(hf) + (_EXPERTS if self.mlp == "experts" else _gated("mlp", "mlp"))
+        """Both kinds of MLP have rules, since a bridge may choose the other. This layer's come last, and so count."""
+        dense = _gated("mlp", "mlp")
+        return self.attention.weight_rules(hf) + (dense + _EXPERTS if self.mlp == "experts" else _EXPERTS + dense)
 
 
 def _linear(module: str, dim: int | None, *hf_modules: str, **options: Any) -> WeightRule:

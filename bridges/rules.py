@@ -59,6 +59,6 @@ def common_rules(vocab_size: int) -> list[WeightRule]:
 
 def renamed(rules: list[WeightRule], names: Mapping[str, list[str]]) -> list[WeightRule]:
     """Apply a family's `weight_names`. One that fits no rule is for a further weight, which every rank has whole."""
-    keys = [next((key for key in names if rule.place == "layer" and key in rule.name), None) for rule in rules]
+    keys = [next((key for key in names if rule.place == "layer" and key in f".{rule.name}"), None) for rule in rules]
     kept = [rule._replace(hf_names=names[key]) if key else rule for rule, key in zip(rules, keys, strict=True)]
-    return [*(WeightRule(key, names[key]) for key in names if key not in keys), *kept]
+    return [*(WeightRule(key.lstrip("."), names[key]) for key in names if key not in keys), *kept]

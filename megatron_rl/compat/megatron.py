@@ -107,29 +107,20 @@ def mark_parameter(parameter: torch.Tensor, *, dim: int | None, expert: bool, pa
         vars(parameter)["shared"] = parallel_state.get_expert_tensor_parallel_rank() > 0
 
 
-def replace_dense_mlp(mlp_spec: Any, mlp: Any) -> Any:
-    """Return a layer spec's MLP with another class, unless it has experts. The spec is a partial from 0.19 on."""
-    if isinstance(mlp_spec, functools.partial):
-        is_dense = not hasattr(mlp_spec.keywords["submodules"], "experts")
-        return functools.partial(mlp.as_mlp_submodule, **mlp_spec.keywords) if is_dense else mlp_spec
-    return mlp_spec if hasattr(mlp_spec.submodules, "experts") else dataclasses.replace(mlp_spec, module=mlp)
-
-
-def replace_experts(mlp_spec: Any, experts: type[torch.nn.Module]) -> None:
-    """Give a layer spec's MLP another class of experts, if it has any. The spec is a partial from 0.19 on."""
-    is_partial = isinstance(mlp_spec, functools.partial)
-    parts = mlp_spec.keywords["submodules"] if is_partial else mlp_spec.submodules
-    if hasattr(parts, "experts"):
-        parts.experts = experts
-
-
-def replace_shared_experts(mlp_spec: Any, shared: type[torch.nn.Module]) -> None:
-    """Give a layer spec's MLP another class of shared experts, if it has experts."""
-    if isinstance(mlp_spec, functools.partial):
-        if hasattr(parts := mlp_spec.keywords["submodules"], "experts"):
-            parts.shared_experts = functools.partial(shared, **parts.shared_experts.keywords)
-    elif hasattr(parts := mlp_spec.submodules, "experts"):
-        parts.shared_experts.module = shared
+def replace_mlp(spec: Any, dense: Any, shared_experts: type, experts: type | None) -> Any:
+    """Return a layer spec's MLP with these classes in place of Megatron's. The spec is a partial from 0.19 on."""
+    is_partial = isinstance(spec, functools.partial)
+    parts = spec.keywords["submodules"] if is_partial else spec.submodules
+    if not hasattr(parts, "experts"):
+        if is_partial:
+            return functools.partial(dense.as_mlp_submodule, **spec.keywords)
+        return dataclasses.replace(spec, module=dense)
+    parts.experts = experts or parts.experts
+    if is_partial:
+        parts.shared_experts = functools.partial(shared_experts, **parts.shared_experts.keywords)
+    else:
+        parts.shared_experts.module = shared_experts
+    return spec
 
 
 def free_gather_buffer() -> None:

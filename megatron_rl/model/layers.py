@@ -15,7 +15,7 @@ from torch import Tensor
 
 from megatron_rl.bridges.family import Family
 from megatron_rl.bridges.layer_specs import GroupedQuerySpec, LatentSpec
-from megatron_rl.compat.megatron import replace_dense_mlp, replace_experts, replace_shared_experts
+from megatron_rl.compat.megatron import replace_mlp
 from megatron_rl.kernels.layer_passes import Norm
 from megatron_rl.kernels.norm_rope import rms_norm
 from megatron_rl.kernels.swiglu import swiglu
@@ -65,7 +65,7 @@ def block_spec(config: Any, family: Family, layer_options: LayerOptions, vp_stag
 
     spec.layer_specs = [copy.deepcopy(layer) for layer in spec.layer_specs]  # Megatron has like layers share one spec
     for index, stock in enumerate(spec.layer_specs, get_transformer_layer_offset(config, vp_stage=vp_stage)):
-        kinds, layer = family.layer(index), stock.submodules
+        kind, layer = family.layer(index).attention, stock.submodules
         attention = layer.self_attention.submodules
         for owner, name in ((layer, "input_layernorm"), (layer, "pre_mlp_layernorm")):
             if getattr(owner, name) is not IdentityOp:  # where it is, the next linear layer holds the norm
@@ -74,11 +74,8 @@ def block_spec(config: Any, family: Family, layer_options: LayerOptions, vp_stag
         attention.core_attention = RingAttention if layer_options.ring else PackedAttention
         if config.qk_layernorm:
             attention.q_layernorm = attention.k_layernorm = norm
-        layer.self_attention = _ATTENTION[type(kinds.attention)](kinds.attention, layer.self_attention, config, fused)
-        if not fused and kinds.mlp == "dense":
-            layer.mlp = replace_dense_mlp(layer.mlp, DenseMLP)
-        elif not fused:
-            replace_shared_experts(layer.mlp, SharedExperts)
-            if layer_options.grouped_experts:
-                replace_experts(layer.mlp, GroupedExperts)
+        layer.self_attention = _ATTENTION[type(kind)](kind, layer.self_attention, config, fused)
+        if not fused:
+            experts = GroupedExperts if layer_options.grouped_experts else None
+            layer.mlp = replace_mlp(layer.mlp, DenseMLP, SharedExperts, experts)
     return spec

@@ -8,9 +8,11 @@ import torch
 from safetensors.torch import load_file
 
 from megatron_rl import InputError, MegatronWorker, WorkerGroup
-from megatron_rl.bridges import Family, WeightRule, register_family
+from megatron_rl.bridges import Family, MoEFamily, WeightRule, register_family
+from megatron_rl.bridges.granite_moe import GraniteMoE
 from megatron_rl.bridges.llama import Llama
 from megatron_rl.bridges.qwen import Qwen2
+from megatron_rl.bridges.qwen_moe import Qwen3MoE
 from megatron_rl.bridges.registry import FAMILIES, read_family
 from megatron_rl.bridges.rule_table import RuleTable
 from megatron_rl.config import ParallelConfig
@@ -111,6 +113,29 @@ def test_weight_names_may_add_a_weight_that_no_rule_has(tiny):
     register_family(type("Mine", (Llama,), {"weight_names": {"softmax_offset": ["self_attn.sinks"]}}))
     rule = RuleTable(read_family(tiny("llama"))).of_parameter("self_attention.core_attention.softmax_offset", 2)[0]
     assert (rule.tensors(2), rule.dim) == (["model.layers.2.self_attn.sinks"], None)
+
+
+class OnlyTheRequired(Family):
+    model_type, architecture = "qwen3_moe", "Qwen3MoeForCausalLM"
+
+
+class DenseLayersInItsOptions(Qwen3MoE):
+    sparse_layers = MoEFamily.sparse_layers
+
+    def megatron_options(self):
+        return Qwen3MoE(self.hf).megatron_options()
+
+
+@pytest.mark.parametrize(("family", "name"), [(OnlyTheRequired, "moe"), (DenseLayersInItsOptions, "moe-mixed")])
+def test_the_bridge_or_megatron_options_may_choose_the_layers_with_experts(tiny, family, name):
+    register_family(family)
+    gradient = train_once(config(tiny(name)), SAMPLES, GRPOLoss())[1]
+    reference.assert_close(gradient, reference.gradient(tiny(name), SAMPLES)[1])
+
+
+def test_a_key_of_weight_names_may_start_with_a_dot(tiny):
+    register_family(type("Mine", (GraniteMoE,), {"weight_names": {".mlp.router.weight": ["mine.weight"]}}))
+    assert RuleTable(read_family(tiny("granite"))).get("mlp.router.weight").tensors(2) == ["model.layers.2.mine.weight"]
 
 
 def with_one_layer(**attention):
