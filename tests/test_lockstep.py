@@ -43,6 +43,15 @@ def export_fails(worker):
         weights(worker)
 
 
+def save(worker):
+    worker.save_checkpoint(worker.config.model.path)  # a folder that exists is never written to
+
+
+def optimizer_fails(worker):
+    with mock.patch("megatron_rl.backend.megatron.optimizer.DistributedDataParallel", allocate):
+        save(worker)
+
+
 # What rank 0 calls, and what its peer calls.
 LONE_FAILURES = {
     "train": (
@@ -51,6 +60,7 @@ LONE_FAILURES = {
     ),
     "score": (lambda w: (fail_forward(w), w.compute_logps(SAMPLES)), lambda w: w.compute_logps(SAMPLES)),
     "export": (export_fails, lambda w: list(w.export_weights(bucket_bytes=1))),
+    "first-save": (optimizer_fails, save),
     "own-input-error": (lambda w: w.refuse_on_rank_0(),) * 2,
     "another-collective": (lambda w: w.fail_after(0), lambda w: w.fail_after(1)),
 }

@@ -99,7 +99,7 @@ class Backend(ABC):
 
     @abstractmethod
     def optimizer_chunks(self) -> tuple[list[Box], int]:
-        """Return views of this rank's moments and master weights, and the number of steps taken. No collective."""
+        """Return views of this rank's moments and master weights, and the number of steps taken."""
 
     @abstractmethod
     def resume(self, steps_done: int) -> None:

@@ -36,8 +36,7 @@ class Contents:
 
     def snapshot(self, progress: Progress, user_state: Any) -> Snapshot:
         identity, reference = self._identity.describe(), self._reference.own_slots()
-        with together():
-            chunks, steps = self._chunks(reference)
+        chunks, steps = self._chunks(reference)
         facts = {**progress._asdict(), "optimizer_steps": steps, "has_reference": reference is not None}
         return snapshot(chunks, facts | {"identity": identity, "settings": self._settings}, user_state)
 
@@ -45,8 +44,9 @@ class Contents:
         saved = open_checkpoint(path)
         self._identity.check(saved.facts["identity"], path)
         check_settings(saved.facts.get("settings", {}), self._settings, path)  # the first checkpoints have none
-        with together():  # a reference has the shapes of the weights
-            saved.reader.check(self._chunks(self._slots if saved.facts["has_reference"] else None)[0])
+        chunks, _ = self._chunks(self._slots if saved.facts["has_reference"] else None)  # it has the weights' shapes
+        with together():
+            saved.reader.check(chunks)
         return saved
 
     def load(self, saved: Opened) -> Progress:
@@ -54,8 +54,9 @@ class Contents:
             self._reference.reset()  # makes room for it, with zeros in the padding
         else:
             self._reference.back_to_base()
+        chunks, _ = self._chunks(self._reference.own_slots())
         with together():
-            saved.reader.fill(self._chunks(self._reference.own_slots())[0])
+            saved.reader.fill(chunks)
             self._policy.resume(saved.facts["optimizer_steps"])
         return Progress(*(saved.facts[name] for name in Progress._fields))
 

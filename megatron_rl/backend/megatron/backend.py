@@ -28,7 +28,7 @@ from megatron_rl.model.model import Model
 from megatron_rl.model.options import check_moe_options, choose_layers
 from megatron_rl.model.routing import RouterCounts, Routing
 from megatron_rl.packing.plan import RankBatch
-from megatron_rl.ranks import ParallelInfo
+from megatron_rl.ranks import ParallelInfo, together
 
 
 class MegatronBackend(Backend):
@@ -100,7 +100,9 @@ class MegatronBackend(Backend):
         self._optimizer.reset()
 
     def optimizer_chunks(self) -> tuple[list[Box], int]:
-        shards, found = {shard.parameter: shard for shard in self._optimizer.shards()}, list[Box]()
+        optimizer, found = self._optimizer, list[Box]()  # building it has collectives, which `together` must not wrap
+        with together():
+            shards = {shard.parameter: shard for shard in optimizer.shards()}
         for piece, places in self._trained.items():
             for slot in places:
                 if shard := shards.get(slot.owner):
@@ -109,7 +111,7 @@ class MegatronBackend(Backend):
                     values |= {} if piece.dtype == torch.float32 else {"master": shard.master}
                     for kind, flat in values.items():
                         found += boxes(kind, piece, flat, start)
-        return found, self._optimizer.steps_done
+        return found, optimizer.steps_done
 
     def resume(self, steps_done: int) -> None:
         self._optimizer.resume(steps_done)
