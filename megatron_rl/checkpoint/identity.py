@@ -77,9 +77,8 @@ class Identity:
 
     def _fingerprint(self) -> str:
         totals: Counter[str] = Counter()
-        for (name, _), total in {
-            part: total for theirs in gather(self._sums) for part, total in theirs.items()
-        }.items():
+        sums = {part: total for theirs in gather(self._sums) for part, total in theirs.items()}
+        for (name, _), total in sums.items():
             totals[name] += total
         lines = "".join(f"{name} {total}\n" for name, total in sorted(totals.items()))
         return f"{zlib.crc32(lines.encode()):08x}"

@@ -12,21 +12,17 @@ from torch import Tensor
 
 from megatron_rl.backend.base import Backend
 from megatron_rl.errors import InputError, LossError
-from megatron_rl.losses.base import LossBase, Metric, PolicyOutput, Reduction, evaluate
+from megatron_rl.losses.base import LossBase, Metric, PolicyOutput, evaluate
 from megatron_rl.losses.batch import LossBatch
 from megatron_rl.losses.parameters import StrayLeaves
 from megatron_rl.model.head import TrainedRows
-from megatron_rl.packing.plan import RankBatch, Summary
+from megatron_rl.packing.plan import RankBatch
 from megatron_rl.ranks import ParallelInfo, gather
 from megatron_rl.sample import Sample
 from megatron_rl.step.metrics import Totals
 from megatron_rl.step.policy import Lessons, ShardedCritic, ShardedPolicy
 
 _WORKER_METRICS = ("loss", "grad_norm", "lr", "skipped_step")
-
-
-def denominator(reduction: Reduction, summary: Summary) -> int:
-    return summary.trained_tokens if reduction == "token_mean" else summary.samples
 
 
 def accumulate_gradients(
@@ -75,7 +71,8 @@ def accumulate_gradients(
         strays.check()
     except InputError as error:
         failures.append(f"rank {info.rank}: {type(loss).__name__} cannot be trained. {error}")
-    combined = Totals.of_call(batch.summary, denominator(loss.reduction, batch.summary))
+    denominator = batch.summary.trained_tokens if loss.reduction == "token_mean" else batch.summary.samples
+    combined = Totals.of_call(batch.summary, denominator)
     for theirs, errors in gather((totals.on_host() if info.holds_output else Totals(), failures)):
         if errors:
             raise LossError(errors[0])
