@@ -22,7 +22,7 @@ from megatron_rl.packing.plan import ModelCosts, plan
 from megatron_rl.ranks import ParallelInfo, broadcast, gather, on_first_rank, together
 from megatron_rl.sample import Sample
 from megatron_rl.step.scoring import score
-from megatron_rl.weights.connections import Connections
+from megatron_rl.weights.connections import Connections, History
 from megatron_rl.weights.export import BUCKET_BYTES, Exporter
 from megatron_rl.weights.hf_folder import ADAPTER_FOLDER, SavedAdapter, write_adapter_folder, write_hf_folder
 from megatron_rl.weights.sender import Report, WeightSender
@@ -36,7 +36,7 @@ class Outputs:
     def __init__(self, model: Backend, adapter: LoraAdapter | None, version: Callable[[], int]) -> None:
         self._model, self._adapter, self._version = model, adapter, version
         self._source: ShardedSource | None = None
-        self._connections = Connections(model.device.place)
+        self._connections = Connections(model.device.place, History())
 
     @cached_property
     def _whole(self) -> Exporter:

@@ -1,5 +1,6 @@
-"""What a rank keeps between weight updates: its transports, through which it pushes a source's buckets."""
+"""What a rank keeps between weight updates: what it has sent, and the transports through which it pushes buckets."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -17,11 +18,34 @@ T = TypeVar("T")
 CPU_BUCKET_BYTES = 64 << 20
 
 
+class History:
+    """What earlier updates left on each server, by URL. An engine and a worker each keep one, as either may be new.
+
+    Attributes:
+        versions: Of the last update, or None if that did not succeed.
+        adapters: The names of those that may be loaded.
+        merged: The servers whose base may have an adapter merged into it.
+    """
+
+    def __init__(self) -> None:
+        self.versions: dict[str, str | None] = {}
+        self.adapters: dict[str, set[str]] = defaultdict(set)
+        self.merged: set[str] = set()
+
+    def record(self, urls: Sequence[str], version: int | None, adapter: str | None, *, is_merged: bool) -> None:
+        """With no `version`, any part of the update may have arrived, and earlier adapters may still be there."""
+        for url in urls:
+            self.versions[url] = None if version is None else str(version)
+            earlier = self.adapters[url] if version is None else set()
+            self.adapters[url] = earlier | {adapter} if adapter else earlier
+        self.merged.update(urls if is_merged else ())
+
+
 class Connections:
     """`only` names a transport that takes the place of whichever one a request asks for."""
 
-    def __init__(self, device: torch.device, only: str | None = None) -> None:
-        self._device, self._only = device, only
+    def __init__(self, device: torch.device, history: History, only: str | None = None) -> None:
+        self._device, self.history, self._only = device, history, only
         self._transports: dict[str, Transport] = {}
 
     def transport_for(self, request: Request) -> Transport:

@@ -1,7 +1,6 @@
 """The two ways in which a rollout engine takes weights: as a stream, or from a sender that runs on the ranks.
 
-Control goes one way. The worker calls the engine and the sender, and neither calls back. The engine holds all that is
-known of its servers, and a sender lives for one update.
+Control goes one way. The worker calls the engine and the sender, and neither calls back. A sender lives for one update.
 """
 
 from abc import ABC, abstractmethod

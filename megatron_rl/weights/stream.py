@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megatron_rl.errors import InputError, RolloutError
+from megatron_rl.errors import InputError
 from megatron_rl.weights.bucket import Bucket, Layout
 from megatron_rl.weights.source import Delivery, Shapes, WeightSource, check_shapes
 
@@ -30,13 +30,10 @@ class StreamSource(WeightSource):
             self._file.seek(0)
             for layout in self._kept:
                 yield Bucket(layout, torch.from_numpy(np.fromfile(self._file, np.uint8, layout.nbytes)))
-        try:
-            for bucket in self._unread:
-                if again:
-                    self._keep(bucket)
-                yield bucket
-        except InputError as error:
-            raise RolloutError(f"{error} The servers stay paused, with a part of the update.") from None
+        for bucket in self._unread:
+            if again:
+                self._keep(bucket)
+            yield bucket
 
     def _packed(self, stream: Iterable[Mapping[str, Tensor]]) -> Iterator[Bucket]:
         shapes: dict[str, torch.Size] = {}

@@ -117,7 +117,7 @@ def test_lora_goes_as_the_adapter_alone_or_merged(restored):
         assert sampled(rollout)[0].weight_version == 3
 
 
-def test_the_engine_remembers_a_server_for_the_next_worker_and_the_ranks_keep_only_a_connection(restored):
+def test_the_engine_remembers_a_merge_for_the_next_worker_whose_first_update_is_verified(restored):
     server, lora = restored("llama3-tied"), LoraConfig(r=4, target_modules="all-linear")
     with proxy(server.url) as (url, routes), engine(url, transport="process_group") as rollout:
         with MegatronWorker(config(server.model, lora=lora)) as first:
@@ -130,7 +130,30 @@ def test_the_engine_remembers_a_server_for_the_next_worker_and_the_ranks_keep_on
             with pytest.raises(InputError, match="adapter would count twice"):
                 second.update_weights(rollout, adapter_only=True)
             second.update_weights(rollout)
-        assert "/weights_checker" not in routes
+        assert {"/weights_checker", "/generate"} <= set(routes)
+
+
+def test_the_worker_remembers_its_adapter_and_its_merge_for_the_next_engine(restored):
+    server, lora = restored("llama3-tied"), LoraConfig(r=4, target_modules="all-linear")
+    with (
+        MegatronWorker(config(server.model, lora=lora)) as worker,
+        proxy(server.url) as (url, routes),
+        engine(url) as first,
+        engine(url) as second,
+    ):
+        worker.update_weights(first, adapter_only=True)
+        worker.update_weights(second)
+        assert "/unload_lora_adapter" in routes
+        with pytest.raises(InputError, match="adapter would count twice"):
+            worker.update_weights(first, adapter_only=True)
+
+
+def test_a_loaded_stream_does_not_spare_the_first_update_its_check_of_the_logprobs(restored):
+    server = restored("llama3-tied")
+    with proxy(server.url) as (url, routes), engine(url) as rollout, MegatronWorker(config(server.model)) as worker:
+        rollout.load_weights(worker.export_weights(), version=0)
+        worker.update_weights(rollout)
+    assert "/generate" in routes
 
 
 def test_a_groups_ranks_close_their_connections_at_shutdown(restored):

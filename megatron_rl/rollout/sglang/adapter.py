@@ -1,7 +1,7 @@
 """A LoRA adapter for a server that keeps it apart from the base."""
 
 import pickle
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -45,7 +45,7 @@ def load_adapter(name: str, peft: "PeftTargets", factors: Mapping[str, Tensor], 
     return sum(tensor.nbytes for tensor in factors.values())
 
 
-def unload_adapters(server: Server, names: Sequence[str]) -> None:
+def unload_adapters(server: Server, names: Iterable[str]) -> None:
     for name in names:
         with suppress(Refused):  # its load failed, or the server has restarted since
             server.call("/unload_lora_adapter", {"lora_name": name})

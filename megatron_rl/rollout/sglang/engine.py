@@ -20,7 +20,7 @@ from megatron_rl.rollout.sglang.replicas import Ask, Replicas, RequestOptions, c
 from megatron_rl.rollout.sglang.sender import SGLangReport, SGLangSender
 from megatron_rl.rollout.sglang.served_model import ServedModel
 from megatron_rl.rollout.sglang.server import Server, each_that_answers
-from megatron_rl.weights.connections import Connections
+from megatron_rl.weights.connections import Connections, History
 from megatron_rl.weights.sender import Report, WeightReceiver, run_update
 from megatron_rl.weights.stream import StreamSource
 from megatron_rl.weights.update import SyncOptions, each
@@ -64,9 +64,7 @@ class SGLangEngine(RolloutEngine, WeightReceiver):
         self._model = ServedModel(servers, None if model is None else os.fspath(model))
         servers = [with_quantization(server, None if model is None else self._model.folder) for server in servers]
         self._version: int | None = None
-        self._versions: dict[str, str] = {}  # these three are as in `SGLangSender`
-        self._adapters: dict[str, list[str]] = {server.url: [] for server in servers}
-        self._merged: set[str] = set()
+        self._history = History()
         self._adapter: str | None = None
         self._unready: str | None = None  # why generation is refused
         self._released: set[str] = set()
@@ -247,8 +245,8 @@ class SGLangEngine(RolloutEngine, WeightReceiver):
 
     def load_weights(self, buckets: Iterable[Mapping[str, Tensor]], *, version: int) -> None:
         """Send a stream from this process, inside the requests. `update_weights` is far faster, and checks more."""
-        source, connections = StreamSource(buckets, self._model.shapes), Connections(torch.device("cpu"), only="http")
-        with closing(source), closing(connections):
+        connections = Connections(torch.device("cpu"), self._history, only="http")
+        with closing(StreamSource(buckets, self._model.shapes)) as source, closing(connections):
             run_update(self, lambda sender: sender.send(source, connections, version), adapter_only=False)
 
     def begin_update(self, *, adapter_only: bool) -> SGLangSender:
@@ -259,9 +257,7 @@ class SGLangEngine(RolloutEngine, WeightReceiver):
                 servers=[server for server in self._replicas.servers if server.url not in self._out_of_step],
                 options=self._options,
                 model_folder=self._model.folder,
-                versions=self._versions,
-                adapters=self._adapters,
-                merged=self._merged,
+                history=self._history,
                 shapes=self._model.shapes,
                 adapter=f"megatron_rl-{uuid.uuid4().hex[:12]}" if adapter_only else None,
                 probe_tokens=probe_tokens(self._model.config.vocab_size, self.context_tokens - 1),
@@ -275,15 +271,10 @@ class SGLangEngine(RolloutEngine, WeightReceiver):
             if isinstance(outcome, SGLangReport):
                 self._version, self._adapter, self._unready = outcome.version, outcome.adapter, None
                 self._replicas.usable, self._probe = outcome.urls, outcome.probe
-                self._versions = dict.fromkeys(outcome.urls, str(outcome.version))
-                self._adapters |= {url: [outcome.adapter] if outcome.adapter else [] for url in outcome.urls}
-                self._merged.update(outcome.urls if outcome.is_merged else ())
+                self._history.record(outcome.urls, outcome.version, outcome.adapter, is_merged=outcome.is_merged)
             elif not isinstance(outcome, InputError):  # any part of the adapter, or else of the weights, may have come
-                self._unready, self._versions = _FAILED, {}
-                if adapter := self._sender.adapter:
-                    self._adapters = {url: [*names, adapter] for url, names in self._adapters.items()}
-                else:
-                    self._merged.update(self.urls)
+                self._unready, adapter = _FAILED, self._sender.adapter
+                self._history.record(self.urls, None, adapter, is_merged=not adapter)
 
     def release_memory(self) -> None:
         """Have the servers give up their GPUs' memory, and with it their weights. Safe to call twice."""

@@ -14,7 +14,7 @@ from megatron_rl.errors import InputError, RolloutError, WorkerError
 from megatron_rl.rollout.sglang import checks
 from megatron_rl.rollout.sglang.adapter import check_adapter, load_adapter, unload_adapters
 from megatron_rl.rollout.sglang.server import Server, each_that_answers
-from megatron_rl.weights.connections import Connections, push
+from megatron_rl.weights.connections import Connections, History, push
 from megatron_rl.weights.sender import Report
 from megatron_rl.weights.source import Shapes, WeightSource, check_shapes
 from megatron_rl.weights.update import Request, each
@@ -38,35 +38,36 @@ class SGLangReport(Report):
 @dataclass(frozen=True, kw_only=True)
 class SGLangSender(Request):
     """Attributes:
-    versions: By URL, what the last update left there, if it succeeded.
-    adapters: By URL, the adapters that may be loaded there.
-    merged: The URLs of the servers whose base may have an adapter merged into it.
+    history: The engine's. The ranks have their own.
     shapes: The tensors that the servers' model takes.
     adapter: The name under which the adapter goes alone. None sends all the weights.
     can_score: False while the servers have memory for their weights alone.
     """
 
     servers: Sequence[Server]
-    versions: dict[str, str]
-    adapters: dict[str, list[str]]
-    merged: set[str]
+    history: History
     shapes: Shapes
     adapter: str | None
     probe_tokens: list[int]
     can_score: bool
 
     def send(self, source: WeightSource, connections: Connections, version: int) -> SGLangReport:
-        self._check(source)
+        engines, workers = self.history, connections.history
+        self._check(source, engines.merged | workers.merged)
         transport, order = connections.transport_for(self), partial(_order, source)
         before = source.on_first_rank(lambda: each_that_answers(self.servers, Server.weight_version))
         servers = [server for server in self.servers if server.url in before]
-        # One that has another version than we left is new to us, or has restarted.
-        fresh = [server for server in servers if self.versions.get(server.url) != before[server.url]]
+        # One that has another version than we left is new to the engine or to the worker, or has restarted.
+        known = {url for url, held in before.items() if engines.versions.get(url) == held == workers.versions.get(url)}
+        fresh = [server for server in servers if server.url not in known]
         connections.forget(fresh)
+        loaded = {url: engines.adapters[url] | workers.adapters[url] for url in before}
+        urls, is_merged = list(before), bool(source.lora and not self.adapter)
+        workers.record(urls, None, self.adapter, is_merged=is_merged)
         try:
             order(servers, Server.pause)
-            laden = [server for server in servers if self.adapters[server.url]]
-            order(laden, lambda server: unload_adapters(server, self.adapters[server.url]))
+            laden = [server for server in servers if loaded[server.url]]
+            order(laden, lambda server: unload_adapters(server, loaded[server.url]))
             if self.adapter and source.lora:
                 factors = source.lora.factors()
                 [sent, *_] = order(servers, partial(load_adapter, self.adapter, source.lora.peft, factors))
@@ -84,16 +85,18 @@ class SGLangSender(Request):
                 probe = None
             order(servers, lambda server: server.set_weight_version(str(version)))
             order(servers, Server.unpause)
-        except (RolloutError, WorkerError):  # both come from a collective, and so reach every rank
+        except (InputError, RolloutError, WorkerError) as error:  # these reach every rank
             connections.forget(servers)
             order(servers, lambda server: server.hold(before[server.url]))
+            if isinstance(error, InputError):  # which would tell the engine that no server was touched
+                raise RolloutError(f"{error} The servers stay paused, with a part of the update.") from None
             raise
-        is_merged = bool(source.lora and not self.adapter)
+        workers.record(urls, version, self.adapter, is_merged=is_merged)
         return SGLangReport(
-            urls=list(before), sent_bytes=sent, version=version, adapter=self.adapter, is_merged=is_merged, probe=probe
+            urls=urls, sent_bytes=sent, version=version, adapter=self.adapter, is_merged=is_merged, probe=probe
         )
 
-    def _check(self, source: WeightSource) -> None:
+    def _check(self, source: WeightSource, merged: set[str]) -> None:
         shapes, peft = source.shapes, source.lora.peft if source.lora else None
         if peft and peft.adapts_vocabulary and HF_OUTPUT_LAYER not in self.shapes:
             if not self.adapter:
@@ -107,7 +110,7 @@ class SGLangSender(Request):
             checks.check_server(server)
             if self.adapter:
                 check_adapter(peft, server)
-                if server.url in self.merged:
+                if server.url in merged:
                     raise InputError(f"{server.url} was sent merged weights, so an adapter would count twice there.")
 
     def _probe(self, source: WeightSource) -> checks.Probe | None:
