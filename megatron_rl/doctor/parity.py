@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,19 +10,18 @@ from typing import Any
 import torch
 from pydantic import ValidationError
 from safetensors.torch import load_file
-from torch import Tensor
 
 from megatron_rl import InputError, MegatronWorker, WorkerConfig, WorkerGroup
 from megatron_rl.doctor.packages import is_installed
 from megatron_rl.losses import SFTLoss
 from megatron_rl.terminal import without_passwords
 from megatron_rl.testing import fixtures, reference
+from megatron_rl.testing.ranks import PROBE_OPTIMIZER, probe_step
 from megatron_rl.trainer.config_file import apply_overrides, describe
 
 # Of one tensor's gradient. bf16 has 8 bits, and its rounding adds up over the layers.
 TOLERANCES = {"float32": 1e-4, "bfloat16": 1e-1}
 _OPTIONS = ("parallel.", "device=", "model.layers=", "model.recompute=", "moe.dispatcher=", "moe.experts=")
-_PROBE_LR = 2.0**20  # the step dwarfs the weights, so subtracting them costs the gradient no precision
 
 
 def worker_configs(folder: Path, overrides: Sequence[str]) -> dict[str, WorkerConfig]:
@@ -33,7 +31,7 @@ def worker_configs(folder: Path, overrides: Sequence[str]) -> dict[str, WorkerCo
         raise InputError(f"doctor does not take {shown!r}. It takes {', '.join(f'{o}...' for o in _OPTIONS)}")
     tree: dict[str, Any] = {
         "model": {"path": folder / "model"},
-        "optimizer": {"name": "sgd", "lr": _PROBE_LR, "clip_grad": 0},
+        "optimizer": PROBE_OPTIMIZER,
         "packing": {"max_tokens": 48},
     }
     apply_overrides(tree, overrides)
@@ -75,18 +73,8 @@ class Probe:
             if self._samples[0].routed_experts is None:
                 routes = worker.compute_logps(self._samples, return_routes=True)[1]
                 self._samples = [s.replace(routed_experts=r) for s, r in zip(self._samples, routes, strict=True)]
-            before = _weights(worker)
-            worker.train_step(self._samples, self._loss)
-            found = {name: (before[name] - after) / _PROBE_LR for name, after in _weights(worker).items()}
-        floor = 1e-3 * math.hypot(*(float(tensor.norm()) for tensor in self._wanted.values()))
-        return max(
-            (float((found[name] - tensor).norm().nan_to_num(math.inf)) / max(float(tensor.norm()), floor), name)
-            for name, tensor in self._wanted.items()
-        )
-
-
-def _weights(worker: MegatronWorker | WorkerGroup) -> dict[str, Tensor]:
-    return {name: tensor.float().cpu() for bucket in worker.export_weights() for name, tensor in bucket.items()}
+            _, found = probe_step(worker, self._samples, self._loss)
+        return reference.largest_error(found, self._wanted)
 
 
 def _tiny_moe() -> Any:

@@ -22,7 +22,8 @@ from megatron_rl.losses import LossBase
 from megatron_rl.packing.validate import check_loss_inputs, check_samples
 from megatron_rl.sample import Sample
 from megatron_rl.testing import fixtures, reference
-from megatron_rl.testing.ranks import PROBE_LR, Job, run_jobs
+from megatron_rl.testing.ranks import PROBE_OPTIMIZER, Job, run_jobs
+from megatron_rl.testing.reference import largest_error
 
 TOLERANCE = 1e-4
 _MICRO_BATCH = (
@@ -123,10 +124,10 @@ def _check(loss: LossBase, given: Sequence[Sample] | None, folder: Path) -> tupl
     jobs = [Job(_config(c, loss, samples, folder), batches[c.empty_masks], loss, teacher_folder) for c in cases]
     errors, causes = {}, []
     for case, result in zip(cases, run_jobs(jobs, folder), strict=True):
-        errors[case.name] = math.inf if isinstance(result, str) else _error(result, wanted[case.empty_masks])
+        errors[case.name] = math.inf if isinstance(result, str) else largest_error(result, wanted[case.empty_masks])[0]
         if not errors[case.name] <= TOLERANCE:
             causes.append(result if isinstance(result, str) else case.cause)
-    if causes and _error(skipping, wanted[False]) > TOLERANCE:
+    if causes and largest_error(skipping, wanted[False])[0] > TOLERANCE:
         causes[0] = "the gradient changes when the samples for which adds_no_gradient is true are left out."
     return errors, causes[0] if causes else None
 
@@ -136,7 +137,7 @@ def _fault_in_one_process(first: dict[str, Tensor], second: dict[str, Tensor]) -
         return "the gradient is not finite. Look for an overflow, or a log, root or division at 0 behind torch.where."
     if not any(tensor.any() for tensor in first.values()):
         return "the gradient is zero on these samples, so nothing can be compared. Pass samples of your own."
-    if _error(second, first) > TOLERANCE:
+    if largest_error(second, first)[0] > TOLERANCE:
         return "two runs on the same samples differ. The loss draws random numbers, or keeps state between calls."
     return None
 
@@ -150,19 +151,11 @@ def _config(case: _Case, loss: LossBase, samples: Sequence[Sample], folder: Path
         {
             "model": {"path": folder / "model", "dtype": "float32", "head": loss.head},
             "parallel": case.parallel,
-            "optimizer": {"name": "sgd", "lr": PROBE_LR, "clip_grad": 0},
+            "optimizer": PROBE_OPTIMIZER,
             "packing": {
                 "max_tokens": max(sizes.values()) if case.small else sizes.total(),
                 "share_prefixes": case.share,
             },
             "device": "cpu",
         }
-    )
-
-
-def _error(actual: dict[str, Tensor], wanted: dict[str, Tensor]) -> float:
-    """Judge each tensor by its own size, unless that is so small a part of the whole that it is rounding error."""
-    floor = 1e-3 * math.hypot(*(float(tensor.norm()) for tensor in wanted.values())) or 1e-30
-    return max(
-        float((actual[name] - tensor).norm()) / max(float(tensor.norm()), floor) for name, tensor in wanted.items()
     )

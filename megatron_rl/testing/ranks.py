@@ -18,13 +18,15 @@ from torch import Tensor
 
 from megatron_rl.config import WorkerConfig
 from megatron_rl.errors import InputError, WorkerError
+from megatron_rl.group import WorkerGroup
 from megatron_rl.losses import LossBase
 from megatron_rl.ranks import loopback_interface
 from megatron_rl.sample import Sample
 from megatron_rl.worker import MegatronWorker
 
 # At this rate an SGD step dwarfs the weights, so subtracting them costs the gradient no precision.
-PROBE_LR = 2.0**20
+_PROBE_LR = 2.0**20
+PROBE_OPTIMIZER = {"name": "sgd", "lr": _PROBE_LR, "clip_grad": 0}
 _DEADLINE_SECONDS = 300
 
 
@@ -93,14 +95,20 @@ def _run(job: Job) -> dict[str, Tensor] | str:
     with MegatronWorker(job.config) as worker:
         if job.teacher is not None:
             worker.init_teacher_model(job.teacher)
-        before = _weights(worker)
         try:
-            if worker.train_step(job.samples, job.loss)["skipped_step"]:
-                return "The gradient is not finite."
+            metrics, gradient = probe_step(worker, job.samples, job.loss)
         except (InputError, WorkerError) as error:
             return str(error)
-        return {name: (before[name] - after) / PROBE_LR for name, after in _weights(worker).items()}
+        return "The gradient is not finite." if metrics["skipped_step"] else gradient
 
 
-def _weights(worker: MegatronWorker) -> dict[str, Tensor]:
-    return {name: tensor for bucket in worker.export_weights() for name, tensor in bucket.items()}
+def probe_step(
+    worker: MegatronWorker | WorkerGroup, samples: Sequence[Sample], loss: LossBase
+) -> tuple[dict[str, float], dict[str, Tensor]]:
+    """Return a step's metrics and gradient. The worker's optimizer must be `PROBE_OPTIMIZER`."""
+
+    def weights() -> dict[str, Tensor]:
+        return {name: tensor.float().cpu() for bucket in worker.export_weights() for name, tensor in bucket.items()}
+
+    before, metrics = weights(), worker.train_step(samples, loss)
+    return metrics, {name: (before[name] - after) / _PROBE_LR for name, after in weights().items()}

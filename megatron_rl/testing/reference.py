@@ -1,5 +1,6 @@
 """A loss's gradient in one process: transformers, dense logits, and all samples in one batch."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -93,3 +94,15 @@ def gradient(model: Any, teacher: Any, loss: LossBase, samples: Sequence[Sample]
     )
     total = evaluate(loss, policy, batch).values.sum() / (tokens if loss.reduction == "token_mean" else len(samples))
     return dict(zip(names, torch.autograd.grad(total, parameters), strict=True))
+
+
+def largest_error(found: dict[str, Tensor], wanted: dict[str, Tensor]) -> tuple[float, str]:
+    """Return the largest relative error of any tensor, and that tensor's name.
+
+    Each is judged by its own size, unless that is so small a part of the whole that it is rounding error.
+    """
+    floor = 1e-3 * math.hypot(*(float(tensor.norm()) for tensor in wanted.values())) or 1e-30
+    return max(
+        (float((found[name] - tensor).norm().nan_to_num(math.inf)) / max(float(tensor.norm()), floor), name)
+        for name, tensor in wanted.items()
+    )
