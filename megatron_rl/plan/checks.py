@@ -10,7 +10,6 @@ from megatron_rl.errors import InputError, RolloutError
 from megatron_rl.plan.groups import Group
 from megatron_rl.plan.job import GIB, Job
 from megatron_rl.trainer.config import RunConfig
-from megatron_rl.trainer.engine_checks import check_engine
 from megatron_rl.trainer.plugins import build_loss
 from megatron_rl.trainer.signals import check_budget, check_signals
 
@@ -75,7 +74,7 @@ def _engine_problems(run: RunConfig) -> list[str]:
         reason = f"{placeholder} is a placeholder."  # that domain is reserved, and never resolves
     else:
         try:
-            return _lines(lambda: check_engine(run, _ASK_SECONDS))
+            return _lines(lambda: run.rollout.check_engine(run.model.path, _ASK_SECONDS))
         except RolloutError as error:
             reason = str(error)
     _LOG.warning("The servers in rollout.sglang.urls were not checked: %s The run checks them when it starts.", reason)

@@ -9,7 +9,6 @@ from megatron_rl.losses import LossBase
 from megatron_rl.trainer.batch import Batch
 from megatron_rl.trainer.config import RunConfig
 from megatron_rl.trainer.data import PromptFile
-from megatron_rl.trainer.engine_checks import check_engine, check_server_interpreter
 from megatron_rl.trainer.episodes import RolloutFunction
 from megatron_rl.trainer.evaluation import Evaluation
 from megatron_rl.trainer.learner import Learner
@@ -44,8 +43,9 @@ def train(config: RunConfig, source: Path | None = None) -> None:
         reward=config.reward.name if config.steps and not pairs else None,
     )
     if needs_engine(config, loss):
-        check_engine(config)
-        check_server_interpreter(config)
+        config.rollout.check_engine(config.model.path)
+        if config.rollout.sglang:  # the servers are launched only once the model has loaded, which is late to fail
+            config.rollout.sglang.check_interpreter(config.device)
     with ExitStack() as cleanup:
         function = None
         if config.rollout.function:
