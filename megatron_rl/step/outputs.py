@@ -26,8 +26,7 @@ from megatron_rl.weights.connections import Connections, History
 from megatron_rl.weights.export import BUCKET_BYTES, Exporter
 from megatron_rl.weights.hf_folder import ADAPTER_FOLDER, SavedAdapter, write_adapter_folder, write_hf_folder
 from megatron_rl.weights.sender import Report, WeightSender
-from megatron_rl.weights.sharded import ShardedSource
-from megatron_rl.weights.source import Lora, Scorer
+from megatron_rl.weights.source import Lora, Scorer, ShardedSource
 
 
 class Outputs:

@@ -22,7 +22,7 @@ from megatron_rl.rollout.sglang.served_model import ServedModel
 from megatron_rl.rollout.sglang.server import Server, each_that_answers
 from megatron_rl.weights.connections import Connections, History
 from megatron_rl.weights.sender import Report, WeightReceiver, run_update
-from megatron_rl.weights.stream import StreamSource
+from megatron_rl.weights.source import StreamSource
 from megatron_rl.weights.update import SyncOptions, each
 
 if TYPE_CHECKING:
