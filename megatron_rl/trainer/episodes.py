@@ -20,9 +20,9 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from megatron_rl import InputError, RolloutError, Sample, WorkerError
+from megatron_rl.background import in_background
 from megatron_rl.rollout import Episode
 from megatron_rl.terminal import without_passwords
-from megatron_rl.trainer.background import in_background
 from megatron_rl.trainer.plugins import find
 
 Failure = tuple[str, str]  # as a reward's: its kind, and what follows "it"

@@ -12,9 +12,9 @@ from functools import partial
 from statistics import fmean
 
 from megatron_rl import InputError, WorkerGroup
+from megatron_rl.background import in_background
 from megatron_rl.losses import LossBase
 from megatron_rl.rollout import EmbeddedEngine, Truncation
-from megatron_rl.trainer.background import in_background
 from megatron_rl.trainer.batch import Batch, means, pass_rates
 from megatron_rl.trainer.config import RunConfig
 from megatron_rl.trainer.data import PromptFile

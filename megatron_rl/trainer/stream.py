@@ -5,8 +5,8 @@ from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, Protocol
 
+from megatron_rl.background import in_background
 from megatron_rl.rollout import EmbeddedEngine
-from megatron_rl.trainer.background import in_background
 from megatron_rl.trainer.batch import Batch
 from megatron_rl.trainer.rollouts import EngineHost
 from megatron_rl.trainer.sampler import Engine, Sampler
