@@ -8,7 +8,7 @@ import os
 import socket
 import threading
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
 from datetime import timedelta
@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megatron_rl.background import in_background
 from megatron_rl.errors import InputError, RolloutError
 from megatron_rl.ranks import environment, loopback_interface, together
 from megatron_rl.weights.bucket import Bucket
@@ -25,20 +26,6 @@ from megatron_rl.weights.transports.base import Transport, Wait, own_address
 from megatron_rl.weights.update import Endpoint, Request, each
 
 _ENVIRONMENT = threading.Lock()
-
-
-def _abandonable(function: Callable[..., Any], *arguments: Any) -> "Future[Any]":
-    """Run it in a thread that nothing waits for, not even the interpreter's exit."""
-    future: Future[Any] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(function(*arguments))
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future
 
 
 class _Link:
@@ -50,7 +37,7 @@ class _Link:
         port, size, timeout = listener.getsockname()[1], 1 + server.ranks, timedelta(seconds=server.timeout)
         store = dist.TCPStore(host, port, size, True, timeout, False, master_listen_fd=listener.detach())
         # Joining blocks until the server joins too, which it never does if it refuses the call below.
-        joined = _abandonable(self._join, store, host, size, timeout)
+        joined = in_background(self._join, store, host, size, timeout)
         place = {"master_address": host, "master_port": port, "rank_offset": 1, "world_size": size}
         backend = "nccl" if self._on_gpu else "gloo"
         server.call("/init_weights_update_group", {**place, "group_name": self.name, "backend": backend})
@@ -74,7 +61,7 @@ class _Link:
         """NCCL connects inside its first broadcast, and would wait for ever on a server that has refused it."""
         if not self._is_new:
             return self._group.broadcast(buffer, 0)
-        started = _abandonable(self._group.broadcast, buffer, 0)
+        started = in_background(self._group.broadcast, buffer, 0)
         if started not in wait([started, reply], return_when=FIRST_COMPLETED).done:
             reply.result()
         self._is_new = False
@@ -85,7 +72,7 @@ class _Link:
         with suppress(RolloutError):
             self._server.briefly().call("/destroy_weights_update_group", {"group_name": self.name})
         if self._on_gpu:
-            _abandonable(self._group.abort)
+            in_background(self._group.abort)
 
 
 class ProcessGroup(Transport):
@@ -123,7 +110,7 @@ class ProcessGroup(Transport):
         for server in servers:
             link = self._links[server.url]
             replies.append(
-                _abandonable(server.call, "/update_weights_from_distributed", {**body, "group_name": link.name})
+                in_background(server.call, "/update_weights_from_distributed", {**body, "group_name": link.name})
             )
             works.append(link.broadcast(bucket.buffer, replies[-1]))  # in turn, so that all ranks keep one order
 
