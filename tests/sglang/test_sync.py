@@ -241,6 +241,16 @@ def test_releasing_and_resuming_take_turns_with_an_offloaded_worker(restored):
         assert gap(worker, samples) < 1e-4
 
 
+def test_a_second_update_of_released_servers_keeps_the_check_that_waits_for_their_memory(restored):
+    server = restored("llama3-tied")
+    with MegatronWorker(config(server.model)) as worker, proxy(server.url) as (url, routes), engine(url) as rollout:
+        rollout.release_memory()
+        worker.update_weights(rollout)
+        worker.update_weights(rollout)
+        rollout.resume_memory()
+    assert routes[-1] == "/generate"
+
+
 def test_any_stream_of_buckets_can_be_loaded(served, tiny):
     server = served("qwen3")
     with MegatronWorker(config(tiny("qwen3", seed=1, intermediate_size=64))) as worker, engine(server.url) as rollout:

@@ -253,6 +253,8 @@ class SGLangEngine(RolloutEngine, WeightReceiver):
         with ExitStack() as held:
             held.enter_context(self._replicas.held())
             self._resume({"weights"})
+            if self._probe:  # the last update's check has not passed yet, so this one must not go without
+                self._history.versions.clear()
             self._sender = SGLangSender(
                 servers=[server for server in self._replicas.servers if server.url not in self._out_of_step],
                 options=self._options,
