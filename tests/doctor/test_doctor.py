@@ -4,10 +4,10 @@ from importlib import metadata
 import pytest
 from typer.testing import CliRunner
 
-from megatron_rl import device
 from megatron_rl.cli import app
 from megatron_rl.doctor import server
 from megatron_rl.doctor.parity import transformer_engine_config, worker_configs
+from megatron_rl.kernels import sets
 from megatron_rl.rollout.sglang.interpreter import examine
 from tests.support.interpreters import OTHER_NCCL, make_interpreter
 
@@ -30,12 +30,12 @@ def test_a_sound_machine_passes():
 
 
 def test_a_kernel_that_is_wrong_only_in_its_gradient_is_caught(monkeypatch):
-    attention = device.blockwise_cpu_attention
+    attention = sets.CPU_KERNELS.attention
 
     def faulty(query, key, *rest):
         return attention(query, 1.01 * key - 0.01 * key.detach(), *rest)
 
-    monkeypatch.setattr(device, "blockwise_cpu_attention", faulty)
+    monkeypatch.setattr(sets, "CPU_KERNELS", sets.CPU_KERNELS._replace(attention=faulty))
     result = doctor("device=cpu")
     assert result.exit_code == 1
     assert re.search(r"float32 .* FAILED in model\.layers\.\d\.self_attn\.k_", result.output)
