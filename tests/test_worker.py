@@ -62,6 +62,7 @@ def test_a_faulty_loss_is_reported_on_every_rank_and_the_next_step_is_clean(tiny
         (lambda policy, batch: policy.logprobs * batch["ref_logprobs"], r"samples\[\d+\] has no 'ref_logprobs'"),
         (lambda policy, batch: batch.group_sum(policy.logprobs), "Set whole_groups"),
         (lambda policy, batch: LossOutput(policy.logprobs, {"loss": policy.logprobs}), "reports 'loss' itself"),
+        (lambda policy, batch: LossOutput(policy.logprobs, {"logprob_gap/mean": 0.0}), "'logprob_gap/mean' itself"),
     ]
 
     def run():

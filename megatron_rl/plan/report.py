@@ -25,7 +25,7 @@ def print_plan(run: RunConfig, hardware: Hardware) -> bool:
     over = [phase.name for phase in job.phases() if not job.fits(phase)]
     verdict = f"does NOT fit ({', '.join(over)})" if over else "fits"
     print(
-        f"The run takes {job.gpus} GPUs on {job.nodes} node{'s' * (job.nodes > 1)}. By this estimate it "
+        f"The run takes {_counted(job.gpus, 'GPU')} on {_counted(job.nodes, 'node')}. By this estimate it "
         f"{verdict} in {hardware.gpu_gib:g} GiB a GPU, with {RESERVE // GIB} GiB left for CUDA and NCCL.",
         *_layouts(job),
         sep="\n",
@@ -85,7 +85,7 @@ def _layouts(job: Job) -> Iterator[str]:
     if not (fits := fitting_layouts(job)):
         yield "No layout of the policy on up to 8 times its ranks would fit."
         return
-    yield f"\nLayouts of the policy that would fit on {fits[0].ranks} GPUs, least divided first:"
+    yield f"\nLayouts of the policy that would fit on {_counted(fits[0].ranks, 'GPU')}, least divided first:"
     yield from (f"  {_gib(fit.peak):>5} GiB  {' '.join(fit.overrides)}" for fit in fits)
 
 
@@ -99,3 +99,7 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> Iterator[
     for first, *rest in cells:
         yield "  ".join(["", first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])])
     yield ""
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"

@@ -22,7 +22,8 @@ from megatron_rl.sample import Sample
 from megatron_rl.step.metrics import Totals
 from megatron_rl.step.policy import Lessons, ShardedCritic, ShardedPolicy
 
-_WORKER_METRICS = ("loss", "grad_norm", "lr", "skipped_step")
+_WORKER_METRICS = {"loss", "grad_norm", "lr", "skipped_step", "tokens/trained", "tokens/computed", "samples/skipped"}
+_WORKER_METRICS |= {"logprob_gap/mean", "logprob_gap/max", "routing/max_load", "routing/mismatch", "routing/aux_loss"}
 
 
 def accumulate_gradients(
