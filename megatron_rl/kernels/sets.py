@@ -1,5 +1,6 @@
 """The kernels that one worker runs. It chooses a set when it starts, and no kernel tests the device itself."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
@@ -25,6 +26,8 @@ class KernelSet(NamedTuple):
     add_product: The fp32 product of the head, of the routers and of the linear layers' weight gradients.
     head_dtype: What the head's operands are cast to, or None to leave them. Its products are fp32 either way.
     shares_prefixes: Whether `attention` takes spans with prefixes. If not, the planner shares none.
+    enough_tokens: What a micro-batch should have on average, at most. On a CPU each page of activations costs a fault,
+        and the next micro-batch can use many of them again.
     """
 
     attention: Callable[..., Tensor]
@@ -34,10 +37,17 @@ class KernelSet(NamedTuple):
     head: Passes
     head_dtype: torch.dtype | None = None
     shares_prefixes: bool = True
+    enough_tokens: float = math.inf
 
 
 CPU_KERNELS = KernelSet(
-    blockwise_cpu_attention, TORCH_LAYER_PASSES, add_upcast_product, grouped_linear, TORCH_PASSES, torch.float32
+    blockwise_cpu_attention,
+    TORCH_LAYER_PASSES,
+    add_upcast_product,
+    grouped_linear,
+    TORCH_PASSES,
+    torch.float32,
+    enough_tokens=2048,
 )
 
 

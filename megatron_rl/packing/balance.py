@@ -15,19 +15,37 @@ from megatron_rl.packing.bundles import Bundle, Bundler
 _BALANCED = 1.01
 # For successive attempts, as multiples of the mean: the load that a bundle may take a rank to, and its own cost.
 _LIMITS = ((math.inf, math.inf), (1.1, math.inf), (1.005, math.inf), (1.005, 0.5), (1.005, 0.25))
+# Smaller micro-batches are worth this multiple of the tokens: a short system prompt again, but not a group's prompt.
+_CHEAP_CUT = 1.03
 Schedule = list[list[list[int]]]  # for each rank, for each micro-batch, its samples
 
 
-def balance(bundler: Bundler, *, ranks: int, multiple: int = 1) -> Schedule:
-    """Each of the bundler's atoms must fit its capacity. The number of micro-batches is a multiple of `multiple`."""
+def balance(bundler: Bundler, *, ranks: int, multiple: int = 1, enough: float = math.inf) -> Schedule:
+    """Each of the bundler's atoms must fit its capacity.
+
+    Args:
+        multiple: The number of micro-batches is a multiple of this.
+        enough: Tokens that a rank's micro-batches have at most on average, as far as that repeats only short prefixes.
+    """
     shares = [bundler.gather(share) for share in _share_out(bundler, bundler.gather(bundler.atoms), ranks)]
     tight = [bundler.squeeze(share) for share in shares]
-    count = -(-max(map(len, tight)) // multiple) * multiple
+    shares = [[part for bundle in share for part in _cut_cheaply(bundler, bundle, enough)] for share in shares]
+    wanted = [min(len(share), math.ceil(sum(bundle.tokens for bundle in share) / enough)) for share in shares]
+    count = -(-max(*map(len, tight), *wanted) // multiple) * multiple
     schedule = []
     for share, fewest in zip(shares, tight, strict=True):
         packs = sorted(_spread(bundler, share, count) or fewest, key=lambda pack: -pack.cost)
         schedule.append([bundler.samples(pack) for pack in packs] + [[] for _ in range(count - len(packs))])
     return schedule
+
+
+def _cut_cheaply(bundler: Bundler, bundle: Bundle, enough: float) -> list[Bundle]:
+    if bundle.tokens <= enough or len(bundle.atoms) == 1:
+        return [bundle]
+    halves = bundler.halve(bundle)
+    if sum(half.tokens for half in halves) > _CHEAP_CUT * bundle.tokens:
+        return [bundle]
+    return [part for half in halves for part in _cut_cheaply(bundler, half, enough)]
 
 
 def _share_out(bundler: Bundler, bundles: Sequence[Bundle], ranks: int) -> list[list[Bundle]]:

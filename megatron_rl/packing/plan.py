@@ -3,6 +3,7 @@
 Every sample is in exactly one batch. Samples that add no gradient are in no micro-batch, but they are in the counts.
 """
 
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -20,13 +21,18 @@ from megatron_rl.sample import Sample
 
 @dataclass(frozen=True)
 class ModelCosts:
-    """What planning needs to know of a model. Costs are relative to one token's pass through the linear layers."""
+    """What planning needs to know of a model. Costs are relative to one token's pass through the linear layers.
+
+    Attributes:
+        enough_tokens: Beyond this many on a CP rank, a micro-batch is slower than two.
+    """
 
     vocab_size: int
     attention_pair: float
     head_token: float
     routers: Routers | None = None
     shares_prefixes: bool = True
+    enough_tokens: float = math.inf
 
 
 @dataclass(frozen=True)
@@ -106,7 +112,7 @@ def plan(
                 f"{type(loss).__name__} keeps group {samples[members[0]].group!r} (samples{members}) in one "
                 f"micro-batch, but its {atom.tokens} tokens are over {_budget(config)}"
             )
-    schedule = teacher_schedule = _balance(bundler, config.parallel.dp, config)
+    schedule = teacher_schedule = _balance(bundler, config.parallel.dp, config, costs)
     idle = sorted(set(range(len(samples))).difference(*sets))
     summary = _summarize(samples, readings, loss, idle, read_all)
     # The teacher takes no routes, so with them too its prefix tree is another.
@@ -149,10 +155,10 @@ def _budget(config: WorkerConfig) -> str:
     )
 
 
-def _balance(bundler: Bundler, ranks: int, config: WorkerConfig) -> Schedule:
+def _balance(bundler: Bundler, ranks: int, config: WorkerConfig, costs: ModelCosts) -> Schedule:
     parallel = config.parallel
     multiple = parallel.pp if parallel.vpp > 1 else 1  # the interleaved schedule runs groups of `pp` micro-batches
-    return balance(bundler, ranks=ranks, multiple=multiple)
+    return balance(bundler, ranks=ranks, multiple=multiple, enough=costs.enough_tokens * parallel.cp)
 
 
 def _bundler(readings: list[Reading], sets: list[list[int]], config: WorkerConfig, costs: ModelCosts) -> Bundler:
@@ -170,7 +176,7 @@ def _repack(readings: list[Reading], schedule: Schedule, config: WorkerConfig, c
     repacked = []
     for micro_batches in schedule:
         sets = [[index] for members in micro_batches for index in members]
-        repacked += _balance(_bundler(readings, sets, config, costs), 1, config)
+        repacked += _balance(_bundler(readings, sets, config, costs), 1, config, costs)
     count = max(map(len, repacked))
     return [mine + [[] for _ in range(count - len(mine))] for mine in repacked]
 

@@ -91,6 +91,7 @@ class RankModels:
             head_token=hf.hidden_size * hf.vocab_size / family.active_parameters,
             routers=Routers(family.sparse_layers, family.experts, family.top_k) if family.experts else None,
             shares_prefixes=self.policy.shares_prefixes,
+            enough_tokens=self.policy.kernels.enough_tokens,
         )
 
     def offload(self, keep_weights: bool) -> None:

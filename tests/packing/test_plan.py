@@ -14,9 +14,10 @@ from megatron_rl.packing.plan import ModelCosts, plan
 from megatron_rl.packing.validate import Routers
 from tests.support.losses import loss_from
 from tests.support.strategies import batches, trees
-from tests.support.workers import config
+from tests.support.workers import config, train_once
 
 COSTS = ModelCosts(vocab_size=1000, attention_pair=0.002, head_token=0.2, routers=Routers([True], 2, 1))
+ANY_COSTS = st.sampled_from([COSTS, dataclasses.replace(COSTS, enough_tokens=12)])
 
 
 def micro_batches(shards):
@@ -24,12 +25,12 @@ def micro_batches(shards):
 
 
 @settings(max_examples=200, derandomize=True, deadline=None)
-@given(batches(), st.integers(1, 5), st.integers(16, 60), st.booleans(), st.sampled_from([1, 3]))
-def test_every_sample_is_placed_once_within_the_budget(samples, dp, budget, share, pp):
+@given(batches(), st.integers(1, 5), st.integers(16, 60), st.booleans(), st.sampled_from([1, 3]), ANY_COSTS)
+def test_every_sample_is_placed_once_within_the_budget(samples, dp, budget, share, pp, costs):
     options = config(
         "any", parallel={"dp": dp, "pp": pp, "vpp": pp}, packing={"max_tokens": budget, "share_prefixes": share}
     )
-    shards = plan(samples, GRPOLoss(), options, COSTS)
+    shards = plan(samples, GRPOLoss(), options, costs)
 
     assert sorted(index for shard in shards for index in shard.indices) == list(range(len(samples)))
     assert all(samples[index] is sample for shard in shards for index, sample in zip(shard.indices, shard, strict=True))
@@ -44,11 +45,11 @@ def test_every_sample_is_placed_once_within_the_budget(samples, dp, budget, shar
 
 
 @settings(max_examples=100, derandomize=True, deadline=None)
-@given(batches(), st.integers(1, 4))
-def test_whole_groups_stay_in_one_micro_batch(samples, dp):
+@given(batches(), st.integers(1, 4), ANY_COSTS)
+def test_whole_groups_stay_in_one_micro_batch(samples, dp, costs):
     budget = max(sum(len(s.prompt) + len(s.response) for s in samples if s.group == group) for group in range(6))
     loss = loss_from(None, whole_groups=True)
-    shards = plan(samples, loss, config("any", parallel={"dp": dp}, packing={"max_tokens": budget}), COSTS)
+    shards = plan(samples, loss, config("any", parallel={"dp": dp}, packing={"max_tokens": budget}), costs)
     groups = [group for members in micro_batches(shards) for group in {samples[index].group for index in members}]
     assert sorted(groups) == sorted({sample.group for sample in samples if sample.trained.any()})
 
@@ -82,6 +83,34 @@ def test_a_prompt_is_not_divided_when_the_ranks_are_balanced_without():
     samples = [Sample(prompt=[group] * 50, response=[1] * 10) for _ in range(4) for group in range(4)]
     shards = plan(samples, None, config("any", parallel={"dp": 2}), COSTS)
     assert [len({int(sample.prompt[0]) for sample in shard}) for shard in shards] == [2, 2]
+
+
+@pytest.mark.parametrize(("enough", "cp", "count"), [(math.inf, 1, 1), (200, 1, 2), (100, 2, 2), (10, 1, 4)])
+def test_enough_tokens_make_more_micro_batches_but_divide_no_prompt(enough, cp, count):
+    samples = [Sample(prompt=[group] * 50, response=[turn] * 10) for turn in range(4) for group in range(4)]
+    costs = dataclasses.replace(COSTS, enough_tokens=enough)
+    found = micro_batches(plan(samples, None, config("any", parallel={"cp": cp}), costs))
+    assert sorted(index for members in found for index in members) == list(range(16))
+    assert [len({index % 4 for index in members}) for members in found] == [4 // count] * count
+
+
+@pytest.mark.parametrize(("system_tokens", "groups"), [(20, [2] * 4), (1000, [8])])
+def test_enough_tokens_repeat_a_system_prompt_only_if_it_is_short(system_tokens, groups):
+    prompts = [[9] * system_tokens + [group] * 300 for group in range(8)]
+    samples = [Sample(prompt=prompt, response=[turn] * 100) for turn in range(4) for prompt in prompts]
+    found = micro_batches(plan(samples, None, config("any"), dataclasses.replace(COSTS, enough_tokens=1500)))
+    assert [len({index % 8 for index in members}) for members in found] == groups
+
+
+def test_a_cpu_worker_runs_unrelated_samples_in_micro_batches_of_at_most_2048_tokens(tiny):
+    samples, sizes = [Sample(prompt=[first], response=[1] * 100) for first in range(22)], []
+
+    def note_size(policy, batch):
+        sizes.append(len(policy.logprobs))
+        return policy.logprobs
+
+    train_once(config(tiny("llama")), samples, loss_from(note_size))
+    assert sizes == [1100, 1100]
 
 
 def computed(samples):
