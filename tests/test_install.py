@@ -61,7 +61,7 @@ def test_the_installed_command_trains_beside_a_users_losses_module(tmp_path, sou
         requirement,
     )
     assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {"megatron_rl", "bin"}
-    assert (site / "megatron_rl" / "bridges" / "adapter.py").exists()
+    assert (site / "megatron_rl" / "bridges" / "mbridge_mapping.py").exists()
 
     (work / "losses.py").write_text(USERS_LOSSES)
     (work / "out").mkdir()
