@@ -241,6 +241,24 @@ def test_releasing_and_resuming_take_turns_with_an_offloaded_worker(restored):
         assert gap(worker, samples) < 1e-4
 
 
+def test_releasing_waits_for_an_answered_request_to_leave_the_servers_queue(restored):
+    server, refusals = restored("llama3-tied"), [(400, "Memory was not released because requests are still running")]
+
+    def busy_once(route, body):
+        return refusals.pop() if refusals and route == "/release_memory_occupation" else None
+
+    with (
+        MegatronWorker(config(server.model)) as worker,
+        proxy(server.url, busy_once) as (url, routes),
+        engine(url) as rollout,
+    ):
+        rollout.release_memory()
+        worker.update_weights(rollout)
+        rollout.resume_memory()
+        assert gap(worker, sampled(rollout)) < 1e-4
+    assert routes.count("/release_memory_occupation") == 2
+
+
 def test_a_second_update_of_released_servers_keeps_the_check_that_waits_for_their_memory(restored):
     server = restored("llama3-tied")
     with MegatronWorker(config(server.model)) as worker, proxy(server.url) as (url, routes), engine(url) as rollout:

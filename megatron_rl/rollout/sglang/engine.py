@@ -283,7 +283,7 @@ class SGLangEngine(RolloutEngine, WeightReceiver):
         with self._replicas.held():
             if tags := sorted(_MEMORY - self._released):
                 self._unready = "The servers dropped their weights when they released their memory."
-                self._on_usable(lambda server: server.call("/release_memory_occupation", {"tags": tags}))
+                self._on_usable(lambda server: server.call_when_idle("/release_memory_occupation", {"tags": tags}))
                 self._released.update(tags)
 
     def resume_memory(self) -> None:

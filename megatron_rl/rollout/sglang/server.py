@@ -173,11 +173,14 @@ class Server:
         self.call("/end_weight_update", {})
 
     def flush_cache(self) -> None:
-        """The server refuses while aborted requests are still leaving its queue."""
+        self.call_when_idle("/flush_cache", {})
+
+    def call_when_idle(self, route: str, body: Any) -> None:
+        """The server refuses while requests that it has answered or aborted are still leaving its queue."""
         deadline = time.monotonic() + self.timeout
         for pause in (*_FLUSH_PAUSES, None):
             try:
-                self.call("/flush_cache", {})
+                self.call(route, body)
                 return
             except Refused as error:
                 if error.status != 400 or pause is None or time.monotonic() + pause > deadline:
