@@ -205,6 +205,8 @@ class WorkerConfig(Section):
     """Everything a worker needs. Each section may be given as a dict."""
 
     model: ModelConfig
+    backend: Literal["megatron", "fsdp"] = "megatron"
+    """`fsdp` trains [any transformers model](fsdp.md), with its weights sharded over the `parallel.dp` ranks."""
     parallel: ParallelConfig = ParallelConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     packing: PackingConfig = PackingConfig()
@@ -214,6 +216,8 @@ class WorkerConfig(Section):
     hub name of a saved adapter. The rank `r` is at most 65,536."""
     temperature: PositiveFloat = 1.0
     """The temperature of every log-prob and entropy. `update_weights` makes it the rollout engine's default."""
+    true_on_policy: bool = False
+    """Run [the same forward kernels as the rollout engine](true-on-policy.md), so that the log-probs are equal."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` is `cuda` if the machine or the Ray cluster has a GPU, and otherwise `cpu`."""
 
@@ -227,6 +231,8 @@ class WorkerConfig(Section):
     @model_validator(mode="after")
     def _check_sections_agree(self) -> Self:
         parallel, moe = self.parallel, self.moe
+        if self.backend == "fsdp" and (options := self._megatron_options()):
+            raise ValueError(f"backend='fsdp' does not support {', '.join(options)}. Use backend='megatron' for that.")
         if self.lora is not None and (self.model.head != "lm" or moe.experts != "grouped"):
             raise ValueError("lora needs model.head='lm' and moe.experts='grouped'.")
         if moe.dispatcher == "allgather" and parallel.tp * parallel.cp % (parallel.ep * parallel.etp):
@@ -237,3 +243,14 @@ class WorkerConfig(Section):
         if moe.dispatcher == "deepep" and parallel.ep * parallel.etp == 1:
             raise ValueError("moe.dispatcher='deepep' needs parallel.ep > 1.")
         return self
+
+    def _megatron_options(self) -> list[str]:
+        """Return the options that are set and that only the Megatron backend has."""
+        axes = self.parallel.model_dump(include={"tp", "pp", "vpp", "cp", "ep", "etp"})
+        options = {f"parallel.{axis}={size}": size > 1 for axis, size in axes.items()} | {
+            f"model.fp8={self.model.fp8!r}": self.model.fp8 is not None,
+            "model.layers='transformer_engine'": self.model.layers == "transformer_engine",
+            "optimizer.overlap=True": self.optimizer.overlap,
+            **{f"moe.{name}={value!r}": value != MoEConfig.model_fields[name].default for name, value in self.moe},
+        }
+        return [option for option, is_set in options.items() if is_set]

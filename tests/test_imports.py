@@ -38,8 +38,8 @@ MAY_IMPORT = {
     "step": _STEP,
     "dispatch": {"packing", "losses", "compat", "ray"},
     "verbs": {"step", "dispatch", *_STEP},
-    "rollout": {"bridges", "weights"},
-    "rollout.sglang": {"rollout", "bridges", "weights", "packing", "dispatch", "ray"},
+    "rollout": {"bridges", "weights", "kernels", "compat"},
+    "rollout.sglang": {"rollout", "bridges", "weights", "kernels", "packing", "dispatch", "ray"},
     "trainer": set(),  # and public names, and each part's config class
 }
 

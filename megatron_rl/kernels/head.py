@@ -25,6 +25,8 @@ class Head:
         weight: `[rows, hidden]`, the same shape on every rank of `group`.
         vocab_size: The real vocabulary, without padding.
         lora: Factors `[rank, hidden]` and `[rows, rank]`, whose product counts as part of the weight.
+        bias: `[rows]`, added to the logits.
+        cap: If not 0, a logit `z` becomes `cap * tanh(z / cap)` before the temperature divides it.
         gradient_buffers: By parameter, the backend's fp32 sum to which its gradient is added. autograd then gets none.
         uses: The live calls of this head, and of the copies that `replace` makes. Only the latest holds a chunk.
     """
@@ -35,6 +37,8 @@ class Head:
     chunk_tokens: int
     group: dist.ProcessGroup | None = None
     lora: tuple[Tensor, Tensor] | None = None
+    bias: Tensor | None = None
+    cap: float = 0.0
     kernels: KernelSet = CPU_KERNELS
     gradient_buffers: Mapping[Tensor, Tensor] = field(default_factory=dict)
     uses: WeakSet["Logits"] = field(default_factory=WeakSet)
@@ -60,9 +64,9 @@ class Head:
 
     def terms(self, hidden: Tensor) -> tuple[Tensor, ...]:
         """Return inputs and their weights in turn. The logits are the sum of the pairs' products."""
-        if self.lora is None:
-            return hidden, self.weight
-        return hidden, self.weight, F.linear(hidden, self.lora[0]), self.lora[1]
+        lora = () if self.lora is None else (F.linear(hidden, self.lora[0]), self.lora[1])
+        bias = () if self.bias is None else (hidden.new_ones((len(hidden), 1)), self.bias[:, None])
+        return hidden, self.weight, *lora, *bias
 
     def operand(self, tensor: Tensor) -> Tensor:
         return tensor.detach().to(self.kernels.head_dtype or tensor.dtype)
@@ -85,7 +89,11 @@ class Head:
 
 
 class Logits:
-    """One call's logits over this rank's real rows, which may be none. Each chunk overwrites the one before."""
+    """One call's logits over this rank's real rows, which may be none. Each chunk overwrites the one before.
+
+    Attributes:
+        cap_slope: The derivative of the head's cap, at the chunk that `backward` has just yielded.
+    """
 
     def __init__(self, head: Head, terms: Sequence[Tensor]) -> None:
         self.head, self.hidden = head, terms[0].detach()
@@ -94,6 +102,7 @@ class Logits:
         stops = reversed(range(len(self.hidden), 0, -head.chunk_tokens))
         self._chunks = [slice(max(stop - head.chunk_tokens, 0), stop) for stop in stops]
         self._last: Tensor | None = None
+        self.cap_slope: Tensor | None = None
         for earlier in head.uses:
             earlier._last = None
         head.uses.add(self)
@@ -102,14 +111,18 @@ class Logits:
         """Yield each chunk's rows and logits. What the caller leaves in the last chunk, `backward` may yield again."""
         buffer = self._new_buffer()
         yield from self._computed(self._chunks, buffer)
-        self._last = buffer
+        self._last = None if self.head.cap else buffer  # the cap's slope needs logits that no caller has changed
 
     def backward(self) -> Iterator[tuple[slice, Tensor]]:
         """Yield the chunks in reverse, for the caller to overwrite. A second backward pass computes them all."""
         chunks, last, self._last = self._chunks[::-1], self._last, None
         if last is not None and chunks:
             yield chunks.pop(0), last
-        yield from self._computed(chunks, self._new_buffer() if last is None else last)
+        for rows, logits in self._computed(chunks, self._new_buffer() if last is None else last):
+            if self.head.cap:
+                self.cap_slope = (logits * (self.head.temperature / self.head.cap)).square_().neg_().add_(1)
+            yield rows, logits
+        self.cap_slope = None
 
     def _new_buffer(self) -> Tensor:
         rows = min(len(self.hidden), self.head.chunk_tokens)
@@ -126,6 +139,8 @@ class Logits:
                 head.kernels.add_product(
                     logits, head.operand(inputs[rows]), weight.T, keep=at > 0, factor=1 / head.temperature
                 )
+            if head.cap:
+                logits.mul_(head.temperature / head.cap).tanh_().mul_(head.cap / head.temperature)
             yield rows, logits
 
 
@@ -133,11 +148,13 @@ class HeadGradients:
     """Turns each chunk's gradient of the logits into the gradients of the head's `terms`."""
 
     def __init__(self, logits: Logits) -> None:
-        self._head = logits.head
+        self._head, self._logits = logits.head, logits
         self._pairs = [_PairGradients(logits.head, *pair) for pair in logits.pairs]
 
     def add(self, rows: slice, logits_grad: Tensor) -> None:
         """`logits_grad` is with respect to the logits before the temperature divides them."""
+        if self._logits.cap_slope is not None:
+            logits_grad.mul_(self._logits.cap_slope)
         logits_grad = logits_grad.to(self._head.kernels.head_dtype or self._head.weight.dtype)
         for pair in self._pairs:
             pair.add(rows, logits_grad)

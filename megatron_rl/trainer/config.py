@@ -149,6 +149,8 @@ class RunConfig(WorkerConfig):
             raise ValueError("model.head must be 'lm'. For a critic, add the critic section.")
         if self.rollout.replay_routes is True and self.rollout.on_policy_fraction < 1:
             raise ValueError("rollout.replay_routes needs on_policy_fraction=1: ready-made responses have no routes.")
+        if self.rollout.replay_routes is True and self.backend == "fsdp":
+            raise ValueError("backend='fsdp' does not support rollout.replay_routes. Use backend='megatron' for that.")
         if not self.total_steps and self.eval is None:
             raise ValueError("steps=0 with no sft or eval section leaves nothing to do.")
         if not self.total_steps and self.checkpoint:

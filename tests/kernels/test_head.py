@@ -48,6 +48,29 @@ def test_chunks_bound_the_logits_and_change_nothing():
     assert watch.rows == 4
 
 
+@pytest.mark.parametrize("output", ["scores", "buckets", "divergence"])
+def test_a_bias_and_a_cap_reach_every_output_and_its_gradient(output):
+    head, hidden, ids = small_head(4)
+    bias = torch.linspace(-1, 1, 32).requires_grad_()
+    head = replace(head, bias=bias, cap=2.0, temperature=0.7)
+    plain = (hidden.double() @ head.weight.double().T + bias)[:, :30]
+    dense = (2 * (plain / 2).tanh() / 0.7).log_softmax(1)
+    if output == "scores":
+        logprobs, entropy = head.scores(hidden, ids)
+        actual, wanted = logprobs + entropy[:, None], dense.gather(1, ids) - (dense.exp() * dense).sum(1, keepdim=True)
+    elif output == "buckets":
+        rest = dense.scatter(1, ids, -math.inf).logsumexp(1, keepdim=True)
+        actual, wanted = bucket_logprobs(head, hidden, ids), torch.cat([dense.gather(1, ids), rest], 1)
+    else:
+        theirs = (plain.detach() / 0.7).log_softmax(1)
+        actual = exact_divergence(head, hidden, replace(head, cap=0.0), hidden.detach(), 1.0)
+        wanted = (dense.exp() * (dense - theirs)).sum(1)
+    ours, theirs = (
+        [one.float(), *torch.autograd.grad(one.sum(), (hidden, head.weight, bias))] for one in (actual, wanted)
+    )
+    torch.testing.assert_close(ours, theirs, atol=3e-5, rtol=1e-5)
+
+
 def test_temperature_applies_to_logprob_and_entropy():
     weight = torch.tensor([[0.0], [math.log(2)]])
     head = Head(weight=weight.clone(), vocab_size=2, temperature=0.5, chunk_tokens=4)
