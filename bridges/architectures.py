@@ -14,13 +14,18 @@ def reads_score_bias(family: Family) -> bool:
     return family.options.get("token_classification_bias", True) and not _scores_sequences(family)
 
 
-def check_architecture(family: Family, path: str, head: str) -> None:
+def check_head(family: Family, path: str, head: str) -> None:
     saved = family.hf.architectures
     if is_classifier(family) and head != "value":
         raise InputError(
             f"{path} is a {saved[0]}, which gives scores and no tokens. It can only start a critic: "
             "set model.head='value', or give it to the trainer as critic.path."
         )
+
+
+def check_architecture(family: Family, path: str, head: str) -> None:
+    check_head(family, path, head)
+    saved = family.hf.architectures
     if saved and not (is_classifier(family) or _saved_as(family, "ForCausalLM") or _saved_as(family, "Model")):
         raise InputError(
             f"In the config.json of {path}: architectures={saved!r} is not supported (supported: "

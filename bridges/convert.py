@@ -18,12 +18,17 @@ from megatron_rl.errors import InputError
 
 
 class Converter:
+    embedding, output_layer, output_bias = HF_EMBEDDING, HF_OUTPUT_LAYER, ""  # their names in a checkpoint
+
     def __init__(self, family: Family) -> None:
         self.family, self.rules = family, RuleTable(family)
 
     def open(self, checkpoint: HFCheckpoint) -> dict[str, Stored]:
-        """Return the checkpoint's tensors under the rules' names, however its files spell and stack them."""
-        return respell(checkpoint.open(), self.family, self.rules)
+        return self.respell(checkpoint.open())
+
+    def respell(self, stored: Mapping[str, Stored]) -> dict[str, Stored]:
+        """Return the tensors under the names that `save_pretrained` writes, however their files spell or stack them."""
+        return respell(stored, self.family, self.rules)
 
     def unit(self, piece: Piece) -> str:
         """Pieces of one unit travel in one bucket."""
@@ -40,12 +45,12 @@ class Converter:
         """Refuse a checkpoint whose tensors are not exactly `wanted`, but for a head that the model has no use for."""
         score, bias = VALUE_HEAD
         if missing := sorted(wanted - set(tensors) - ({bias} if is_classifier(self.family) else {score, bias})):
-            lone = missing in ([HF_EMBEDDING], [HF_OUTPUT_LAYER]) and not self.family.hf.tie_word_embeddings
+            lone = missing in ([self.embedding], [self.output_layer]) and not self.family.hf.tie_word_embeddings
             raise InputError(
                 f"The checkpoint lacks {len(missing)} tensors that its config implies: {missing[:4]}."
                 + " If the embedding is also the output layer, set tie_word_embeddings to true in config.json." * lone
             )
-        unused = set(tensors) - wanted - {HF_OUTPUT_LAYER, *self.untrained(tensors)}
+        unused = set(tensors) - wanted - {self.output_layer, self.output_bias, *self.untrained(tensors)}
         if score not in wanted:
             unused -= {"v_head.summary.weight", "v_head.summary.bias"}  # TRL's PPO saved these with a policy
         elif score in tensors and len(shape := tensors[score].shape) == 2 and shape[0] != 1:

@@ -33,6 +33,16 @@ class Family:
         self.options: dict[str, Any] = hf_config.to_dict()
 
     @property
+    def whole_config(self) -> Any:
+        """What transformers builds the model from."""
+        return self.hf
+
+    @property
+    def head_width(self) -> int:
+        """Of the hidden states that the output layer reads."""
+        return self.hf.hidden_size
+
+    @property
     def critic_architecture(self) -> str:
         """The class under which transformers loads this family with a value head."""
         return self.architecture.replace("ForCausalLM", "ForTokenClassification")

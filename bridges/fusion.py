@@ -25,7 +25,7 @@ class Placement(NamedTuple):
 
     def copy(self, part: Tensor, tensors: Mapping[str, Tensor]) -> None:
         whole = tensors[self.name] if self.row is None else tensors[self.name][self.row]
-        self._stretch(whole, self.target).copy_(self._stretch(part, self.source))
+        self._stretch(whole if whole.ndim else whole[None], self.target).copy_(self._stretch(part, self.source))
 
     def _stretch(self, tensor: Tensor, start: int) -> Tensor:
         """A view takes as long to make as a small expert takes to copy."""
@@ -47,7 +47,8 @@ def placements(piece: Piece, names: Sequence[str], row: int | None = None) -> It
     dim = piece.dim or 0
     sizes = [shape[dim] for shape in whole_shapes(piece, len(piece.rule.parts))]
     groups = 1 if len(sizes) == 1 else piece.rule.groups or piece.count
-    at = -piece.index * piece.shape[dim]  # walks the fused whole, counted from the start of the piece
+    # It walks the fused whole, counted from the start of the piece.
+    at = -(piece.index * piece.shape[dim] if piece.first is None else piece.first)
     for group in range(groups):
         for part, size in enumerate(sizes):
             name, top = (names[0], sum(sizes[:part])) if len(names) == 1 else (names[part], 0)

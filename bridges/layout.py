@@ -1,5 +1,6 @@
 """Whether a parallel layout fits a model, worked out from its config alone."""
 
+from megatron_rl.bridges.auto_family import AutoFamily
 from megatron_rl.bridges.family import Family
 from megatron_rl.config import ParallelConfig
 from megatron_rl.errors import InputError
@@ -7,6 +8,8 @@ from megatron_rl.errors import InputError
 
 def check_layout(parallel: ParallelConfig, family: Family) -> None:
     """Raise one error that lists everything that does not fit."""
+    if isinstance(family, AutoFamily):  # it has only data parallelism, which fits every model
+        return
     hf, problems = family.hf, []
 
     def must_divide(option: str, count: int, what: str) -> None:

@@ -1,4 +1,4 @@
-"""Between an adapter in peft's format and the factors that lie beside Megatron's linear layers.
+"""Between an adapter in peft's format and the factors that lie beside a model's linear layers.
 
 Where Megatron fuses several matrices, their A factors are stacked, and their B factors form a block diagonal.
 """
@@ -11,8 +11,9 @@ from torch import Tensor
 
 from megatron_rl.bridges.fusion import cut, placements, whole_shapes
 from megatron_rl.bridges.peft_targets import PeftTargets, Target
-from megatron_rl.bridges.pieces import Piece
+from megatron_rl.bridges.pieces import Factor, Piece
 from megatron_rl.bridges.rule_table import RuleTable
+from megatron_rl.bridges.rules import WeightRule
 
 
 class PeftFormat:
@@ -77,3 +78,42 @@ class PeftFormat:
             key: torch.cat(experts) if ".lora_A." in key else torch.stack(experts, 2).flatten(1).contiguous()
             for key, experts in found.items()
         }
+
+
+class WholeFactors:
+    """For transformers' own modules, whose matrices are peft's targets. A factor's first axis is the experts."""
+
+    def __init__(self, peft: PeftTargets) -> None:
+        self.peft = peft
+
+    def start(self, name: str, saved: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+        target = self.peft.targets[name]
+        a, b = zip(*(self.peft.start(target, at, saved) for at in range(max(target.experts, 1))), strict=True)
+        return torch.stack(a), torch.stack(b)
+
+    def pieces(self, name: str, dtype: torch.dtype) -> list[Piece]:
+        target, rule = self.peft.targets[name], WeightRule(name, [name])
+        shapes: dict[Factor, tuple[int, int]] = {"a": (target.rank, target.inputs), "b": (target.outputs, target.rank)}
+        return [
+            Piece(
+                f"{name}.lora.{factor}", None, None, 0, 1, (max(target.experts, 1), *shape), dtype, rule, factor=factor
+            )
+            for factor, shape in shapes.items()
+        ]
+
+    def by_layer(self, factors: Iterable[Piece]) -> dict[str, list[Target | None]]:
+        return {piece.rule.name: [self.peft.targets[piece.rule.name]] for piece in factors}
+
+    def unit(self, piece: Piece) -> str:
+        return piece.name
+
+    def to_hf(self, parts: Mapping[Piece, Tensor]) -> dict[str, Tensor]:
+        tensors = {}
+        for piece, part in parts.items():
+            a, b = (target := self.peft.targets[piece.rule.name]).shapes()
+            key, factor = (a, part.flatten(0, 1)) if piece.factor == "a" else (b, part.permute(1, 2, 0).flatten(1))
+            tensors[key] = (factor.T if target.is_embedding else factor).clone(memory_format=torch.contiguous_format)
+        return tensors
+
+
+FactorFormat = PeftFormat | WholeFactors

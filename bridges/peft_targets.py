@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 
 from megatron_rl.bridges.family import Family
-from megatron_rl.bridges.names import HF_EMBEDDING, HF_OUTPUT_LAYER
 from megatron_rl.bridges.peft_folder import MERGE_INSTEAD, find_adapter, read_arguments, read_tensors
+from megatron_rl.bridges.places import meta_model
 from megatron_rl.errors import InputError
 
 _GATE = re.compile(r"(^|\.)(gate|router|router\.layer|shared_expert_gate)(\.weight)?$")
@@ -33,6 +33,7 @@ class Target:
     experts: How many share those two tensors, or 0. Their rows are consecutive in A, and their columns take turns in B.
     is_embedding: Then its `outputs` are the vocabulary, as the output layer's are. So our A is the transpose of peft's
         B, and our B that of peft's A.
+    is_transposed: Whether transformers holds the matrix as `[inputs, outputs]`.
     """
 
     key: str
@@ -42,6 +43,7 @@ class Target:
     outputs: int
     experts: int
     is_embedding: bool = False
+    is_transposed: bool = False
 
     @property
     def is_gate(self) -> bool:
@@ -82,13 +84,15 @@ class PeftTargets:
         self._refuse_trained_base()
         self._refuse_tied_factors()
         self.targets = dict(_targets(self._model))
-        self.adapts_vocabulary = not self.targets.keys().isdisjoint((HF_EMBEDDING, HF_OUTPUT_LAYER))
         embedding = self._model.get_input_embeddings()
+        self.adapts_vocabulary = any(
+            hasattr(one, "base_layer") for one in (embedding, self._model.get_output_embeddings())
+        )
         self.pad_id: int | None = getattr(embedding, "base_layer", embedding).padding_idx
 
     def _settle_all_linear(self, family: Family, named: list[str]) -> None:
         """A new adapter takes the experts, and only the gates that it names. A saved one takes those that it holds."""
-        if not family.experts:
+        if not any(".experts." in name and one.ndim == 3 for name, one in self._model.named_parameters()):
             return
         held = {_FACTOR.sub("", key) for key in read_tensors(self.folder)} if self.folder else set()
         held |= {f"{key}.weight" for key in held}
@@ -182,28 +186,30 @@ def _role(key: str) -> str:
 
 def _adapted(family: Family, config: Any) -> Any:
     from peft import get_peft_model
-    from transformers import AutoModelForCausalLM
 
     with torch.device("meta"), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
-            return get_peft_model(AutoModelForCausalLM.from_config(copy.deepcopy(family.hf)), copy.deepcopy(config))
+            return get_peft_model(meta_model(family.whole_config), copy.deepcopy(config))
         except (ValueError, TypeError, NotImplementedError, re.error) as error:
             raise InputError(f"peft cannot apply the lora options to this model: {error}") from error
 
 
 def _targets(model: Any) -> Iterator[tuple[str, Target]]:
     from peft.tuners.lora import Embedding, LoraLayer, ParamWrapper
+    from transformers.pytorch_utils import Conv1D
 
     for key, layer in model.named_modules():
         if isinstance(layer, LoraLayer):
             name = key.removeprefix("base_model.model.").replace(".base_layer", "")
             leaf = layer.parameter_name if isinstance(layer, ParamWrapper) else "weight"
-            if isinstance(layer, ParamWrapper) and f"{name}.{leaf}" == HF_EMBEDDING:
+            if isinstance(layer, ParamWrapper) and isinstance(layer.get_base_layer(), torch.nn.Embedding):
                 raise InputError("LoRA takes the embedding in target_modules, and not in target_parameters.")
             rank, scale = layer.r["default"], layer.scaling["default"]
-            count = layer.num_experts if name.endswith(".experts") else 0
-            target = Target(key, rank, scale, layer.in_features, layer.out_features, count)
+            base = layer.get_base_layer()
+            count = layer.num_experts if isinstance(layer, ParamWrapper) and getattr(base, leaf).ndim == 3 else 0
+            is_transposed = getattr(base, "is_transposed", False) if count else isinstance(base, Conv1D)
+            target = Target(key, rank, scale, layer.in_features, layer.out_features, count, is_transposed=is_transposed)
             if isinstance(layer, Embedding):
                 target = Target(key, rank, scale, layer.out_features, layer.in_features, 0, is_embedding=True)
             yield f"{name}.{leaf}", target

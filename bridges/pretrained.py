@@ -9,11 +9,12 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from megatron_rl.bridges.auto_convert import AutoConverter
+from megatron_rl.bridges.auto_family import AutoFamily
 from megatron_rl.bridges.checkpoint import HFCheckpoint, read_json
 from megatron_rl.bridges.convert import Converter
 from megatron_rl.bridges.family import Family
-from megatron_rl.bridges.names import HF_EMBEDDING, HF_OUTPUT_LAYER
-from megatron_rl.bridges.pieces import Piece, Slot
+from megatron_rl.bridges.pieces import Slots
 from megatron_rl.bridges.reader import Stored
 from megatron_rl.config import WorkerConfig
 from megatron_rl.errors import InputError
@@ -33,20 +34,21 @@ class Pretrained:
     def __init__(self, family: Family, checkpoint: HFCheckpoint, config: WorkerConfig, untie: bool = False) -> None:
         self.checkpoint, self._config = checkpoint, config
         self.dtype: torch.dtype = getattr(torch, config.model.dtype)
+        base = converter_for(family)
         if family.hf.tie_word_embeddings and config.model.head == "lm":
-            family = _as_stored(family, checkpoint, self.dtype)
-        self._base, self.base_is_tied = family, bool(family.hf.tie_word_embeddings)
-        self.family = _untied(family) if untie and self.base_is_tied else family
-        self.converter = Converter(self.family)
+            base = _as_stored(base, checkpoint, self.dtype)
+        self._base, self.base_is_tied = base, bool(base.family.hf.tie_word_embeddings)
+        self.converter = _untied(base.family) if untie and self.base_is_tied else base
+        self.family = self.converter.family
 
     def stored(self) -> dict[str, Stored]:
         """Return the checkpoint's tensors, with a tied matrix under both of its names."""
-        tensors = Converter(self._base).open(self.checkpoint)
-        if self.base_is_tied and HF_EMBEDDING in tensors:
-            tensors.setdefault(HF_OUTPUT_LAYER, tensors[HF_EMBEDDING])
+        tensors = self._base.open(self.checkpoint)
+        if self.base_is_tied and self._base.embedding in tensors:
+            tensors.setdefault(self._base.output_layer, tensors[self._base.embedding])
         return tensors
 
-    def load(self, slots: Mapping[Piece, list[Slot]]) -> None:
+    def load(self, slots: Slots) -> None:
         """Read this rank's slices of the checkpoint. A collective: a fault on one rank is raised on all."""
         with together():
             names = {name for piece in slots for name in piece.hf_names}
@@ -59,7 +61,7 @@ class Pretrained:
                 self.converter.check_names(tensors, names)
         with together():
             for piece, places in slots.items():
-                values = self.converter.read(tensors, piece)
+                values = self.converter.read(tensors, piece).to(piece.dtype)
                 for slot in places:
                     slot.data.copy_(values)
 
@@ -84,39 +86,45 @@ class Pretrained:
         return changes | ({"token_classification_bias": True} if "token_classification_bias" in source else {})
 
 
-def read_teacher_rows(family: Family, checkpoint: HFCheckpoint, rows: range) -> Tensor:
-    """Return rows of the output layer, with zeros for those past its end."""
-    tensors, hf = Converter(family).open(checkpoint), family.hf
-    name = HF_EMBEDDING if hf.tie_word_embeddings and HF_OUTPUT_LAYER not in tensors else HF_OUTPUT_LAYER
+def converter_for(family: Family) -> Converter:
+    return AutoConverter(family) if isinstance(family, AutoFamily) else Converter(family)
+
+
+def read_teacher_rows(family: Family, checkpoint: HFCheckpoint, rows: range) -> dict[str, Tensor]:
+    """Return rows of the output layer's `weight` and of any `bias`, with zeros for those past the end."""
+    tensors, hf = (converter := converter_for(family)).open(checkpoint), family.hf
+    name = converter.output_layer
+    name = converter.embedding if hf.tie_word_embeddings and name not in tensors else name
     if name not in tensors:
         raise InputError(f"The teacher {checkpoint.name} has no tensor {name}.")
-    if (shape := tensors[name].shape) != (implied := [hf.vocab_size, hf.hidden_size]):
+    if (shape := tensors[name].shape) != (implied := [hf.vocab_size, family.head_width]):
         raise InputError(f"The teacher's {name} has shape {shape}, but its config implies {implied}.")
-    return _read_rows(tensors[name], rows.start, len(rows))
+    names = {"weight": name, "bias": converter.output_bias}
+    return {kind: _read_rows(tensors[name], rows.start, len(rows)) for kind, name in names.items() if name in tensors}
 
 
 def _read_rows(matrix: Stored, start: int, count: int) -> Tensor:
-    """Return `count` rows of a matrix, with zeros for those past its end."""
+    """Return `count` rows of a matrix or a vector, with zeros for those past its end."""
     if (real := min(count, matrix.shape[0] - start)) <= 0:
-        return torch.zeros(count, matrix.shape[1])
-    return F.pad(matrix.narrow(0, start, real).contiguous(), (0, 0, 0, count - real))
+        return torch.zeros(count, *matrix.shape[1:])
+    return F.pad(matrix.narrow(0, start, real).contiguous(), (0, 0, 0, count - real)[-2 * len(matrix.shape) :])
 
 
-def _as_stored(family: Family, checkpoint: HFCheckpoint, dtype: torch.dtype) -> Family:
+def _as_stored(converter: Converter, checkpoint: HFCheckpoint, dtype: torch.dtype) -> Converter:
     """Untie a tied model whose checkpoint has two different matrices, as transformers does. Ranks share the rows."""
-    same = True
+    same, family = True, converter.family
     with together():
-        tensors = Converter(family).open(checkpoint)
-        if HF_OUTPUT_LAYER in tensors:
-            both = tensors[HF_EMBEDDING], tensors[HF_OUTPUT_LAYER]
+        tensors = converter.open(checkpoint)
+        if converter.output_layer in tensors:
+            both = tensors[converter.embedding], tensors[converter.output_layer]
             count = -(-family.hf.vocab_size // dist.get_world_size())
             same = both[0].shape == both[1].shape and torch.equal(
                 *(_read_rows(matrix, dist.get_rank() * count, count).to(dtype) for matrix in both)
             )
-    return family if all(gather(same)) else _untied(family)
+    return converter if all(gather(same)) else _untied(family)
 
 
-def _untied(family: Family) -> Family:
-    hf = copy.deepcopy(family.hf)
-    hf.tie_word_embeddings = False
-    return type(family)(hf)
+def _untied(family: Family) -> Converter:
+    config = copy.deepcopy(family.whole_config)
+    config.tie_word_embeddings = config.get_text_config(decoder=True).tie_word_embeddings = False
+    return converter_for(type(family)(config))

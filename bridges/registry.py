@@ -1,8 +1,10 @@
 """Find a model's family from its config.json, refusing by name whatever is not implemented."""
 
+from pathlib import Path
 from typing import TypeVar
 
-from megatron_rl.bridges.architectures import check_architecture
+from megatron_rl.bridges.architectures import check_architecture, check_head
+from megatron_rl.bridges.auto_family import AutoFamily
 from megatron_rl.bridges.checkpoint import fp8_block, locate, read_json
 from megatron_rl.bridges.deepseek_v3 import DeepSeekV3
 from megatron_rl.bridges.family import Family
@@ -18,6 +20,7 @@ from megatron_rl.errors import InputError
 # The tests compare these with transformers. A worker does that for any other when it loads one.
 SHIPPED = (Llama, Qwen2, Qwen3, Qwen2MoE, Qwen3MoE, Mixtral, GraniteMoE, GLM4MoE, DeepSeekV3)
 FAMILIES: dict[str, type[Family]] = {family.model_type: family for family in SHIPPED}
+_USE_FSDP = "With `backend: fsdp`, any model that transformers has is trained as it is."
 FamilyType = TypeVar("FamilyType", bound=type[Family])
 
 
@@ -31,8 +34,8 @@ def register_family(family: FamilyType) -> FamilyType:
     return family
 
 
-def read_family(path: str, head: str = "lm") -> Family:
-    """Read config.json, and nothing else, from a folder or a hub name."""
+def read_family(path: str, head: str = "lm", backend: str = "megatron") -> Family:
+    """Read config.json, and nothing else, from a folder or a hub name. `fsdp` needs no registered family."""
     from transformers import AutoConfig
 
     folder = locate(path, ["config.json"])
@@ -42,10 +45,12 @@ def read_family(path: str, head: str = "lm") -> Family:
             "or a teacher merge the two with peft's merge_and_unload."
         )
     model_type = read_json(folder / "config.json").get("model_type")
+    if backend == "fsdp":
+        return _read_any(path, folder, model_type, head)
     if model_type not in FAMILIES:
         raise InputError(
             f"{path} has model_type={model_type!r}, which is not supported. Supported: {list(FAMILIES)}. "
-            "megatron_rl.bridges.register_family adds others."
+            f"megatron_rl.bridges.register_family adds others. {_USE_FSDP}"
         )
     fp8_block(folder)
     family = FAMILIES[model_type](AutoConfig.from_pretrained(folder, trust_remote_code=False))
@@ -58,7 +63,21 @@ def read_family(path: str, head: str = "lm") -> Family:
         if options.get(name) not in values
     ]
     if problems:
-        raise InputError(f"In the config.json of {path}: {' '.join(problems)}")
+        raise InputError(f"In the config.json of {path}: {' '.join(problems)} {_USE_FSDP}")
     if [spec.mlp == "experts" for spec in family.layer_specs] != list(family.sparse_layers):
         raise InputError(f"{type(family).__name__}.layer() and sparse_layers disagree on which layers have experts.")
+    return family
+
+
+def _read_any(path: str, folder: Path, model_type: object, head: str) -> AutoFamily:
+    import transformers
+
+    if not isinstance(model_type, str) or model_type not in transformers.CONFIG_MAPPING:
+        raise InputError(
+            f"{path} has model_type={model_type!r}, which transformers {transformers.__version__} does not have. "
+            "A newer release may have it. The code in a model's own repository is never run."
+        )
+    fp8_block(folder)
+    family = AutoFamily(transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False))
+    check_head(family, path, head)
     return family

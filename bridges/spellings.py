@@ -13,7 +13,7 @@ from megatron_rl.bridges.reader import Stored
 from megatron_rl.bridges.rule_table import RuleTable
 from megatron_rl.errors import InputError
 
-_DERIVED = re.compile(r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$|\._extra_state$")
+DERIVED = re.compile(r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$|\._extra_state$")
 _BODY = re.compile(r"^(model\.){0,2}(?=(embed_tokens|layers|norm)\.)")
 _HEAD = re.compile(r"^model\.(?=(lm_head|score)\.)")
 _MOE = re.compile(r"model\.layers\.(\d+)\.(?:mlp|block_sparse_moe)\.(gate\.weight|router\.weight|experts\..+)")
@@ -23,7 +23,7 @@ def respell(stored: Mapping[str, Stored], family: Family, rules: RuleTable) -> d
     """Buffers that old checkpoints kept, and that the config determines, are left out."""
     tensors: dict[str, Stored] = {}
     for given, whole in stored.items():
-        if _DERIVED.search(given):
+        if DERIVED.search(given):
             continue
         prefixed = _HEAD.sub("", _BODY.sub("model.", given))
         moe = _MOE.fullmatch(prefixed) if family.experts else None

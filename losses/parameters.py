@@ -3,7 +3,7 @@
 import gc
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
@@ -52,8 +52,8 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
 class StrayLeaves:
     """The tensors outside the model that a loss's gradient reaches, such as those of a closure or a global."""
 
-    def __init__(self, parameters: Iterable[Tensor]) -> None:
-        self._own = set(parameters)
+    def __init__(self, parameters: Callable[[], Iterable[Tensor]]) -> None:
+        self._parameters, self._own = parameters, set[Tensor]()
         self._found: list[weakref.ref[Tensor]] = []
 
     def search(self, total: Tensor, hidden: Tensor) -> None:
@@ -65,7 +65,9 @@ class StrayLeaves:
                 seen.add(node)
                 nodes += [earlier for earlier, _ in node.next_functions]
                 if node.name() == "torch::autograd::AccumulateGrad" and node.variable not in self._own:
-                    self._found.append(weakref.ref(node.variable))
+                    self._own.update(self._parameters())  # FSDP gives a module other parameters while it runs
+                    if node.variable not in self._own:
+                        self._found.append(weakref.ref(node.variable))
 
     def check(self) -> None:
         """Call this after the backward passes. A leaf that a loss made for its own use has gone with its graph."""

@@ -115,7 +115,7 @@ class WorkerGroup:
 
         _check_overrides(worker_cls, type(self))
         config = WorkerConfig.model_validate(config)
-        check_layout(config.parallel, read_family(config.model.path, config.model.head))
+        check_layout(config.parallel, read_family(config.model.path, config.model.head, config.backend))
         self.config, self._worker_cls, self._timeout = config, worker_cls, timeout
         self._pending: deque[Pending] = deque()
         self._exit_error: BaseException | None = None

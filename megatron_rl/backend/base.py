@@ -3,25 +3,60 @@
 A backend only adds gradients up, in whatever layout. `step` reduces them and divides once, so no backend scales a loss.
 """
 
+import math
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
+from typing import Any, Protocol
 
 from torch import Tensor, nn
 
 from megatron_rl.backend.offload import HostStore
 from megatron_rl.bridges.family import Family
+from megatron_rl.bridges.peft_format import FactorFormat
 from megatron_rl.bridges.peft_targets import PeftTargets
-from megatron_rl.bridges.pieces import Piece, Slot
+from megatron_rl.bridges.pieces import Piece, Slots
 from megatron_rl.bridges.pretrained import Pretrained
 from megatron_rl.checkpoint.boxes import Box
 from megatron_rl.config import WorkerConfig
 from megatron_rl.device import Device
 from megatron_rl.kernels.sets import KernelSet
 from megatron_rl.model.head import OnOutput
-from megatron_rl.model.lora import LoraAdapter
 from megatron_rl.model.routing import RouterCounts
 from megatron_rl.packing.plan import RankBatch
 from megatron_rl.ranks import ParallelInfo
+
+Snapshot = Mapping[Any, tuple[Tensor, Tensor]]
+
+
+class Adapter(Protocol):
+    """A model's LoRA factors.
+
+    Attributes:
+        is_loaded: Whether it started from something other than a zero change to the base.
+        rounded_base: On rank 0, the tensors that the saved adapter laid over the base, if they changed it.
+    """
+
+    is_loaded: bool
+    rounded_base: dict[str, Tensor]
+
+    @property
+    def slots(self) -> Slots:
+        """The factors that this rank holds."""
+
+    @property
+    def format(self) -> FactorFormat: ...
+
+    def snapshot(self) -> Snapshot: ...
+
+    def slots_in(self, snapshot: Snapshot) -> Slots:
+        """Return `slots`, with a snapshot's factors in place of the adapter's own."""
+
+    def replaced(self, snapshot: Snapshot | None) -> AbstractContextManager[None]:
+        """Run the model with a snapshot's factors, or with none."""
+
+    def merged(self, piece: Piece) -> Tensor:
+        """Return a piece of the base with the adapter's change, rounded once."""
 
 
 class Backend(ABC):
@@ -34,11 +69,13 @@ class Backend(ABC):
         slots: Where this rank holds the checkpoint's weights. A LoRA adapter has slots of its own.
         output_rows: The ids of this rank's rows of the output layer, or None if no output comes to this rank.
         shares_prefixes: Whether a micro-batch may compute a shared prefix once.
+        longest_sample: The most tokens that the model has positions for.
     """
 
-    slots: dict[Piece, list[Slot]]
+    slots: Slots
     output_rows: range | None
     shares_prefixes: bool
+    longest_sample: float = math.inf
 
     def __init__(self, pretrained: Pretrained, config: WorkerConfig, device: Device, kernels: KernelSet) -> None:
         self.pretrained, self.config, self.device, self.kernels = pretrained, config, device, kernels
@@ -55,19 +92,23 @@ class Backend(ABC):
         """Set up the process groups, in which all of a worker's models live."""
 
     def another(self, pretrained: Pretrained, config: WorkerConfig) -> "Backend":
-        """Build a second model in the same layout."""
+        """Build a second model in the same layout, which is never trained."""
         return type(self)(pretrained, config, self.device, self.kernels)
 
+    def logit_transform(self, family: Family) -> tuple[float, float]:
+        """Return what a model multiplies its logits by, and its soft cap on them or 0."""
+        return family.multipliers.logits, 0.0
+
+    @abstractmethod
     def tensors(self) -> list[Tensor]:
-        """Return each parameter and buffer of `slots` once."""
-        return list({id(slot.owner): slot.owner for places in self.slots.values() for slot in places}.values())
+        """Return the tensors that hold `slots`, each once. No collective."""
 
     @abstractmethod
     def modules(self) -> list[nn.Module]:
         """Return the modules that this rank runs. No collective."""
 
     @abstractmethod
-    def add_adapter(self, peft: PeftTargets) -> LoraAdapter:
+    def add_adapter(self, peft: PeftTargets) -> Adapter:
         """Freeze the loaded weights, and train only LoRA factors."""
 
     @abstractmethod

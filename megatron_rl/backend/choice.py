@@ -11,10 +11,15 @@ if TYPE_CHECKING:
 
 def backend_device(config: WorkerConfig) -> Device:
     """Call this before anything starts CUDA. Megatron orders its overlapped collectives by having one work queue."""
-    return select_device(config.device, CUDA_DEVICE_MAX_CONNECTIONS="1")
+    queues = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"} if config.backend == "megatron" else {}  # FSDP overlaps by streams
+    return select_device(config.device, **queues)
 
 
 def backend_class(config: WorkerConfig) -> "type[Backend]":
+    if config.backend == "fsdp":
+        from megatron_rl.backend.fsdp.backend import FSDPBackend
+
+        return FSDPBackend
     from megatron_rl.backend.megatron.backend import MegatronBackend
 
     return MegatronBackend

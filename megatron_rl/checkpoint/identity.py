@@ -2,7 +2,6 @@
 
 import zlib
 from collections import Counter
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +9,8 @@ import torch
 from torch import Tensor
 
 from megatron_rl.bridges.family import Family
-from megatron_rl.bridges.peft_format import PeftFormat
-from megatron_rl.bridges.pieces import Piece, Slot
+from megatron_rl.bridges.peft_format import FactorFormat
+from megatron_rl.bridges.pieces import Piece, Slots
 from megatron_rl.checkpoint.boxes import tensor_name
 from megatron_rl.config import WorkerConfig
 from megatron_rl.errors import InputError
@@ -34,8 +33,8 @@ class Identity:
         self,
         config: WorkerConfig,
         family: Family,
-        slots: Mapping[Piece, list[Slot]],
-        lora: tuple[PeftFormat, list[Piece]] | None,
+        slots: Slots,
+        lora: tuple[FactorFormat, list[Piece]] | None,
     ) -> None:
         self._config, self._family, self._lora = config, family, lora
         sums = torch.stack([_sum_of_bits(places[0].data) for places in slots.values()]).tolist()
@@ -45,6 +44,7 @@ class Identity:
         """A collective."""
         config = self._config
         described = {
+            **({} if config.backend == "megatron" else {"backend": config.backend}),
             "model_type": self._family.hf.model_type,
             "model.head": config.model.head,
             "model.dtype": config.model.dtype,
@@ -67,6 +67,11 @@ class Identity:
     def check(self, saved: dict[str, Any], path: Path) -> None:
         """A collective."""
         ours = self.describe()
+        if (backend := saved.get("backend", "megatron")) != self._config.backend:
+            raise InputError(
+                f"{path} was saved with backend={backend!r}, and resumes only there. To change the backend, start a "
+                "new run from save_hf's model."
+            )
         # A key that a later release adds must not refuse this release's checkpoints.
         for key in [*saved, *(key for key in ours if key.startswith("lora."))]:
             if ours.get(key) != saved.get(key):

@@ -1,9 +1,11 @@
 """The settings of config.json under which the same weights compute something else. A resumed run must keep them."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
+from megatron_rl.bridges.auto_family import AutoFamily
 from megatron_rl.bridges.family import Family
 from megatron_rl.errors import InputError
 
@@ -13,10 +15,16 @@ _OPTIONS = (
     *("num_experts_per_tok", "norm_topk_prob", "n_group", "topk_group", "routed_scaling_factor"),
     *("embedding_multiplier", "residual_multiplier", "attention_multiplier", "logits_scaling"),
 )
+_HARMLESS = re.compile(
+    r"^(_|output_|return_dict|use_cache|architectures|transformers_|(bos|eos)_token)|dtype|drop|label"
+)
 
 
 def model_settings(family: Family) -> dict[str, Any]:
     """What the family derives is there too, since a user's family may read options that are not listed here."""
+    if isinstance(family, AutoFamily):  # any option may matter, but for those that are known not to
+        own = {name: value for name, value in family.options.items() if not _HARMLESS.search(name)}
+        return json.loads(json.dumps(own, default=lambda value: None))
     rope = {name: value for name, value in family.hf.rope_parameters.items() if value is not None and name != "type"}
     rope.setdefault("partial_rotary_factor", 1.0)
     if rope["rope_type"] == "yarn":

@@ -25,7 +25,7 @@ from megatron_rl.errors import InputError
 from megatron_rl.ranks import together
 
 _METADATA_CLASSES = {
-    "torch": {"Size", "bfloat16", "float32"},
+    "torch": {"Size", "bfloat16", "float32", "int64"},
     "torch.serialization": {"_get_layout"},
     "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
     "torch.distributed.checkpoint.metadata": {

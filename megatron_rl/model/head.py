@@ -54,7 +54,7 @@ class TrainedRows:
 OnOutput = Callable[[TrainedRows, Any], Tensor | None]
 
 
-def _run(rows: TrainedRows, on_output: OnOutput, head: Callable[[], Any]) -> Tensor:
+def run_head(rows: TrainedRows, on_output: OnOutput, head: Callable[[], Any]) -> Tensor:
     # An empty micro-batch, or one whose loss failed, still goes backward through every collective that peers wait in.
     nothing = rows.hidden[:0].sum()
     total = on_output(rows, head()) if rows.members else None
@@ -80,7 +80,7 @@ class OutputLayer(torch.nn.Module):
             lora = self.lora.for_head() if hasattr(self, "lora") else None
             return Head(weight=weight, lora=lora, gradient_buffers=self.gradient_buffers, **self._options)
 
-        return _run(rows, on_output, head)
+        return run_head(rows, on_output, head)
 
 
 class ValueHead(torch.nn.Module):
@@ -89,7 +89,7 @@ class ValueHead(torch.nn.Module):
         self.weight, self.bias = (torch.nn.Parameter(torch.empty(shape, dtype=dtype)) for shape in ((1, width), 1))
 
     def forward(self, rows: TrainedRows, on_output: OnOutput) -> Tensor:
-        return _run(rows, on_output, lambda: self._values)
+        return run_head(rows, on_output, lambda: self._values)
 
     def _values(self, hidden: Tensor) -> Tensor:
         return F.linear(hidden.float(), self.weight.float(), self.bias.float()).squeeze(1)

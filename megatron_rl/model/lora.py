@@ -16,7 +16,7 @@ from megatron.core import parallel_state as mpu
 from megatron.core import tensor_parallel as tp
 from torch import Tensor
 
-from megatron_rl.bridges.peft_base import load_saved_base
+from megatron_rl.bridges.peft_base import load_start
 from megatron_rl.bridges.peft_format import PeftFormat
 from megatron_rl.bridges.peft_targets import PeftTargets
 from megatron_rl.bridges.pieces import Piece, Slot
@@ -24,7 +24,7 @@ from megatron_rl.bridges.pretrained import Pretrained
 from megatron_rl.bridges.rules import WeightRule
 from megatron_rl.errors import InputError
 from megatron_rl.model.model import Model
-from megatron_rl.ranks import gather, together
+from megatron_rl.ranks import gather
 
 Factors = tuple[Tensor, Tensor]
 
@@ -118,13 +118,7 @@ class _Lora(torch.nn.Module):
 
 
 class LoraAdapter:
-    """Freezes a model and adds the factors. Building one is a collective, and comes before the optimizer.
-
-    Attributes:
-        slots: The factors that this rank holds.
-        is_loaded: Whether it started from something other than a zero change to the base.
-        rounded_base: On rank 0, the tensors that the saved adapter laid over the base, if they changed it.
-    """
+    """An `Adapter` that freezes a model and adds the factors. Building one is a collective, before the optimizer."""
 
     def __init__(self, model: Model, pretrained: Pretrained, peft: PeftTargets) -> None:
         self._model, self.format = model, PeftFormat(peft, pretrained.converter.rules)
@@ -137,13 +131,7 @@ class LoraAdapter:
             raise InputError(
                 f"LoRA is supported on linear layers, experts and the embedding, but {left[0]} is a target."
             )
-        with together():
-            saved, of_base = peft.load()
-            if peft.folder is not None:
-                pretrained.checkpoint.inputs.add(peft.folder, "the adapter that this worker started from")
-        self.rounded_base = (
-            load_saved_base(pretrained, model.slots, peft.folder, of_base) if peft.folder and of_base else {}
-        )
+        saved, self.rounded_base = load_start(pretrained, model.slots, peft)
         self.is_loaded = bool(saved) or not peft.config.init_lora_weights
 
         for chunk in model.chunks:
@@ -164,7 +152,6 @@ class LoraAdapter:
         return {lora: (lora.a.detach().clone(), lora.b.detach().clone()) for lora in self._loras}
 
     def slots_in(self, snapshot: Mapping[_Lora, Factors]) -> dict[Piece, list[Slot]]:
-        """Return `slots`, with a snapshot's factors in place of the adapter's own."""
         copies: dict[Tensor, Tensor] = {}
         for lora, (a, b) in snapshot.items():
             copies |= {lora.a: a, lora.b: b}
@@ -172,7 +159,6 @@ class LoraAdapter:
 
     @contextmanager
     def replaced(self, snapshot: Mapping[_Lora, Factors] | None) -> Iterator[None]:
-        """Run the model with a snapshot's factors, or with none."""
         for lora in self._loras:
             lora.stand_in = () if snapshot is None else snapshot[lora]
         try:
@@ -182,7 +168,6 @@ class LoraAdapter:
                 lora.stand_in = None
 
     def merged(self, piece: Piece) -> Tensor:
-        """Return a piece of the base with the adapter's change, rounded once."""
         slot = self._model.slots[piece][0]
         if (lora := getattr(slot.module, "lora", None)) is None or not piece.rule.lora:
             return slot.data

@@ -15,7 +15,14 @@ from megatron_rl.losses.base import LossBase
 from megatron_rl.packing.balance import Schedule, balance
 from megatron_rl.packing.bundles import Bundler
 from megatron_rl.packing.tree import Reading
-from megatron_rl.packing.validate import Routers, carried_teacher_data, check_loss_inputs, check_routes, check_samples
+from megatron_rl.packing.validate import (
+    Routers,
+    carried_teacher_data,
+    check_loss_inputs,
+    check_positions,
+    check_routes,
+    check_samples,
+)
 from megatron_rl.sample import Sample
 
 
@@ -33,6 +40,7 @@ class ModelCosts:
     routers: Routers | None = None
     shares_prefixes: bool = True
     enough_tokens: float = math.inf
+    longest_sample: float = math.inf
 
 
 @dataclass(frozen=True)
@@ -93,7 +101,9 @@ def plan(
     samples: Sequence[Sample], loss: LossBase | None, config: WorkerConfig, costs: ModelCosts, *, read_all: bool = False
 ) -> list[RankBatch]:
     check_samples(samples, costs.vocab_size)
-    check_routes(samples, costs.routers)
+    check_routes(samples, costs.routers, config.backend)
+    if costs.longest_sample < math.inf:
+        check_positions(enumerate(samples), costs.longest_sample, "model")
     if loss is not None:
         check_loss_inputs(samples, loss)
     readings, capacity = [], _capacity(config)

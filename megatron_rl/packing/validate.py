@@ -1,6 +1,6 @@
 """Refuse a bad batch before any rank starts on it, naming the sample and the field."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -61,10 +61,21 @@ def _check_values(block: dict[str, Sample], vocab_size: int) -> None:
             _check_finite(where, values.numpy(), sample)
 
 
-def check_routes(samples: Sequence[Sample], routers: Routers | None) -> None:
+def check_positions(numbered: Iterable[tuple[int, Sample]], longest: float, whose: str) -> None:
+    for index, sample in numbered:
+        if (length := len(sample.prompt) + len(sample.response)) > longest:
+            raise InputError(f"samples[{index}] has {length} tokens, but the {whose} has only {longest} positions.")
+
+
+def check_routes(samples: Sequence[Sample], routers: Routers | None, backend: str = "megatron") -> None:
     have = [sample.routed_experts is not None for sample in samples]
     if not any(have):
         return
+    if backend == "fsdp":
+        raise InputError(
+            f"samples[{have.index(True)}] has routed_experts, but backend='fsdp' does not support routing replay. "
+            "Leave them out, or use backend='megatron'."
+        )
     if routers is None:
         raise InputError(f"samples[{have.index(True)}] has routed_experts, but the model has no experts.")
     layers = np.flatnonzero(routers.sparse_layers)

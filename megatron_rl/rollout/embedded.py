@@ -13,11 +13,11 @@ from torch import Tensor
 
 from megatron_rl.bridges.checkpoint import HFCheckpoint
 from megatron_rl.bridges.names import HF_OUTPUT_LAYER
+from megatron_rl.bridges.places import checkpoint_slots
 from megatron_rl.device import resolve
 from megatron_rl.errors import InputError, RolloutError
 from megatron_rl.rollout.base import Completion, RolloutEngine, Truncation, check_count, check_request
 from megatron_rl.rollout.routes import RouteRecorder
-from megatron_rl.rollout.slots import checkpoint_slots
 
 
 class _Reply(NamedTuple):

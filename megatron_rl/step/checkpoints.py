@@ -3,17 +3,15 @@
 `check` refuses a checkpoint that is damaged or does not fit, and changes nothing. Only `load` writes to the worker.
 """
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from megatron_rl.backend.base import Backend
-from megatron_rl.bridges.pieces import Piece, Slot
+from megatron_rl.backend.base import Adapter, Backend
+from megatron_rl.bridges.pieces import Slots
 from megatron_rl.checkpoint.boxes import Box, boxes
 from megatron_rl.checkpoint.identity import Identity
 from megatron_rl.checkpoint.settings import check_settings, model_settings
 from megatron_rl.checkpoint.snapshot import Opened, Snapshot, open_checkpoint, snapshot
-from megatron_rl.model.lora import LoraAdapter
 from megatron_rl.ranks import together
 from megatron_rl.step.reference import AdapterReference, CopiedReference
 
@@ -26,9 +24,7 @@ class Progress(NamedTuple):
 class Contents:
     """Build it while the model still has its starting weights."""
 
-    def __init__(
-        self, policy: Backend, adapter: LoraAdapter | None, reference: AdapterReference | CopiedReference
-    ) -> None:
+    def __init__(self, policy: Backend, adapter: Adapter | None, reference: AdapterReference | CopiedReference) -> None:
         self._policy, self._slots, self._reference = policy, (adapter or policy).slots, reference
         lora = (adapter.format, list(adapter.slots)) if adapter else None
         self._identity = Identity(policy.config, policy.family, policy.slots, lora)
@@ -60,7 +56,7 @@ class Contents:
             self._policy.resume(saved.facts["optimizer_steps"])
         return Progress(*(saved.facts[name] for name in Progress._fields))
 
-    def _chunks(self, reference: Mapping[Piece, list[Slot]] | None) -> tuple[list[Box], int]:
+    def _chunks(self, reference: Slots | None) -> tuple[list[Box], int]:
         found, steps = self._policy.optimizer_chunks()  # first, since a new optimizer moves the weights
         for kind, slots in (("weights", self._slots), ("reference", reference or {})):
             for piece, places in slots.items():

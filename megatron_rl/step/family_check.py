@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from megatron_rl.backend.base import Backend
+from megatron_rl.bridges.auto_family import AutoFamily
 from megatron_rl.bridges.checkpoint import HFCheckpoint
 from megatron_rl.bridges.family import Family
 from megatron_rl.bridges.pretrained import Pretrained
@@ -28,7 +29,7 @@ def check_family(
     family: Family, config: WorkerConfig, build: Callable[[Pretrained, WorkerConfig], Backend], info: ParallelInfo
 ) -> None:
     """Compare the log-probs of a shrunken model, in fp32 and in the worker's layout. A collective."""
-    if type(family) in SHIPPED:
+    if type(family) in (*SHIPPED, AutoFamily):
         return
     small, files, tokens, wanted = on_first_rank(lambda: _reference(family, config))
     with tempfile.TemporaryDirectory() as folder:

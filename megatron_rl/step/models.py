@@ -45,7 +45,8 @@ class RankModels:
         self.failure: str | None = None
         self.offloaded: Literal["all", "all but the weights"] | None = None
         self.teacher: Teacher | None = None
-        family, kernels = read_family(config.model.path, config.model.head), choose_kernels(device.place)
+        family = read_family(config.model.path, config.model.head, config.backend)
+        kernels = choose_kernels(device.place)
         backend.check(config, family, device)
         peft = None if config.lora is None else PeftTargets(config.lora, family)
         with ExitStack() as cleanup:
@@ -92,6 +93,7 @@ class RankModels:
             routers=Routers(family.sparse_layers, family.experts, family.top_k) if family.experts else None,
             shares_prefixes=self.policy.shares_prefixes,
             enough_tokens=self.policy.kernels.enough_tokens,
+            longest_sample=self.policy.longest_sample,
         )
 
     def offload(self, keep_weights: bool) -> None:
@@ -114,7 +116,7 @@ class RankModels:
 
     def logprobs_and_routes(self, batch: RankBatch) -> tuple[list[Tensor], list[Tensor]]:
         self.check_head("lm", "compute_logps")
-        if not self.policy.family.experts:
+        if self.config.backend == "megatron" and not self.policy.family.experts:
             raise InputError("return_routes=True needs a model with experts.")
         if not batch.summary.read_all:
             raise InputError("These samples were not packed for return_routes. Give your method that keyword too.")

@@ -39,7 +39,7 @@ def accumulate_gradients(
     """Run the forward and backward passes, and return the whole call's metrics on every rank."""
     totals, is_critic = Totals(), model.config.model.head == "value"
     failures: list[str] = []
-    strays = StrayLeaves(one for module in model.modules() for one in module.parameters())
+    strays = StrayLeaves(lambda: (one for module in model.modules() for one in module.parameters()))
 
     def on_output(rows: TrainedRows, head: Any) -> Tensor | None:
         policy = ShardedCritic(rows, head) if is_critic else ShardedPolicy(rows, head, lessons)

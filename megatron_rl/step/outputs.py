@@ -13,11 +13,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_rl.backend.base import Backend
+from megatron_rl.backend.base import Adapter, Backend
+from megatron_rl.bridges.pieces import Piece, Slots
 from megatron_rl.errors import InputError
 from megatron_rl.kernels.head import Head
 from megatron_rl.model.head import TrainedRows
-from megatron_rl.model.lora import LoraAdapter
 from megatron_rl.packing.plan import ModelCosts, plan
 from megatron_rl.ranks import ParallelInfo, broadcast, gather, on_first_rank, together
 from megatron_rl.sample import Sample
@@ -29,10 +29,14 @@ from megatron_rl.weights.sender import Report, WeightSender
 from megatron_rl.weights.source import Lora, Scorer, ShardedSource
 
 
+def _values(slots: Slots, piece: Piece) -> Tensor:
+    return slots[piece][0].data.to(piece.dtype)
+
+
 class Outputs:
     """Every method but `close` is a collective."""
 
-    def __init__(self, model: Backend, adapter: LoraAdapter | None, version: Callable[[], int]) -> None:
+    def __init__(self, model: Backend, adapter: Adapter | None, version: Callable[[], int]) -> None:
         self._model, self._adapter, self._version = model, adapter, version
         self._source: ShardedSource | None = None
         self._connections = Connections(model.device.place, History())
@@ -40,7 +44,7 @@ class Outputs:
     @cached_property
     def _whole(self) -> Exporter:
         model = self._model
-        read = self._adapter.merged if self._adapter else lambda piece: model.slots[piece][0].data
+        read = self._adapter.merged if self._adapter else partial(_values, model.slots)
         return Exporter(model.slots, read, model.pretrained.converter, model.device.place)
 
     @cached_property
@@ -48,7 +52,7 @@ class Outputs:
         if (adapter := self._adapter) is None:
             raise InputError("There is no adapter to export: the worker's config has no lora.")
         slots = adapter.slots
-        return Exporter(slots, lambda piece: slots[piece][0].data, adapter.format, self._model.device.place)
+        return Exporter(slots, partial(_values, slots), adapter.format, self._model.device.place)
 
     def stream(self, bucket_bytes: int, adapter_only: bool = False) -> Generator[dict[str, Tensor], None, None]:
         if bucket_bytes < 1:
@@ -91,7 +95,7 @@ class Outputs:
             return {name: factor.cpu() for bucket in mine for name, factor in bucket.items()}
 
     def _gather_adapter(self) -> SavedAdapter:
-        factors, adapter = self._gather_factors(), cast(LoraAdapter, self._adapter)
+        factors, adapter = self._gather_factors(), cast(Adapter, self._adapter)
         return SavedAdapter(
             factors | adapter.rounded_base, adapter.format.peft.config, self._model.pretrained.checkpoint.name
         )

@@ -2,9 +2,8 @@
 
 from torch import Tensor
 
-from megatron_rl.backend.base import Backend
-from megatron_rl.bridges.pieces import Piece, Slot
-from megatron_rl.model.lora import LoraAdapter
+from megatron_rl.backend.base import Adapter, Backend
+from megatron_rl.bridges.pieces import Slots
 from megatron_rl.packing.plan import RankBatch
 from megatron_rl.step.scoring import compute_logprobs
 
@@ -34,7 +33,7 @@ class CopiedReference:
         if self._moved:
             self.model, self._moved = None, False
 
-    def own_slots(self) -> dict[Piece, list[Slot]] | None:
+    def own_slots(self) -> Slots | None:
         """Return the weights that a checkpoint must hold, or None if they are the starting model's."""
         return self.model.slots if self.model and self._moved else None
 
@@ -48,7 +47,7 @@ class CopiedReference:
 class AdapterReference:
     """The policy's own base, with the adapter off or with a copy of its earlier factors."""
 
-    def __init__(self, policy: Backend, adapter: LoraAdapter) -> None:
+    def __init__(self, policy: Backend, adapter: Adapter) -> None:
         self._policy, self._adapter = policy, adapter
         self.factors = adapter.snapshot() if adapter.is_loaded else None
 
@@ -62,7 +61,7 @@ class AdapterReference:
     def back_to_base(self) -> None:
         self.factors = None
 
-    def own_slots(self) -> dict[Piece, list[Slot]] | None:
+    def own_slots(self) -> Slots | None:
         """Return the factors that a checkpoint must hold, or None if the adapter is off."""
         return None if self.factors is None else self._adapter.slots_in(self.factors)
 

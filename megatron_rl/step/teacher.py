@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from megatron_rl.backend.base import Backend
+from megatron_rl.backend.base import Adapter, Backend
 from megatron_rl.backend.offload import HostStore
 from megatron_rl.bridges.checkpoint import HFCheckpoint
 from megatron_rl.bridges.layout import check_layout
@@ -20,14 +20,19 @@ from megatron_rl.errors import InputError
 from megatron_rl.kernels.divergence import top_ids
 from megatron_rl.kernels.head import Head
 from megatron_rl.model.head import TrainedRows
-from megatron_rl.model.lora import LoraAdapter
 from megatron_rl.packing.plan import RankBatch
-from megatron_rl.packing.validate import check_token_ids
+from megatron_rl.packing.validate import check_positions, check_token_ids
 from megatron_rl.ranks import ParallelInfo, together
 from megatron_rl.sample import TopK
 from megatron_rl.step.family_check import check_family
 from megatron_rl.step.policy import Lessons
 from megatron_rl.step.scoring import compute_logprobs, score, unmask
+
+
+def _check_lengths(model: Backend, batch: RankBatch) -> None:
+    if model.longest_sample < math.inf:
+        with together():
+            check_positions(zip(batch.indices, batch.for_teacher(), strict=True), model.longest_sample, "teacher")
 
 
 class Teacher:
@@ -39,10 +44,11 @@ class Teacher:
 
     def __init__(self, student: Backend) -> None:
         self._student = student
-        self.width, self.vocab_size = student.family.hf.hidden_size, student.family.hf.vocab_size
+        self.width, self.vocab_size = student.family.head_width, student.family.hf.vocab_size
 
     @contextmanager
     def _model(self, batch: RankBatch) -> Iterator[Backend]:
+        _check_lengths(self._student, batch)
         yield self._student
 
     def _head(self, student: Head) -> Head:
@@ -94,12 +100,13 @@ class Teacher:
 class BaseTeacher(Teacher):
     """The student with its adapter off."""
 
-    def __init__(self, student: Backend, adapter: LoraAdapter) -> None:
+    def __init__(self, student: Backend, adapter: Adapter) -> None:
         super().__init__(student)
         self._adapter = adapter
 
     @contextmanager
     def _model(self, batch: RankBatch) -> Iterator[Backend]:
+        _check_lengths(self._student, batch)
         with self._adapter.replaced(None):
             yield self._student
 
@@ -114,22 +121,27 @@ class LoadedTeacher(Teacher):
         super().__init__(student)
         config, ours = student.config, student.pretrained.checkpoint
         with together():
-            family, tokens = read_family(path), check_tokenizers(ours.folder, path)
+            family, tokens = read_family(path, backend=config.backend), check_tokenizers(ours.folder, path)
             if not head_only:
                 dense = {} if family.experts else {"ep": 1, "etp": 1}
                 check_layout(config.parallel.model_copy(update=dense), family)
             checkpoint = HFCheckpoint(path)
             ours.inputs.add(checkpoint.folder, "this worker's teacher", checkpoint.files)
-        self.width, self._own_vocab_size = family.hf.hidden_size, family.hf.vocab_size
+        self.width, self._own_vocab_size = family.head_width, family.hf.vocab_size
         if self._own_vocab_size != self.vocab_size:  # one or both are padded, and padding is not compared
             self.vocab_size = min(self._own_vocab_size, self.vocab_size, tokens or self.vocab_size)
 
         # Read again by the student's ranges of ids, which differ from the teacher's own if their padding does.
-        self._weights: list[Tensor] = []
+        self._weights: dict[str, Tensor] = {}
         with together():
             if student.output_rows:
                 rows = read_teacher_rows(family, checkpoint, student.output_rows)
-                self._weights = [rows.to(student.device.place, student.pretrained.dtype)]
+                self._weights = {
+                    kind: one.to(student.device.place, student.pretrained.dtype) for kind, one in rows.items()
+                }
+        scale, self._cap = student.logit_transform(family)
+        if "bias" in self._weights:  # the hidden states carry the scale for the weight
+            self._weights["bias"] = self._weights["bias"] * scale
 
         self._loaded: Backend | None = None
         self._host = HostStore(student.device)
@@ -151,11 +163,13 @@ class LoadedTeacher(Teacher):
                     for name in ("prompt", "response"):
                         where = f"For the teacher, samples[{index}].{name}"
                         check_token_ids(where, getattr(sample, name), self._own_vocab_size)
+        _check_lengths(model, batch)
         with self._host.borrowed():
             yield model
 
     def _head(self, student: Head) -> Head:
-        return replace(student, weight=self._weights[0], lora=None, vocab_size=self.vocab_size)
+        weight, bias = self._weights["weight"], self._weights.get("bias")
+        return replace(student, weight=weight, bias=bias, cap=self._cap, lora=None, vocab_size=self.vocab_size)
 
     def tensors(self) -> list[Tensor]:
-        return self._weights + ([] if self._loaded is None else self._loaded.tensors())
+        return [*self._weights.values(), *([] if self._loaded is None else self._loaded.tensors())]

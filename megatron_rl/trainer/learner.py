@@ -34,7 +34,7 @@ class Learner:
         self._penalty = advantages.KLPenalty(
             coef=estimator.kl_coef, target=estimator.kl_target, horizon=estimator.kl_horizon
         )
-        self._family, self._gap_is_known = read_family(config.model.path), False
+        self._family, self._gap_is_known = read_family(config.model.path, "lm", config.backend), False
         self._skipped: dict[str, int] = {}  # each worker's optimizer steps in a row
         self._diverged: str | None = None
         self._uses_reference = bool(estimator.kl_coef) or "ref_logprobs" in loss.requires
@@ -54,7 +54,7 @@ class Learner:
             self.actor.init_teacher_model(teacher.path, offload=teacher.offload)
         self.trained = {"actor": self.actor}
         if critic:
-            self._critic_ids = read_family(critic.path or config.model.path, "value").hf.vocab_size
+            self._critic_ids = read_family(critic.path or config.model.path, "value", config.backend).hf.vocab_size
             sections = {"parallel": critic.parallel, "optimizer": critic.optimizer}
             self._critic = self.trained["critic"] = groups.enter_context(
                 WorkerGroup(config.worker_config(path=critic.path, head="value", **sections))

@@ -55,7 +55,7 @@ class Sampler:
             self._graders[key] = cleanup.enter_context(Grader(reward, has_labels=has_labels))
         self._grader = self._graders[key]
         self.has_reward = self._grader.name != "none" or function is not None
-        self.family: Family = shared.family if shared else read_family(config.model.path)
+        self.family: Family = shared.family if shared else read_family(config.model.path, "lm", config.backend)
         self.tokenizer: Any = shared.tokenizer if shared else AutoTokenizer.from_pretrained(config.model.path)
         self._decoder, self._end_tokens = TurnDecoder(self.tokenizer), data.end_token_ids(self.tokenizer)
         self._random, self._draws = random.Random(config.seed), data.draws(config.seed, tokenizer=self.tokenizer)

@@ -69,7 +69,7 @@ def pretending_to_be(rank, parallel):
     try:
         with (
             mock.patch.multiple(mpu, create_group=own_group, generate_masked_orthogonal_rank_groups=rank_groups),
-            mock.patch("megatron_rl.backend.megatron.topology.control_group", nullcontext),
+            mock.patch("megatron_rl.backend.world.control_group", nullcontext),
             joined(parallel, select_device("cpu"), CPU_KERNELS) as info,
         ):
             yield info

@@ -15,7 +15,12 @@ from megatron_rl.ranks import loopback_interface
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["megatron_rl.backend.megatron.backend", "megatron_rl.step.training", "tests.support.preload"]
+    [
+        "megatron_rl.backend.megatron.backend",
+        "megatron_rl.backend.fsdp.backend",
+        "megatron_rl.step.training",
+        "tests.support.preload",
+    ]
 )
 
 

@@ -15,6 +15,7 @@ from megatron_rl.backend.offload import HostStore
 from megatron_rl.bridges.family import Family
 from megatron_rl.bridges.layout import check_layout
 from megatron_rl.bridges.peft_targets import PeftTargets
+from megatron_rl.bridges.pieces import Piece, Slot
 from megatron_rl.bridges.pretrained import Pretrained
 from megatron_rl.checkpoint.boxes import Box, boxes
 from megatron_rl.compat.megatron import free_gather_buffer
@@ -32,6 +33,8 @@ from megatron_rl.ranks import ParallelInfo, together
 
 
 class MegatronBackend(Backend):
+    slots: dict[Piece, list[Slot]]
+
     def __init__(self, pretrained: Pretrained, config: WorkerConfig, device: Device, kernels: KernelSet) -> None:
         super().__init__(pretrained, config, device, kernels)
         self._model = model = Model(self.family, config, device, kernels)
@@ -55,6 +58,9 @@ class MegatronBackend(Backend):
     @property
     def _trains(self) -> bool:
         return "_optimizer" in vars(self)
+
+    def tensors(self) -> list[Tensor]:
+        return list({id(slot.owner): slot.owner for places in self.slots.values() for slot in places}.values())
 
     def modules(self) -> list[torch.nn.Module]:
         return list(self._model.chunks)

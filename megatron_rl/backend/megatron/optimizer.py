@@ -7,7 +7,6 @@ With the option `overlap`, the reduction may begin earlier, and the new weights 
 import math
 from collections.abc import Iterator
 from contextlib import nullcontext
-from typing import Any
 
 import torch
 from megatron.core import optimizer as megatron_optimizer
@@ -15,6 +14,7 @@ from megatron.core.distributed import DistributedDataParallel, DistributedDataPa
 from torch import Tensor
 
 from megatron_rl.backend.megatron.overlap import Overlap
+from megatron_rl.backend.updates import clip_factor, learning_rate, torch_optimizer
 from megatron_rl.compat.megatron import (
     OptimizerShard,
     leave_masters_to_inner_optimizer,
@@ -22,24 +22,7 @@ from megatron_rl.compat.megatron import (
     quiet,
     replace_inner_optimizers,
 )
-from megatron_rl.config import OptimizerConfig
 from megatron_rl.model.model import Model
-
-
-def learning_rate(config: OptimizerConfig, steps_done: int) -> float:
-    if steps_done < config.warmup_steps:
-        return config.lr * (steps_done + 1) / config.warmup_steps
-    if config.decay_steps is None:
-        return config.lr
-    progress = min((steps_done - config.warmup_steps) / config.decay_steps, 1.0)
-    remaining = 1 - progress if config.decay == "linear" else (1 + math.cos(math.pi * progress)) / 2
-    return config.min_lr + (config.lr - config.min_lr) * remaining
-
-
-def _torch_optimizer(config: OptimizerConfig) -> tuple[type[torch.optim.Optimizer], dict[str, Any]]:
-    if config.name == "adamw":
-        return torch.optim.AdamW, {"betas": config.betas, "eps": config.eps, "fused": True}
-    return torch.optim.SGD, {"momentum": config.momentum}
 
 
 class Optimizer:
@@ -65,7 +48,7 @@ class Optimizer:
         with quiet(), self._scope(), torch.enable_grad():  # DDP hooks into the autograd graph
             self.wrapped = [DistributedDataParallel(model.megatron_config, ddp, chunk) for chunk in model.chunks]
             self._optimizer = megatron_optimizer.get_megatron_optimizer(options, self.wrapped)
-            replace_inner_optimizers(self._optimizer, *_torch_optimizer(config), offload=config.offload)
+            replace_inner_optimizers(self._optimizer, *torch_optimizer(config), offload=config.offload)
         trained = (one for chunk in model.chunks for one in chunk.parameters() if one.requires_grad)
         model.accumulate_into({parameter: vars(parameter)["main_grad"] for parameter in trained})
         self.overlap = Overlap(self.wrapped) if config.overlap else None
@@ -130,9 +113,9 @@ class Optimizer:
             self._optimizer.prepare_grads()
             norm = float(self._optimizer.get_grad_norm())  # over all ranks, so all decide alike
             if math.isfinite(norm):
-                if self._config.clip_grad and norm > self._config.clip_grad:
+                if (factor := clip_factor(self._config, norm)) != 1:
                     for chunk in self.wrapped:  # the optimizer's gradients are views of these buffers
-                        chunk.scale_gradients(self._config.clip_grad / (norm + 1e-6))
+                        chunk.scale_gradients(factor)
                 for group in self._optimizer.param_groups:
                     group.update(lr=lr, weight_decay=self._config.weight_decay * group["wd_mult"])
                 self._optimizer.step_with_ready_grads()

@@ -6,9 +6,9 @@ from functools import cached_property
 import torch
 
 from megatron_rl.bridges.checkpoint import locate
+from megatron_rl.bridges.places import checkpoint_slots
 from megatron_rl.errors import InputError
 from megatron_rl.rollout.sglang.server import Server
-from megatron_rl.rollout.slots import checkpoint_slots
 
 
 class ServedModel:

@@ -1,0 +1,139 @@
+"""LoRA on transformers' own modules. Each rank has the factors whole and in fp32. The base never changes."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from megatron_rl.backend.fsdp.attention import recomputed
+from megatron_rl.backend.fsdp.model import ShardedModel
+from megatron_rl.backend.fsdp.shards import Shard
+from megatron_rl.bridges.peft_base import load_start
+from megatron_rl.bridges.peft_format import WholeFactors
+from megatron_rl.bridges.peft_targets import PeftTargets, Target
+from megatron_rl.bridges.pieces import Piece
+from megatron_rl.bridges.pretrained import Pretrained
+from megatron_rl.errors import InputError
+
+Factors = tuple[Tensor, Tensor]
+
+
+class _Lora(nn.Module):
+    """A is `[experts, rank, inputs]` and B is `[experts, outputs, rank]`. A plain matrix counts as one expert.
+
+    Attributes:
+        stand_in: Factors to use in place of its own. An empty tuple turns it off.
+    """
+
+    def __init__(self, factors: Factors, target: Target, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.a, self.b = (nn.Parameter(factor.to(dtype).float()) for factor in factors)
+        self.target, self._dtype = target, dtype
+        self.stand_in: tuple[Tensor, ...] | None = None
+
+    def factors(self) -> list[Tensor]:
+        """Rounded as a saved adapter has them."""
+        return [one.to(self._dtype) for one in ((self.a, self.b) if self.stand_in is None else self.stand_in)]
+
+    def for_head(self) -> Factors | None:
+        factors = self.factors()
+        return (factors[0][0] * self.target.scale, factors[1][0]) if factors else None
+
+    def sides(self) -> Factors:
+        """Return the factors so that their product is laid out as the weight is."""
+        a, b = self.factors()
+        return (a.mT, b.mT) if self.target.is_transposed else (b, a)
+
+    def after_linear(self, layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+        if (factors := self.for_head()) is None:
+            return output
+        return output + F.linear(F.linear(inputs[0], factors[0]), factors[1])
+
+    def with_changed(self, module: nn.Module, leaf: str, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Any other module runs on a changed copy of its weight. The copy is whole, so it is not kept."""
+        if self.stand_in == ():
+            return forward(*args, **kwargs)
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            weight = getattr(module, leaf)
+            left, right = (side.to(weight.dtype) for side in self.sides())
+            matrices = weight.view(len(left), left.shape[1], -1)
+            vars(module)[leaf] = torch.baddbmm(matrices, left, right, alpha=self.target.scale).view_as(weight)
+            try:
+                return forward(*args, **kwargs)
+            finally:
+                del vars(module)[leaf]
+
+        return recomputed(run, *args, **kwargs)
+
+
+class ShardedLora:
+    """An `Adapter` on a model whose weights are frozen. Building one is a collective."""
+
+    def __init__(
+        self,
+        model: ShardedModel,
+        base: Mapping[Piece, list[Shard]],
+        pretrained: Pretrained,
+        peft: PeftTargets,
+        place: torch.device,
+    ) -> None:
+        self._base, self.format = base, WholeFactors(peft)
+        modules = {name: model.hf.get_submodule(name.rpartition(".")[0]) for name in peft.targets}
+        if others := [name for name, module in modules.items() if isinstance(module, nn.modules.conv._ConvNd)]:
+            raise InputError(
+                f"LoRA is supported on linear layers, experts and the embedding, but {others[0]} is a target."
+            )
+        saved, self.rounded_base = load_start(pretrained, base, peft)
+        self.is_loaded = bool(saved) or not peft.config.init_lora_weights
+        self._loras: dict[Tensor, _Lora] = {}
+        self.slots: dict[Piece, list[Shard]] = {}
+        for name, target in peft.targets.items():
+            module, lora = modules[name], _Lora(self.format.start(name, saved), target, pretrained.dtype).to(place)
+            model.loras.append(lora)
+            self._loras[model.hf.get_parameter(name)] = lora
+            if module is model.hf.get_output_embeddings():
+                model.head_lora = lora.for_head
+            elif type(module).forward is nn.Linear.forward and module.weight.dtype == pretrained.dtype:
+                module.register_forward_hook(lora.after_linear)
+            else:
+                module.forward = partial(lora.with_changed, module, name.rpartition(".")[2], module.forward)
+            for piece, factor in zip(self.format.pieces(name, pretrained.dtype), (lora.a, lora.b), strict=True):
+                self.slots[piece] = [Shard(factor, 0, piece.shape)]
+
+    def snapshot(self) -> dict[_Lora, Factors]:
+        return {lora: (lora.a.detach().clone(), lora.b.detach().clone()) for lora in self._loras.values()}
+
+    def slots_in(self, snapshot: Mapping[_Lora, Factors]) -> dict[Piece, list[Shard]]:
+        copies = {
+            own: copy for lora, pair in snapshot.items() for own, copy in zip((lora.a, lora.b), pair, strict=True)
+        }
+        return {piece: [slot._replace(owner=copies[slot.owner])] for piece, (slot,) in self.slots.items()}
+
+    @contextmanager
+    def replaced(self, snapshot: Mapping[_Lora, Factors] | None) -> Iterator[None]:
+        for lora in self._loras.values():
+            lora.stand_in = () if snapshot is None else snapshot[lora]
+        try:
+            yield
+        finally:
+            for lora in self._loras.values():
+                lora.stand_in = None
+
+    @torch.no_grad()
+    def merged(self, piece: Piece) -> Tensor:
+        """A piece is some rows of one matrix, or the whole matrices of some experts."""
+        (slot,) = self._base[piece]
+        if (lora := self._loras.get(slot.owner)) is None:
+            return slot.data
+        left, right = lora.sides()
+        height, width = left.shape[1], right.shape[2]
+        (first, top), rows = divmod(slot.start // width, height), math.prod(piece.shape) // width
+        experts = slice(first, first + max(1, rows // height))
+        change = left[experts, top : top + rows].float() @ right[experts].float()
+        return torch.add(slot.data.float(), change.view(piece.shape), alpha=lora.target.scale).to(piece.dtype)
