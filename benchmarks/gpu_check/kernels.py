@@ -35,6 +35,27 @@ def attention(device: str, dtype: str) -> float:
     return max(errors)
 
 
+def windows_and_sinks(device: str, dtype: str) -> float:
+    """At the head sizes of gpt-oss, Gemma 3 and Gemma 4, with windows from one key to more than a sequence has."""
+    kernel, errors = choose_kernels(select_device(device).place).attention, []
+    ours, usual, small = getattr(torch, dtype), varlen_attention.MOST_KEYS, LAYOUTS["cp-last"]()
+    for (spans, keys), width, window, sinks, most_keys in (
+        (tree(scale=53), 64, 128, ours, 600),
+        (tree(scale=17), 256, 40, None, usual),
+        (tree(scale=17), 512, None, None, usual),
+        (small, 64, None, torch.float32, usual),
+        (small, 64, 1, ours, usual),
+        (small, 256, 3, None, usual),
+        (small, 256, 1024, None, usual),
+        (small, 512, 3, ours, usual),
+    ):
+        with mock.patch.object(varlen_attention, "MOST_KEYS", most_keys):
+            errors.append(
+                _error(*beside_a_dense_mask(kernel, spans, keys, ours, (width, width), device, window, sinks))
+            )
+    return max(errors)
+
+
 def _divergence(student: Tensor, teacher: Tensor, beta: float) -> Tensor:
     def kl(p: Tensor, q: Tensor) -> Tensor:
         return (p * (p / q).log()).sum(1)

@@ -1,6 +1,8 @@
 """Causal attention over a pack with shared prefixes. Every attention kernel computes the same function.
 
 Queries are this CP rank's, `[own tokens, heads, dim]`. Keys and values are the pack's, `[tokens, kv heads, dim]`.
+`window` is how many keys of its own sequence a query sees, itself included. `sinks` has a logit for each query head,
+which joins the softmax and has no value.
 """
 
 from collections.abc import Sequence
@@ -11,11 +13,26 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 
+from megatron_rl.kernels.tiled_attention import tiled_attention
 from megatron_rl.packing.pack import Span
 
 
-def sdpa_attention(query: Tensor, key: Tensor, value: Tensor, spans: Sequence[Span], scale: float) -> Tensor:
-    """One call of torch's attention per span, on any device. On CUDA that is a fused kernel with no mask tensor."""
+def sdpa_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    spans: Sequence[Span],
+    scale: float,
+    *,
+    window: int | None = None,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    """One call of torch's attention per span, on any device. On CUDA that is a fused kernel with no mask tensor.
+
+    torch's attention has no sinks, and would need a mask for a window, so those are computed in tiles.
+    """
+    if window is not None or sinks is not None:
+        return tiled_attention(query, key, value, spans, scale, window=window, sinks=sinks)
     if query.dtype == torch.float32:  # the only fused fp32 kernel has no grouped-query form
         repeats = query.shape[1] // key.shape[1]
         key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)

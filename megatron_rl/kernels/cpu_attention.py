@@ -8,14 +8,26 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_rl.kernels.attention import heads_first
+from megatron_rl.kernels.tiled_attention import tiled_attention
 from megatron_rl.packing.pack import Span
 
 
-def blockwise_cpu_attention(query: Tensor, key: Tensor, value: Tensor, spans: Sequence[Span], scale: float) -> Tensor:
+def blockwise_cpu_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    spans: Sequence[Span],
+    scale: float,
+    *,
+    window: int | None = None,
+    sinks: Tensor | None = None,
+) -> Tensor:
     """Run torch's CPU flash kernel on each block that is wholly causal or wholly visible, and merge the results.
 
     No key is copied and no mask is built, and all the responses to a prompt attend to it in one call.
     """
+    if window is not None or sinks is not None:
+        return tiled_attention(query, key, value, spans, scale, window=window, sinks=sinks)
     width = value.shape[-1]
     if width == key.shape[-1]:
         return _Blockwise.apply(query, key, value, _blocks(spans), scale)

@@ -2,6 +2,7 @@
 
 Each span is a sequence of that call, whose keys are its prefixes and then its own. The kernel aligns its causal mask
 with the last key, which is what a span needs. The copied keys are not kept: the backward pass gathers them again.
+The kernel aligns a window in the same way, and the keys before a span's first window are not gathered.
 """
 
 from collections.abc import Iterator, Sequence
@@ -15,10 +16,12 @@ from torch import Tensor
 from megatron_rl.kernels.attention import sdpa_attention
 from megatron_rl.kernels.copies import index_copies
 from megatron_rl.kernels.layer_passes import Copies, LayerPasses
+from megatron_rl.kernels.tiled_attention import sinks_gradient, tiled_attention, within_window
 from megatron_rl.packing.pack import Span
 
 # The backward kernel holds a gradient for each gathered key and query head, so more than these take another call.
 MOST_KEYS = 1 << 15
+_WIDEST_HEAD = 256  # that the kernel takes
 
 
 class _Call(NamedTuple):
@@ -38,28 +41,41 @@ class _Call(NamedTuple):
 
 
 class IndexedSpans(list[Span]):
-    """A micro-batch's spans, with the index tensors that its first layer builds for all the others."""
+    """A micro-batch's spans, with the index tensors that the first layer with each window builds for the others."""
 
-    _calls: list[_Call] | None = None
+    def __init__(self, spans: Sequence[Span]) -> None:
+        super().__init__(spans)
+        self._calls: dict[int | None, list[_Call]] = {}
 
-    def calls(self, key: Tensor) -> list[_Call]:
-        if self._calls is None:
-            runs = list(_runs(self))
-            self._calls = [_index(run, key, alone=len(runs) == 1) for run in runs]
-        return self._calls
+    def calls(self, key: Tensor, window: int | None = None) -> list[_Call]:
+        if window not in self._calls:
+            runs = list(_runs([within_window(span, window) for span in self]))
+            self._calls[window] = [_index(run, key, alone=len(runs) == 1) for run in runs]
+        return self._calls[window]
 
 
 def varlen_attention(
-    query: Tensor, key: Tensor, value: Tensor, spans: Sequence[Span], scale: float, *, passes: LayerPasses
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    spans: Sequence[Span],
+    scale: float,
+    *,
+    window: int | None = None,
+    sinks: Tensor | None = None,
+    passes: LayerPasses,
 ) -> Tensor:
-    """The kernel has no fp32 form, so fp32 takes one call per span."""
+    """The kernel has no fp32 form, so fp32 takes `sdpa_attention`. Heads that are too wide are computed in tiles."""
     if query.dtype == torch.float32:
-        return sdpa_attention(query, key, value, spans, scale)
-    calls = (spans if isinstance(spans, IndexedSpans) else IndexedSpans(spans)).calls(key)
+        return sdpa_attention(query, key, value, spans, scale, window=window, sinks=sinks)
     # The kernel has one head size, a multiple of 8. Latent attention has two.
     width = -(-max(key.shape[-1], value.shape[-1]) // 8) * 8
+    if width > _WIDEST_HEAD:
+        return tiled_attention(query, key, value, spans, scale, window=window, sinks=sinks)
+    calls = (spans if isinstance(spans, IndexedSpans) else IndexedSpans(spans)).calls(key, window)
+    options = {"scale": scale} | ({} if window is None else {"window_size_left": window - 1, "window_size_right": 0})
     operands = (x if x.shape[-1] == width else F.pad(x, (0, width - x.shape[-1])) for x in (query, key, value))
-    output = _Varlen.apply(*(tensor.contiguous() for tensor in operands), calls, scale, passes)
+    output = _Varlen.apply(*(tensor.contiguous() for tensor in operands), sinks, calls, options, passes)
     return output if value.shape[-1] == width else output[..., : value.shape[-1]]
 
 
@@ -101,38 +117,54 @@ def _joined(parts: Sequence[Tensor]) -> Tensor:
 
 
 class _Varlen(torch.autograd.Function):
-    """It calls the operators under `torch.nn.attention.varlen`, whose own arguments differ between torch's releases."""
+    """It calls the operators under `torch.nn.attention.varlen`, whose own arguments differ between torch's releases.
+
+    The kernel has no sinks. A sink takes its share of each output and joins the log-sum-exp, and from those two the
+    backward kernel finds the right gradients.
+    """
 
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, calls: list[_Call], scale: float, passes: LayerPasses
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sinks: Tensor | None,
+        calls: list[_Call],
+        options: dict[str, float],
+        passes: LayerPasses,
     ) -> Tensor:
         outputs, states = [], []
         for call in calls:
             output, log_norm, seed, unused, _ = torch.ops.aten._flash_attention_forward(
-                *call.operands(query, key, value), *call.sizes, 0.0, True, False, scale=scale
+                *call.operands(query, key, value), *call.sizes, 0.0, True, False, **options
             )
+            if sinks is not None:  # log_norm is [heads, queries]
+                output.mul_(torch.sigmoid(log_norm - sinks[:, None]).T[..., None])
+                log_norm = torch.logaddexp(log_norm, sinks.float()[:, None])
             outputs.append(output)
             states.append((log_norm, seed, unused))
         output = _joined(outputs)
-        ctx.save_for_backward(query, key, value, output, *(tensor for state in states for tensor in state))
-        ctx.calls, ctx.scale, ctx.passes = calls, scale, passes
+        ctx.save_for_backward(query, key, value, sinks, output, *(tensor for state in states for tensor in state))
+        ctx.calls, ctx.options, ctx.passes = calls, options, passes
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, output, *states = ctx.saved_tensors
-        grad = grad.contiguous()
+        query, key, value, sinks, output, *states = ctx.saved_tensors
+        grad, for_sinks = grad.contiguous(), None
+        if ctx.needs_input_grad[3]:
+            for_sinks = sinks_gradient(sinks, torch.cat(states[::3], 1), (grad.float() * output).sum(2).T)
 
         def gradients(at: int) -> tuple[Tensor, Tensor, Tensor]:
             call, (log_norm, seed, unused) = ctx.calls[at], states[3 * at : 3 * at + 3]
             operands = grad[call.queries], *call.operands(query, key, value), output[call.queries], log_norm
             return torch.ops.aten._flash_attention_backward(
-                *operands, *call.sizes, 0.0, True, seed, unused, scale=ctx.scale
+                *operands, *call.sizes, 0.0, True, seed, unused, **ctx.options
             )
 
         if ctx.calls[0].keys is None:
-            return *gradients(0), None, None, None
+            return *gradients(0), for_sinks, None, None, None
         # A prefix's gradient is a sum over all the spans that read it, which half precision would round at each term.
         query_grads: list[Tensor] = []
         totals = [torch.zeros_like(key.flatten(1), dtype=torch.float32) if ctx.calls[1:] else None for _ in range(2)]
@@ -141,4 +173,4 @@ class _Varlen(torch.autograd.Function):
             query_grads.append(query_grad)
             pairs = zip(parts, totals, strict=True)
             sums = [ctx.passes.sum_copies(part.flatten(1), call.keys, total) for part, total in pairs]
-        return _joined(query_grads), *(one.view(key.shape).to(key.dtype) for one in sums), None, None, None
+        return _joined(query_grads), *(one.view(key.shape).to(key.dtype) for one in sums), for_sinks, None, None, None

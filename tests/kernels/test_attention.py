@@ -3,22 +3,28 @@ from functools import partial
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
 
+from megatron_rl.errors import InputError
+from megatron_rl.kernels import tiled_attention as tiled
 from megatron_rl.kernels import varlen_attention as varlen
 from megatron_rl.kernels.attention import sdpa_attention
 from megatron_rl.kernels.cpu_attention import blockwise_cpu_attention
 from megatron_rl.kernels.layer_passes import TORCH_LAYER_PASSES
 from megatron_rl.kernels.varlen_attention import IndexedSpans
-from tests.support.attention import LAYOUTS, beside_a_dense_mask, operands, packed, tree
+from tests.support.attention import LAYOUTS, beside_a_dense_mask, fan, operands, packed, tree
 from tests.support.pretend_gpu.operators import EMULATIONS
 
 FORWARD, BACKWARD = torch.ops.aten._flash_attention_forward.default, torch.ops.aten._flash_attention_backward.default
 PRECISIONS = [(torch.float32, 1e-5), (torch.bfloat16, 6e-2)]
+# The window, and the dtype of the sinks. The tree's root has 5 tokens, and no sequence has 100.
+OPTIONS = [(1, None), (1, torch.float32), (3, None), (7, torch.bfloat16), (100, None), (None, torch.float32)]
 varlen_attention = partial(varlen.varlen_attention, passes=TORCH_LAYER_PASSES)
 
 
-def assert_matches_a_dense_mask(kernel, spans, keys, dtype, tolerance, widths=(8, 8)):
-    torch.testing.assert_close(*beside_a_dense_mask(kernel, spans, keys, dtype, widths), atol=tolerance, rtol=tolerance)
+def assert_matches_a_dense_mask(kernel, spans, keys, dtype, tolerance, widths=(8, 8), **options):
+    sides = beside_a_dense_mask(kernel, spans, keys, dtype, widths, **options)
+    torch.testing.assert_close(*sides, atol=tolerance, rtol=tolerance)
 
 
 class FlashInPlainTorch(TorchDispatchMode):
@@ -75,11 +81,73 @@ def test_the_index_is_built_once_and_copies_no_keys_of_an_unshared_pack():
     assert [call.keys for call in spans.calls(key)] == [None]
 
 
+@pytest.mark.parametrize("window", [None, 3])
 @pytest.mark.parametrize("layout", ["unshared", "cp-last"])
-def test_the_real_operators_take_the_arguments_and_no_value_is_read_on_the_host(layout):
+def test_the_real_operators_take_the_arguments_and_no_value_is_read_on_the_host(layout, window):
     """Meta tensors have no values to read."""
     spans, keys = LAYOUTS[layout]()
     *inputs, grad = operands(spans, keys, torch.bfloat16, (192, 128), "meta")
-    output = varlen_attention(*inputs, spans, 0.3)
+    output = varlen_attention(*inputs, spans, 0.3, window=window)
     found = [(tensor.shape, tensor.dtype) for tensor in (output, *torch.autograd.grad(output, inputs, grad))]
     assert found == [(tensor.shape, tensor.dtype) for tensor in (grad, *inputs)]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_windows_and_sinks_match_a_dense_mask_in_tiles_of_a_few_tokens(layout, monkeypatch):
+    monkeypatch.setattr(tiled, "TILE_QUERIES", 3)
+    monkeypatch.setattr(tiled, "TILE_KEYS", 4)
+    for window, sinks in OPTIONS:
+        options = {"window": window, "sinks": sinks and torch.float32}
+        assert_matches_a_dense_mask(sdpa_attention, *LAYOUTS[layout](), *PRECISIONS[0], (12, 6), **options)
+
+
+@pytest.mark.parametrize("kernel", [blockwise_cpu_attention, sdpa_attention, varlen_attention])
+@pytest.mark.parametrize(("dtype", "tolerance"), PRECISIONS)
+def test_each_kernel_takes_a_window_or_sinks_or_both(kernel, dtype, tolerance):
+    with FlashInPlainTorch():
+        for options in ({"window": 3}, {"sinks": torch.float32}, {"window": 7, "sinks": dtype}):
+            assert_matches_a_dense_mask(kernel, *tree(), dtype, tolerance, **options)
+
+
+@pytest.mark.parametrize("most_keys", [varlen.MOST_KEYS, 14])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_windows_and_sinks_match_a_dense_mask_in_the_flash_kernel(layout, most_keys, monkeypatch):
+    monkeypatch.setattr(varlen, "MOST_KEYS", most_keys)
+    for window, sinks in OPTIONS:
+        with FlashInPlainTorch() as flash:
+            options = {"window": window, "sinks": sinks}
+            assert_matches_a_dense_mask(varlen_attention, *LAYOUTS[layout](), *PRECISIONS[1], (12, 6), **options)
+        assert set(flash.calls) == {FORWARD, BACKWARD}
+
+
+@pytest.mark.parametrize(("width", "calls"), [(256, [FORWARD, BACKWARD]), (512, [])])
+@pytest.mark.parametrize("options", [{}, {"window": 3}])
+def test_only_heads_that_fit_go_to_the_flash_kernel(width, calls, options):
+    with FlashInPlainTorch() as flash:
+        assert_matches_a_dense_mask(varlen_attention, *tree(), *PRECISIONS[1], (width, width), **options)
+    assert flash.calls == calls
+
+
+def test_each_window_has_an_index_that_gathers_only_the_keys_in_reach():
+    spans, keys = fan(100, 3, 10)
+    spans, key = IndexedSpans(spans), torch.empty(keys)
+    assert [len(spans.calls(key, window)[0].keys.sources) for window in (None, 5)] == [430, 142]
+    assert spans.calls(key, 5) is spans.calls(key, 5)
+
+
+def test_the_arithmetic_under_a_window_is_linear_in_the_tokens():
+    def arithmetic(prompt):
+        spans, keys = fan(prompt, 2, prompt // 2)
+        *inputs, grad = operands(spans, keys, torch.float32)
+        with FlopCounterMode(display=False) as counter:
+            sdpa_attention(*inputs, spans, 0.3, window=16).backward(grad)
+        return counter.get_total_flops()
+
+    assert 0 < arithmetic(1024) < 2.1 * arithmetic(512)
+
+
+@pytest.mark.parametrize("kernel", [blockwise_cpu_attention, varlen_attention])
+def test_an_empty_window_is_refused(kernel):
+    spans, keys = tree()
+    with pytest.raises(InputError, match="window of 0 holds no key"):
+        kernel(*operands(spans, keys, torch.bfloat16)[:3], spans, 0.3, window=0)

@@ -32,6 +32,12 @@ LAYOUTS = {
 }
 
 
+def fan(prompt, responses, length):
+    """A prompt that all the responses share."""
+    root, ends = slice(0, prompt), range(prompt, prompt + responses * length + 1, length)
+    return [Span(root, root, ()), *(Span(slice(*own), slice(*own), (root,)) for own in pairwise(ends))], ends[-1]
+
+
 def operands(spans, keys, dtype, widths=(8, 8), device="cpu"):
     """Return the query, the key, the value and a gradient of the output."""
     generator, own = torch.Generator().manual_seed(0), spans[-1].queries.stop
@@ -48,8 +54,8 @@ def mix(weights, value):
     return torch.einsum("hqk,khd->qhd", weights, value.double().repeat_interleave(len(weights) // value.shape[1], 1))
 
 
-def beside_a_dense_mask(kernel, spans, keys, dtype, widths=(8, 8), device="cpu"):
-    """Return the output and the three gradients: the kernel's, and those of the formula in fp64."""
+def beside_a_dense_mask(kernel, spans, keys, dtype, widths=(8, 8), device="cpu", window=None, sinks=None):
+    """Return the output and the gradients: the kernel's, and those of the formula in fp64. `sinks` is their dtype."""
     *inputs, grad = operands(spans, keys, dtype, widths, device)
     visible = torch.zeros(len(grad), keys, dtype=torch.bool)
     for queries, own, prefixes in spans:
@@ -57,8 +63,16 @@ def beside_a_dense_mask(kernel, spans, keys, dtype, widths=(8, 8), device="cpu")
             visible[row, own.start : own.stop - (queries.stop - 1 - row)] = True
             for prefix in prefixes:
                 visible[row, prefix] = True
-    scale = 0.3 * (8 / widths[0]) ** 0.5
-    wanted = mix(masked_scores(*inputs[:2], visible.to(device), scale).softmax(-1), inputs[2]).to(dtype)
+    options, scale = {}, 0.3 * (8 / widths[0]) ** 0.5
+    if window is not None:  # a sequence's keys are in the pack in order, so these are its last ones
+        options["window"] = window
+        visible &= visible.flip(1).cumsum(1).flip(1) <= window
+    scores = masked_scores(*inputs[:2], visible.to(device), scale)
+    if sinks is not None:
+        options["sinks"] = torch.tensor([0.5, -2.0, 3.0, 0.0, 1.5, -0.75]).to(device, sinks).requires_grad_()
+        inputs.append(options["sinks"])
+        scores = torch.cat([scores, inputs[3].double()[:, None, None].expand(-1, len(grad), 1)], 2)
+    wanted = mix(scores.softmax(-1)[..., :keys], inputs[2]).to(dtype)
 
-    output = kernel(*inputs, spans, scale)
+    output = kernel(*inputs[:3], spans, scale, **options)
     return [(tensor, *torch.autograd.grad(tensor, inputs, grad)) for tensor in (output, wanted)]

@@ -10,7 +10,9 @@ from tests.support.pretend_gpu.memory import require
 aten = torch.ops.aten
 
 
-def _flash_blocks(query, key, value, query_edges, key_edges, most_queries, most_keys, dropout, causal, scale):
+def _flash_blocks(
+    query, key, value, query_edges, key_edges, most_queries, most_keys, dropout, causal, *, scale, **window
+):
     """Yield each sequence's rows, its keys, and its scores as `[heads, rows, keys]`."""
     require(query.dtype == key.dtype == value.dtype and query.itemsize == 2, "Flash attention needs bf16 or fp16.")
     require(query_edges.dtype == key_edges.dtype == torch.int32, "Flash attention's edges must be int32.")
@@ -25,29 +27,37 @@ def _flash_blocks(query, key, value, query_edges, key_edges, most_queries, most_
         scores = torch.einsum("qhd,khd->hqk", query[slice(*asking)].float(), key[slice(*seen)]) * scale
         rows, columns = scores.shape[1:]
         require(0 < rows <= most_queries and 0 < columns <= most_keys, "A sequence is empty, or over the longest.")
-        hidden = torch.ones(rows, columns, dtype=torch.bool).triu_(columns - rows + 1) & causal
+        hidden = _hidden(rows, columns, causal, **window)
         yield slice(*asking), slice(*seen), scores.masked_fill_(hidden, -math.inf)
+
+
+def _hidden(rows, columns, causal, window_size_left=None, window_size_right=None):
+    """The last query is at the last key. A window counts the keys on each side of a query's own, and -1 has no end."""
+    left, right = (columns if size is None or size < 0 else size for size in (window_size_left, window_size_right))
+    ahead = torch.arange(columns) - torch.arange(columns - rows, columns)[:, None]
+    return (ahead < -left) | (ahead > (0 if causal else right))
 
 
 def _for_each_query_head(heads, query):
     return heads.float().repeat_interleave(query.shape[1] // heads.shape[1], 1)
 
 
-def _flash_forward(query, key, value, *options, scale):
+def _flash_forward(query, key, value, *options, **keywords):
     output, log_norm = torch.empty_like(query), torch.empty(query.shape[1], len(query))
     spread = _for_each_query_head(value, query)
-    for rows, keys, scores in _flash_blocks(query, key, value, *options[:-1], scale):
+    for rows, keys, scores in _flash_blocks(query, key, value, *options[:-1], **keywords):
         output[rows] = torch.einsum("hqk,khd->qhd", scores.softmax(2), spread[keys])
         log_norm[:, rows] = scores.logsumexp(2)
     return output, log_norm, torch.zeros(2, dtype=torch.uint64), torch.zeros((), dtype=torch.uint64), torch.empty(0)
 
 
-def _flash_backward(grad, query, key, value, output, log_norm, *options, scale):
+def _flash_backward(grad, query, key, value, output, log_norm, *options, scale, **window):
     require(grad.dtype == output.dtype == query.dtype, "Flash attention's gradient must have the query's dtype.")
     require(log_norm.shape == (query.shape[1], len(query)), "The log-sum-exp must be the forward call's own.")
+    require(log_norm.dtype == torch.float32 and log_norm.is_contiguous(), "The log-sum-exp is read as dense fp32.")
     grad, wide_key, wide_value = grad.float(), _for_each_query_head(key, query), _for_each_query_head(value, query)
     for_query, for_key, for_value = (torch.zeros(one.shape) for one in (query, wide_key, wide_value))
-    for rows, keys, scores in _flash_blocks(query, key, value, *options[:-2], scale):
+    for rows, keys, scores in _flash_blocks(query, key, value, *options[:-2], scale=scale, **window):
         weights, centre = (scores - log_norm[:, rows, None]).exp(), (grad[rows] * output[rows]).sum(2).T[..., None]
         for_scores = weights * (torch.einsum("qhd,khd->hqk", grad[rows], wide_value[keys]) - centre) * scale
         for_query[rows] = torch.einsum("hqk,khd->qhd", for_scores, wide_key[keys])
