@@ -4,6 +4,8 @@ import copy
 from functools import cached_property
 from typing import Any
 
+from torch import Tensor
+
 from megatron_rl.bridges.family import Family
 from megatron_rl.bridges.places import meta_model
 from megatron_rl.errors import InputError
@@ -55,14 +57,20 @@ class AutoFamily(Family):
 
     @property
     def active_parameters(self) -> int:
-        """Of stacked experts, only the chosen ones count."""
         outside = {self.model.get_input_embeddings().weight, self.model.get_output_embeddings().weight}
-        top_k, total = self.options.get("num_experts_per_tok"), 0
-        for name, weight in self.model.named_parameters():
-            if weight not in outside and self.is_trained(name):
-                is_stacked = isinstance(top_k, int) and weight.ndim == 3 and ".experts." in name
-                total += weight[0].numel() * top_k if is_stacked else weight.numel()
-        return total
+        named = [
+            (name, one) for name, one in self.model.named_parameters() if one not in outside and self.is_trained(name)
+        ]
+        return sum(
+            self.uses(name, one) * one[0].numel() if _is_stacked(name, one) else one.numel() for name, one in named
+        )
+
+    def uses(self, name: str, weight: Tensor) -> int:
+        """Return how many of a parameter's matrices one token passes through."""
+        if not _is_stacked(name, weight):
+            return 1
+        top_k = getattr(self.hf, "num_experts_per_tok", None)
+        return top_k if isinstance(top_k, int) else len(weight)
 
     def is_trained(self, name: str) -> bool:
         """Of a multimodal model's parameters, only those of the language model are."""
@@ -76,3 +84,11 @@ class AutoFamily(Family):
     def stays_fp32(self, name: str) -> bool:
         """Whether transformers keeps this parameter or buffer in fp32 in a bf16 model, as it does some routers."""
         return any(part in name for part in self.model._keep_in_fp32_modules_strict or ())
+
+    def is_whole(self, name: str, weight: Tensor) -> bool:
+        """Whether every rank holds all of this parameter. FSDP cuts no scalar, and gathers in one dtype."""
+        return not weight.ndim or self.stays_fp32(name)
+
+
+def _is_stacked(name: str, weight: Tensor) -> bool:
+    return weight.ndim == 3 and "experts." in name

@@ -4,7 +4,7 @@ import copy
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from megatron_rl.errors import InputError
 
@@ -32,6 +32,18 @@ def meta_model(config: Any, dtype: torch.dtype = torch.float32) -> Any:
     """Return transformers' model, with shapes and no memory."""
     with torch.device("meta"):
         return auto_class(config).from_config(copy.deepcopy(config), dtype=dtype)
+
+
+def layer_stacks(model: Any) -> list[nn.ModuleList]:
+    """Return the outermost lists of the blocks that transformers names as its layers."""
+    kinds = {kind for module in model.modules() for kind in getattr(module, "_no_split_modules", None) or ()}
+
+    def within(module: nn.Module) -> list[nn.ModuleList]:
+        if isinstance(module, nn.ModuleList) and any(type(one).__name__ in kinds for one in module):
+            return [module]
+        return [stack for child in module.children() for stack in within(child)]
+
+    return within(model)
 
 
 def checkpoint_places(model: Any) -> dict[str, Place]:

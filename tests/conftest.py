@@ -11,6 +11,7 @@ import ray.cloudpickle
 import torch
 import transformers
 
+from tests.support.architectures import save_architecture
 from tests.support.models import save_model
 
 # Forked ranks, Ray actors and subprocesses import the test helpers too.
@@ -69,3 +70,9 @@ def _send_test_code_by_value(request):
     """Classes defined in a test module reach other processes as those of a user's main script do."""
     for pickler in (cloudpickle, ray.cloudpickle):
         pickler.register_pickle_by_value(sys.modules[request.module.__name__])
+
+
+@pytest.fixture(scope="session")
+def architecture(tmp_path_factory):
+    """`architecture("gpt_oss")` is the folder of a tiny random checkpoint of that `model_type`."""
+    return functools.cache(lambda name, **changes: save_architecture(tmp_path_factory.mktemp(name), name, **changes))

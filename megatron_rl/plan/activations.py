@@ -39,16 +39,16 @@ def training_bytes(config: WorkerConfig, family: Family, layers: list[bool], sta
         kept, backward = len(layers) * size * _stream(config, family), backward + max(each.values())
     else:
         kept = sum(each[sparse] for sparse in layers)
-    return int(waiting * kept) + max(backward, _head_bytes(config, family, stage, distills))
+    return int(waiting * kept) + max(backward, head_bytes(config, family, stage, distills))
 
 
 def working_bytes(config: WorkerConfig, family: Family, layers: list[bool], stage: int) -> int:
     """The peak of a pass that keeps nothing: one layer, or on the last stage the output layer."""
     layer = max(layer_bytes(config, family, sparse) for sparse in set(layers))
-    return max(layer, _head_bytes(config, family, stage, distills=False))
+    return max(layer, head_bytes(config, family, stage, distills=False))
 
 
-def _head_bytes(config: WorkerConfig, family: Family, stage: int, distills: bool) -> int:
+def head_bytes(config: WorkerConfig, family: Family, stage: int, distills: bool) -> int:
     hf, parallel, size = family.hf, config.parallel, element_bytes(config)
     if stage < parallel.pp - 1 or config.model.head != "lm":
         return 0

@@ -51,7 +51,7 @@ def _server_problems(job: Job) -> Iterator[str]:
     if (servers := job.run.rollout.sglang) is None or servers.urls:
         return
     tp, per_node, ranks = servers.tp, job.hardware.gpus_per_node, job.run.parallel.world_size
-    if (heads := job.policy.model.family.hf.num_attention_heads) % tp:
+    if (heads := getattr(job.policy.model.family.hf, "num_attention_heads", 0)) % tp:
         yield f"rollout.sglang.tp={tp} does not divide the model's {heads} attention heads."
     if servers.colocate and servers.replicas * tp > ranks:
         yield f"rollout.sglang has replicas x tp = {servers.replicas * tp} GPUs, but the policy has {ranks} to share."

@@ -1,15 +1,20 @@
 """The worker groups of a run, and the bytes that one rank of each holds."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple, Self
+from typing import Any, Generic, Literal, NamedTuple, Self, TypeVar
 
 from megatron_rl.bridges import register_family
+from megatron_rl.bridges.auto_family import AutoFamily
 from megatron_rl.bridges.registry import read_family
 from megatron_rl.config import WorkerConfig
 from megatron_rl.plan.activations import element_bytes, training_bytes, working_bytes
 from megatron_rl.plan.parameters import Parameters, Share
+from megatron_rl.plan.sharded import ShardedParameters
 from megatron_rl.trainer.config import RunConfig
 from megatron_rl.trainer.plugins import build_loss, find
+
+Counted = TypeVar("Counted", Parameters, ShardedParameters)
 
 
 class RankMemory(NamedTuple):
@@ -28,7 +33,7 @@ class RankMemory(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Group:
+class Group(ABC, Generic[Counted]):
     """Attributes:
     name: Also the section of the config, unless it is the policy.
     teacher_layers: Where this group keeps them. It always keeps the teacher's output layer on the device.
@@ -36,9 +41,9 @@ class Group:
 
     name: Literal["policy", "teacher", "critic"]
     config: WorkerConfig
-    model: Parameters
+    model: Counted
     has_reference: bool = False
-    teacher: Parameters | None = None
+    teacher: Counted | None = None
     teacher_layers: Literal["device", "host", "nowhere"] = "nowhere"
 
     @property
@@ -49,6 +54,58 @@ class Group:
         new = {name: getattr(self.config, name).model_copy(update=values) for name, values in sections.items()}
         return replace(self, config=self.config.model_copy(update=new))
 
+    @abstractmethod
+    def on_device(self, stage: int) -> RankMemory: ...
+
+    @abstractmethod
+    def on_host(self, stage: int) -> int: ...
+
+    @abstractmethod
+    def teacher_pass(self, stage: int) -> int:
+        """Bytes on the device while a teacher on this group's ranks runs."""
+
+
+class FSDPGroup(Group[ShardedParameters]):
+    """The weights that are trained are their own fp32 master copies. The gathered weights count as activations."""
+
+    def on_device(self, stage: int) -> RankMemory:
+        config, model, size = self.config, self.model, element_bytes(self.config)
+        if self.name == "teacher":
+            return RankMemory(self._weight_bytes(), 0, 0, 0, 0, model.working_bytes(config))
+        teacher = self.teacher.frozen_bytes(config) if self.teacher and self.teacher_layers == "device" else 0
+        return RankMemory(
+            weights=self._weight_bytes(),
+            gradients=4 * self._trained(),
+            optimizer=self._moment_bytes() * (not config.optimizer.offload),
+            reference=(model.frozen_bytes(config) if config.lora is None else 4 * model.adapter) * self.has_reference,
+            teacher=teacher + (size * self.teacher.output_layer if self.teacher else 0),
+            activations=model.training_bytes(config, distills=self.teacher is not None),
+        )
+
+    def on_host(self, stage: int) -> int:
+        return self._moment_bytes() * (self.name != "teacher" and self.config.optimizer.offload) + self._parked_bytes()
+
+    def teacher_pass(self, stage: int) -> int:
+        assert self.teacher is not None
+        return self.on_device(stage).resident + self._parked_bytes() + self.teacher.working_bytes(self.config)
+
+    def _trained(self) -> int:
+        return sum(self.model.held(self.config, only_trained=True)) if self.config.lora is None else self.model.adapter
+
+    def _weight_bytes(self) -> int:
+        if self.config.lora is not None:
+            return self.model.frozen_bytes(self.config) + 4 * self.model.adapter
+        widened = (4 - element_bytes(self.config)) * self.model.held(self.config, only_trained=True)[0]
+        return self.model.frozen_bytes(self.config) + widened
+
+    def _moment_bytes(self) -> int:
+        return 4 * len(self.config.optimizer.moments) * self._trained()
+
+    def _parked_bytes(self) -> int:
+        return self.teacher.frozen_bytes(self.config) if self.teacher and self.teacher_layers == "host" else 0
+
+
+class MegatronGroup(Group[Parameters]):
     def on_device(self, stage: int) -> RankMemory:
         config, size = self.config, element_bytes(self.config)
         base = self.model.base(config.parallel, stage, config.model.head)
@@ -74,7 +131,6 @@ class Group:
         return self._optimizer_bytes(stage)[1] + (self._teacher_bytes(stage) if self.teacher_layers == "host" else 0)
 
     def teacher_pass(self, stage: int) -> int:
-        """Bytes on the device while a teacher on this group's ranks runs."""
         assert self.teacher is not None
         layers = self.teacher.layers(self.config.parallel, stage)
         loaded = self._teacher_bytes(stage) if self.teacher_layers == "host" else 0
@@ -105,17 +161,23 @@ def read_groups(run: RunConfig) -> list[Group]:
     """Return the groups that the trainer would start, the policy's first. Their layouts are not checked."""
     for name in run.families:
         register_family(find("families", name, {}))
-    policy, others = Group("policy", run.worker_config(), Parameters(read_family(run.model.path), run.lora)), []
+    kind: type[Group] = FSDPGroup if run.backend == "fsdp" else MegatronGroup
+
+    def count(path: str, head: str = "lm", lora: dict[str, Any] | str | None = None) -> Parameters | ShardedParameters:
+        family = read_family(path, head, run.backend)
+        return ShardedParameters(family, lora) if isinstance(family, AutoFamily) else Parameters(family, lora)
+
+    policy, others = kind("policy", run.worker_config(), count(run.model.path, lora=run.lora)), []
     if run.advantage.kl_coef or "ref_logprobs" in build_loss(run.loss).requires:
         policy = replace(policy, has_reference=True)
     if (teacher := run.teacher) and teacher.path and not teacher.sglang:
-        model = Parameters(read_family(teacher.path))
+        model = count(teacher.path)
         policy = replace(policy, teacher=model)
         if teacher.parallel:
-            others.append(Group("teacher", run.worker_config(path=teacher.path, parallel=teacher.parallel), model))
+            others.append(kind("teacher", run.worker_config(path=teacher.path, parallel=teacher.parallel), model))
         else:
             policy = replace(policy, teacher_layers="host" if teacher.offload else "device")
     if critic := run.critic:
         config = run.worker_config(path=critic.path, head="value", parallel=critic.parallel, optimizer=critic.optimizer)
-        others.append(Group("critic", config, Parameters(read_family(config.model.path, "value"))))
+        others.append(kind("critic", config, count(config.model.path, "value")))
     return [policy, *others]

@@ -108,6 +108,7 @@ class Job:
 
     def _cache_bytes(self) -> int:
         family = self.policy.model.family
-        width = family.attention_width * family.hf.num_key_value_heads // family.hf.num_attention_heads
+        heads = family.options.get("num_attention_heads") or 1  # under FSDP, a model may have neither number
+        width = family.attention_width * (family.options.get("num_key_value_heads") or heads) // heads
         tokens = self.run.rollout.batch_size * self.run.max_generated_tokens
         return element_bytes(self.run) * width * family.hf.num_hidden_layers * tokens

@@ -4,15 +4,13 @@ The shapes come from a transformers model that has no weights, so biases, norms 
 The family's weight rules say how the ranks divide each.
 """
 
-import copy
 from collections import Counter
 from typing import Any, NamedTuple
-
-import torch
 
 from megatron_rl.bridges.family import Family
 from megatron_rl.bridges.layout import split_layers
 from megatron_rl.bridges.peft_targets import PeftTargets, Target
+from megatron_rl.bridges.places import meta_model
 from megatron_rl.bridges.rule_table import RuleTable
 from megatron_rl.config import ParallelConfig
 
@@ -39,11 +37,7 @@ class Parameters:
     """
 
     def __init__(self, family: Family, lora: dict[str, Any] | str | None = None) -> None:
-        from transformers import AutoModelForCausalLM
-
-        self.family, rules = family, RuleTable(family)
-        with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(copy.deepcopy(family.hf))
+        self.family, rules, model = family, RuleTable(family), meta_model(family.hf)
         self._base, self._adapter, self._scales = ([Layer() for _ in family.sparse_layers] for _ in range(3))
         heights: Counter[tuple[str, int]] = Counter()
         for name, parameter in model.named_parameters():

@@ -1,13 +1,13 @@
 """Print a run's plan."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from megatron_rl.bridges.layout import split_layers
 from megatron_rl.errors import InputError
 from megatron_rl.plan.checks import problems
 from megatron_rl.plan.groups import Group, RankMemory, read_groups
 from megatron_rl.plan.job import GIB, RESERVE, Hardware, Job
-from megatron_rl.plan.parameters import Parameters
 from megatron_rl.plan.search import fitting_layouts
 from megatron_rl.trainer.config import RunConfig
 from megatron_rl.trainer.plugins import build_loss
@@ -49,7 +49,7 @@ def _group(group: Group) -> Iterator[str]:
     yield from _table(["stage", "layers", *RankMemory._fields, "total"], rows)
 
 
-def _size(model: Parameters) -> str:
+def _size(model: Any) -> str:
     unit, name = (1e9, "billion") if model.total >= 1e9 else (1e6, "million")
     active = f", {model.active / unit:.4g} {name} of them active" if model.family.experts else ""
     return f"{model.total / unit:.4g} {name} parameters{active}"

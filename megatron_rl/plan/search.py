@@ -49,6 +49,8 @@ def _fitting(job: Job, ranks: int, savings: dict[str, dict[str, object]]) -> Ite
 def _layouts(job: Job, ranks: int) -> list[dict[str, object]]:
     """Those that cut the model least come first, and among them those whose experts stay within a node."""
     parallel, per_node = job.run.parallel, job.hardware.gpus_per_node
+    if job.run.backend == "fsdp":
+        return [{"dp": ranks}]
     family, rest = job.policy.model.family, ranks // parallel.cp
     sizes = [
         (tp, pp, ep)

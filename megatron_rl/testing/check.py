@@ -40,6 +40,7 @@ class _Case(NamedTuple):
     small: bool = False
     share: bool = True
     empty_masks: bool = False
+    backend: str = "megatron"
 
 
 _CASES = (
@@ -51,6 +52,7 @@ _CASES = (
     _Case("cp=2", _RANK, {"cp": 2}),
     _Case("pp=2", _RANK, {"pp": 2}, small=True),
     _Case("dp=2", _MICRO_BATCH, {"dp": 2}),
+    _Case("fsdp, dp=2", _MICRO_BATCH, {"dp": 2}, small=True, backend="fsdp"),
 )
 
 
@@ -150,6 +152,7 @@ def _config(case: _Case, loss: LossBase, samples: Sequence[Sample], folder: Path
     return WorkerConfig.model_validate(
         {
             "model": {"path": folder / "model", "dtype": "float32", "head": loss.head},
+            "backend": case.backend,
             "parallel": case.parallel,
             "optimizer": PROBE_OPTIMIZER,
             "packing": {

@@ -29,3 +29,8 @@ def step_gradient(worker, step):
 def train_once(worker_config, samples, loss):
     with MegatronWorker(worker_config) as worker:
         return step_gradient(worker, lambda: worker.train_step(samples, loss))
+
+
+def sharded(path, ranks=2, max_tokens=64, **sections):
+    """The config of an FSDP worker."""
+    return config(path, backend="fsdp", parallel={"dp": ranks}, packing={"max_tokens": max_tokens}, **sections)

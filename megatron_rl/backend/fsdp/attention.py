@@ -65,8 +65,11 @@ class _Mask:
 _IS_PLAIN: WeakKeyDictionary[torch.nn.Module, bool] = WeakKeyDictionary()  # finding out makes the host wait
 
 
-def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: _Mask, **options: Any) -> tuple[Tensor, None]:
+def _attend(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: _Mask, **options: Any
+) -> tuple[Tensor, None]:
     """The operands are `[rows, heads, tokens, dim]`, and the result is `[rows, tokens, heads, dim]`."""
+    mask = attention_mask
     given = {name: one for name, one in options.items() if name not in _IDLE and (torch.is_tensor(one) or one)}
     scale, sinks = given.pop("scaling", key.shape[-1] ** -0.5), given.pop("s_aux", None)
     if indexed := [name for name, one in given.items() if torch.is_tensor(one)]:

@@ -20,13 +20,13 @@ from megatron_rl.backend.fsdp.packed import (
     Packed,
     Recipe,
     build_model,
-    layer_stacks,
     replace_parameters,
     separate_layers,
 )
 from megatron_rl.backend.fsdp.shards import Shard, held
 from megatron_rl.bridges.auto_convert import AutoConverter
 from megatron_rl.bridges.pieces import Piece
+from megatron_rl.bridges.places import layer_stacks
 from megatron_rl.config import WorkerConfig
 from megatron_rl.device import Device
 from megatron_rl.kernels.head import Head
@@ -73,13 +73,10 @@ class ShardedModel(nn.Module):
         self.units: list[Any] = [*separate_layers(hf), self]
         self._shard()
 
-    def _is_whole(self, name: str, tensor: Tensor) -> bool:
-        return not tensor.ndim or self._converter.family.stays_fp32(name)
-
     def _new_parameter(self, trains: bool, name: str, old: nn.Parameter) -> nn.Parameter:
         is_head = self._config.model.head == "value" and any(old is one for one in self.hf.score.parameters())
         trains = trains and old.requires_grad and (is_head or self._converter.family.is_trained(name))
-        is_whole = self._is_whole(name, old)
+        is_whole = self._converter.family.is_whole(name, old)
         dtype = old.dtype if not old.is_floating_point() else torch.float32 if trains or is_whole else self._dtype
         return nn.Parameter(
             torch.empty(old.shape, dtype=dtype, device=self._device.place if is_whole else "meta"), trains

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from megatron_rl.backend.fsdp.attention import IMPLEMENTATION, RUNNING, Sequences, recomputed
 from megatron_rl.backend.fsdp.rows import Rows
 from megatron_rl.bridges.auto_family import AutoFamily
-from megatron_rl.bridges.places import meta_model
+from megatron_rl.bridges.places import layer_stacks, meta_model
 from megatron_rl.device import Device
 from megatron_rl.kernels.sets import KernelSet
 from megatron_rl.kernels.varlen_attention import IndexedSpans
@@ -59,18 +59,6 @@ def replace_parameters(model: nn.Module, make: Callable[[str, nn.Parameter], nn.
     for name, old in list(model.named_parameters(remove_duplicate=False)):
         path, _, leaf = name.rpartition(".")
         setattr(model.get_submodule(path), leaf, new[old])
-
-
-def layer_stacks(model: Any) -> list[nn.ModuleList]:
-    """Return the outermost lists of the blocks that transformers names as its layers."""
-    kinds = {kind for module in model.modules() for kind in getattr(module, "_no_split_modules", None) or ()}
-
-    def within(module: nn.Module) -> list[nn.ModuleList]:
-        if isinstance(module, nn.ModuleList) and any(type(one).__name__ in kinds for one in module):
-            return [module]
-        return [stack for child in module.children() for stack in within(child)]
-
-    return within(model)
 
 
 def separate_layers(model: Any) -> list[nn.Module]:

@@ -13,8 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megatron_rl.backend.fsdp.packed import Form, Packed, Recipe, build_model, layer_stacks, replace_parameters
+from megatron_rl.backend.fsdp.packed import Form, Packed, Recipe, build_model, replace_parameters
 from megatron_rl.bridges.auto_family import AutoFamily
+from megatron_rl.bridges.places import layer_stacks
 from megatron_rl.device import Device
 from megatron_rl.errors import InputError
 from megatron_rl.kernels.sets import choose_kernels

@@ -1,0 +1,51 @@
+"""The FSDP backend's whole gradient on two ranks, against transformers' eager code on one sample at a time."""
+
+import warnings
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from megatron_rl import MegatronWorker
+from megatron_rl.losses import GRPOLoss
+from tests.support import architectures, reference
+from tests.support.ranks import on_ranks
+from tests.support.workers import sharded, step_gradient, weights
+
+SAMPLES = architectures.forked_samples()
+QUICK = ["gemma3_text", "gpt_oss", "qwen3_5_text", "nemotron_h", "bloom"]
+SLOW = """gemma3 qwen3_5 gemma2 gemma4_text qwen3_5_moe_text qwen3_next mamba2 lfm2 llama4_text falcon gpt2 phi opt
+granite apertus deepseek_v3 llama mistral olmo2 olmo3 olmoe phi3 phimoe cohere2 smollm3 gpt_neox starcoder2 glm4
+minimax_m2""".split()
+IN_ROWS = {"bloom", "falcon", "llama4_text"}
+_BEYOND_CI = SLOW[SLOW.index("llama") :]
+
+
+def _marked(name):
+    return pytest.param(name, marks=[pytest.mark.slow, *[pytest.mark.large] * (name in _BEYOND_CI)])
+
+
+@pytest.mark.parametrize("name", [*QUICK, *map(_marked, SLOW)])
+def test_gradients_match_transformers(architecture, name):
+    """With one sample, the second rank has only filler."""
+    path, batches = architecture(name), {"none": SAMPLES, "full": SAMPLES[:1]}
+
+    def run():
+        found = []
+        for recompute, samples in batches.items():
+            with warnings.catch_warnings(record=True) as said:
+                worker = MegatronWorker(sharded(path, model={"recompute": recompute}))
+            with worker:
+                start = weights(worker)
+                found.append(step_gradient(worker, lambda: worker.train_step(samples, GRPOLoss())))  # noqa: B023
+        return start, found, [str(one.message) for one in said]
+
+    start, found, said = on_ranks(2, run)[0]
+    torch.testing.assert_close(start, load_file(f"{path}/model.safetensors"), rtol=0, atol=0)
+    for samples, (metrics, gradient) in zip(batches.values(), found, strict=True):
+        wanted = architectures.gradient(architectures.load(path), samples)
+        print(name, architectures.assert_whole_close(gradient, wanted))
+        assert metrics["grad_norm"] == pytest.approx(reference.norm(wanted), rel=1e-5)
+    assert any("padded row" in message for message in said) == (name in IN_ROWS)
+    unshared = sum(len(sample.prompt) + len(sample.response) - 1 for sample in SAMPLES)
+    assert (found[0][0]["tokens/computed"] < 0.7 * unshared) == (name not in IN_ROWS)
