@@ -1,0 +1,12 @@
+"""The exact kernels of each kind of device. Two kinds of device do not give the same bits."""
+
+import torch
+
+from megatron_rl.kernels.exact.grid import GRID_KERNELS
+from megatron_rl.kernels.exact.interface import ExactKernels
+
+
+def choose_exact_kernels(place: torch.device) -> ExactKernels:
+    if place.type == "cpu":
+        return GRID_KERNELS
+    raise NotImplementedError(f"True On-Policy mode has no kernels for {place.type}.")
