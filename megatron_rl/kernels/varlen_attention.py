@@ -15,6 +15,8 @@ from torch import Tensor
 
 from megatron_rl.kernels.attention import sdpa_attention
 from megatron_rl.kernels.copies import index_copies
+from megatron_rl.kernels.exact.interface import Sequences
+from megatron_rl.kernels.exact_layers import with_exact_value
 from megatron_rl.kernels.layer_passes import Copies, LayerPasses
 from megatron_rl.kernels.tiled_attention import sinks_gradient, tiled_attention, within_window
 from megatron_rl.packing.pack import Span
@@ -46,12 +48,24 @@ class IndexedSpans(list[Span]):
     def __init__(self, spans: Sequence[Span]) -> None:
         super().__init__(spans)
         self._calls: dict[int | None, list[_Call]] = {}
+        self._sequences: Sequences | None = None
 
     def calls(self, key: Tensor, window: int | None = None) -> list[_Call]:
         if window not in self._calls:
             runs = list(_runs([within_window(span, window) for span in self]))
             self._calls[window] = [_index(run, key, alone=len(runs) == 1) for run in runs]
         return self._calls[window]
+
+    def sequences(self, place: torch.device) -> Sequences:
+        """Return the spans as the exact kernels take them."""
+        if self._sequences is None:
+            seen = [(*span.prefixes, span.keys) for span in self]
+            asking, counts = [_length(span.queries) for span in self], [_length(*parts) for parts in seen]
+            rows = torch.cat([torch.arange(part.start, part.stop) for parts in seen for part in parts])
+            lists = [0, *accumulate(asking)], [0, *accumulate(counts[:-1])], counts
+            edges, starts, lengths = (torch.tensor(one).to(place, non_blocking=True) for one in lists)
+            self._sequences = Sequences(edges, starts, lengths, rows.to(place, non_blocking=True), max(asking))
+        return self._sequences
 
 
 def varlen_attention(
@@ -63,19 +77,26 @@ def varlen_attention(
     *,
     window: int | None = None,
     sinks: Tensor | None = None,
+    known: tuple[Tensor, Tensor] | None = None,
     passes: LayerPasses,
 ) -> Tensor:
-    """The kernel has no fp32 form, so fp32 takes `sdpa_attention`. Heads that are too wide are computed in tiles."""
-    if query.dtype == torch.float32:
-        return sdpa_attention(query, key, value, spans, scale, window=window, sinks=sinks)
+    """The kernel has no fp32 form, so fp32 takes `sdpa_attention`. Heads that are too wide are computed in tiles.
+
+    Args:
+        known: The output and the log-sum-exp from an exact kernel. The flash kernel then runs only backward.
+    """
     # The kernel has one head size, a multiple of 8. Latent attention has two.
     width = -(-max(key.shape[-1], value.shape[-1]) // 8) * 8
+    if known and (query.dtype == torch.float32 or width != value.shape[-1] or width > _WIDEST_HEAD):
+        return with_exact_value(varlen_attention(query, key, value, spans, scale, passes=passes), known[0])
+    if query.dtype == torch.float32:
+        return sdpa_attention(query, key, value, spans, scale, window=window, sinks=sinks)
     if width > _WIDEST_HEAD:
         return tiled_attention(query, key, value, spans, scale, window=window, sinks=sinks)
     calls = (spans if isinstance(spans, IndexedSpans) else IndexedSpans(spans)).calls(key, window)
     options = {"scale": scale} | ({} if window is None else {"window_size_left": window - 1, "window_size_right": 0})
     operands = (x if x.shape[-1] == width else F.pad(x, (0, width - x.shape[-1])) for x in (query, key, value))
-    output = _Varlen.apply(*(tensor.contiguous() for tensor in operands), sinks, calls, options, passes)
+    output = _Varlen.apply(*(tensor.contiguous() for tensor in operands), sinks, calls, options, passes, known)
     return output if value.shape[-1] == width else output[..., : value.shape[-1]]
 
 
@@ -133,9 +154,14 @@ class _Varlen(torch.autograd.Function):
         calls: list[_Call],
         options: dict[str, float],
         passes: LayerPasses,
+        known: tuple[Tensor, Tensor] | None,
     ) -> Tensor:
         outputs, states = [], []
         for call in calls:
+            if known:  # without dropout, the backward kernel reads neither of the last two
+                log_norm = known[1][call.queries].T.clone(memory_format=torch.contiguous_format)
+                states.append((log_norm, query.new_empty(2, dtype=torch.uint64), query.new_empty(0)))
+                continue
             output, log_norm, seed, unused, _ = torch.ops.aten._flash_attention_forward(
                 *call.operands(query, key, value), *call.sizes, 0.0, True, False, **options
             )
@@ -144,7 +170,7 @@ class _Varlen(torch.autograd.Function):
                 log_norm = torch.logaddexp(log_norm, sinks.float()[:, None])
             outputs.append(output)
             states.append((log_norm, seed, unused))
-        output = _joined(outputs)
+        output = known[0] if known else _joined(outputs)
         ctx.save_for_backward(query, key, value, sinks, output, *(tensor for state in states for tensor in state))
         ctx.calls, ctx.options, ctx.passes = calls, options, passes
         return output
@@ -164,7 +190,7 @@ class _Varlen(torch.autograd.Function):
             )
 
         if ctx.calls[0].keys is None:
-            return *gradients(0), for_sinks, None, None, None
+            return *gradients(0), for_sinks, None, None, None, None
         # A prefix's gradient is a sum over all the spans that read it, which half precision would round at each term.
         query_grads: list[Tensor] = []
         totals = [torch.zeros_like(key.flatten(1), dtype=torch.float32) if ctx.calls[1:] else None for _ in range(2)]
@@ -173,4 +199,4 @@ class _Varlen(torch.autograd.Function):
             query_grads.append(query_grad)
             pairs = zip(parts, totals, strict=True)
             sums = [ctx.passes.sum_copies(part.flatten(1), call.keys, total) for part, total in pairs]
-        return _joined(query_grads), *(one.view(key.shape).to(key.dtype) for one in sums), for_sinks, None, None, None
+        return _joined(query_grads), *(one.view(key.shape).to(key.dtype) for one in sums), for_sinks, *[None] * 4

@@ -37,9 +37,11 @@ def sort_by_expert(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor
 def run_experts(
     kernels: ExactKernels, tokens: Tensor, chosen: Tensor, factors: Tensor, gate_up: Tensor, down: Tensor, split: Split
 ) -> Tensor:
-    """Return the sum of each token's experts, for weights `[experts, 2 * width, hidden]` and `[experts, hidden, width]`.
+    """Return the sum of each token's experts, weighed by `factors`.
 
     Args:
+        gate_up: `[experts, 2 * width, hidden]`.
+        down: `[experts, hidden, width]`.
         split: The ranks that share each expert's width.
     """
     pairs, ends, places = sort_by_expert(chosen, len(gate_up))

@@ -41,7 +41,7 @@ class Split(NamedTuple):
 class Sequences(NamedTuple):
     """Says which keys each query sees. The tensors are int32 or int64, contiguous, and on the queries' device.
 
-    Sequence `s` has the queries from `query_edges[s]` to `query_edges[s + 1]`, which may be none, and these are its last
+    Sequence `s` has the queries from `query_edges[s]` to `query_edges[s + 1]`, which may be none. They are its last
     positions. Its key and value at position `p` are in row `key_rows[key_starts[s] + p]`. Each query sees the keys from
     position 0 to its own. No other row is read, so the rest of a pool may hold anything.
 
@@ -101,11 +101,11 @@ class ExactKernels(NamedTuple):
         fp32 and in the order of `j`.
     attention: `(query, key, value, sequences, scale)`, for `[queries, heads, width]` and twice `[rows, kv heads,
         width]`. Consecutive query heads share a kv head. Returns the output, shaped like the query, and each query's
-        natural log-sum-exp of the scaled scores, fp32 `[queries, heads]`. Only a backward pass reads the second. A query
+        natural log-sum-exp of the scaled scores, fp32 `[queries, heads]`. Only backward passes read the second. A query
         gets the same bits however many of its sequence's positions are queries, and whatever other heads the call has.
     log_norm: `(logits, group)`. For fp32 `[rows, columns]`, each row's largest logit and the log of the sum of
-        `exp(logit - largest)`, each fp32 `[rows]`. Unless `group` is None its ranks share the columns, and the call is a
-        collective. They may hold any number of columns each, or none, so the sum must not depend on its order.
+        `exp(logit - largest)`, each fp32 `[rows]`. Unless `group` is None its ranks share the columns, and the call is
+        a collective. They may hold any number of columns each, or none, so the sum must not depend on its order.
     longest: The most positions that a sequence may have.
     """
 
