@@ -244,6 +244,11 @@ class WorkerConfig(Section):
             raise ValueError("moe.dispatcher='deepep' needs parallel.ep > 1.")
         return self
 
+    @property
+    def needs_exact_kernels(self) -> bool:
+        """No rollout engine computes a critic's values, so a critic keeps the ordinary kernels."""
+        return self.true_on_policy and self.model.head == "lm"
+
     def _megatron_options(self) -> list[str]:
         """Return the options that are set and that only the Megatron backend has."""
         axes = self.parallel.model_dump(include={"tp", "pp", "vpp", "cp", "ep", "etp"})

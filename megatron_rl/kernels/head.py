@@ -14,6 +14,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from megatron_rl.kernels.exact.interface import ExactKernels
+from megatron_rl.kernels.exact.logprobs import apply_temperature, normalized
 from megatron_rl.kernels.sets import CPU_KERNELS, KernelSet
 
 
@@ -113,6 +115,23 @@ class Logits:
         yield from self._computed(self._chunks, buffer)
         self._last = None if self.head.cap else buffer  # the cap's slope needs logits that no caller has changed
 
+    def exact_forward(self, exact: ExactKernels, norms: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        """`forward` on the exact kernels, which also writes the two results of `log_norm` to `norms`. A collective.
+
+        It yields nothing on a rank without real rows.
+        """
+        head, [(hidden, weight)] = self.head, self.pairs
+        assert not head.cap
+        buffer = self._new_buffer()
+        for rows in self._chunks:
+            logits = buffer[: rows.stop - rows.start]
+            if head.real_rows:
+                logits.copy_(exact.linear(hidden[rows], weight[: head.real_rows], dtype=torch.float32))
+            norms[:, rows] = torch.stack(exact.log_norm(apply_temperature(logits, head.temperature), head.group))
+            if head.real_rows:
+                yield rows, logits
+        self._last = buffer
+
     def backward(self) -> Iterator[tuple[slice, Tensor]]:
         """Yield the chunks in reverse, for the caller to overwrite. A second backward pass computes them all."""
         chunks, last, self._last = self._chunks[::-1], self._last, None
@@ -202,8 +221,12 @@ class _Scores(torch.autograd.Function):
         # Per token: the three moments, and then the ids' logits.
         stats = ids.new_zeros((len(ids), 3 + ids.shape[1]), dtype=torch.float32)
         stats[:, 0] = torch.finfo(torch.float32).min
-        ctx.logits = Logits(head, terms)
-        for rows, logits in ctx.logits.forward() if head.real_rows else ():
+        ctx.logits, exact = Logits(head, terms), head.kernels.exact
+        if exact:
+            chunks = ctx.logits.exact_forward(exact, exact_norms := stats.new_empty((2, len(ids))))
+        else:
+            chunks = ctx.logits.forward() if head.real_rows else ()
+        for rows, logits in chunks:
             stats[rows, :3] = head.kernels.head.moments(logits, with_entropy).T
             stats[rows, 3:] = logits.gather(1, columns[rows]) * mine[rows]
 
@@ -213,7 +236,8 @@ class _Scores(torch.autograd.Function):
         mass = stats[..., 1] * shift.exp()
         total = mass.sum(0)
         entropy = total.log() - (stats[..., 2] * shift.exp() + shift * mass).sum(0) / total if with_entropy else None
-        logprobs = (stats[..., 3:].sum(0) - top[:, None]) - total.log()[:, None]
+        picked = stats[..., 3:].sum(0)  # all ranks but one add 0
+        logprobs = normalized(picked, *(exact_norms if exact else (top, total.log())))
 
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(ids, top + total.log(), entropy)

@@ -16,6 +16,8 @@ class _Logits(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, kernels: KernelSet) -> Tensor:
         ctx.save_for_backward(hidden, weight)
+        if kernels.exact:
+            return kernels.exact.linear(hidden, weight, dtype=torch.float32)
         logits = hidden.new_empty((len(hidden), len(weight)), dtype=torch.float32)
         return kernels.add_product(logits, hidden, weight.T, keep=False)
 

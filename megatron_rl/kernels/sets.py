@@ -12,6 +12,10 @@ from torch.nn.attention import activate_flash_attention_impl, current_flash_atte
 
 from megatron_rl.errors import InputError
 from megatron_rl.kernels.cpu_attention import blockwise_cpu_attention
+from megatron_rl.kernels.exact.choice import choose_exact_kernels
+from megatron_rl.kernels.exact.interface import ExactKernels
+from megatron_rl.kernels.exact_attention import exact_attention
+from megatron_rl.kernels.exact_layers import exact_passes
 from megatron_rl.kernels.grouped import grouped_linear
 from megatron_rl.kernels.layer_passes import TORCH_LAYER_PASSES, LayerPasses
 from megatron_rl.kernels.passes import TORCH_PASSES, Passes
@@ -28,6 +32,8 @@ class KernelSet(NamedTuple):
     shares_prefixes: Whether `attention` takes spans with prefixes. If not, the planner shares none.
     enough_tokens: What a micro-batch should have on average, at most. On a CPU each page of activations costs a fault,
         and the next micro-batch can use many of them again.
+    exact: In True On-Policy mode, the forward kernels that the rollout engine runs too. `attention` and `layers` then
+        call them, and so must every product of a forward pass.
     """
 
     attention: Callable[..., Tensor]
@@ -38,6 +44,7 @@ class KernelSet(NamedTuple):
     head_dtype: torch.dtype | None = None
     shares_prefixes: bool = True
     enough_tokens: float = math.inf
+    exact: ExactKernels | None = None
 
 
 CPU_KERNELS = KernelSet(
@@ -51,7 +58,16 @@ CPU_KERNELS = KernelSet(
 )
 
 
-def choose_kernels(place: torch.device) -> KernelSet:
+def choose_kernels(place: torch.device, *, true_on_policy: bool = False) -> KernelSet:
+    ordinary = _ordinary_kernels(place)
+    if not true_on_policy:
+        return ordinary
+    exact = choose_exact_kernels(place)
+    attention = partial(exact_attention, exact=exact, ordinary=ordinary.attention)
+    return ordinary._replace(attention=attention, layers=exact_passes(exact, ordinary.layers), exact=exact)
+
+
+def _ordinary_kernels(place: torch.device) -> KernelSet:
     if place.type == "cpu":
         return CPU_KERNELS
     # torch brings Triton only where it is built for CUDA.

@@ -19,10 +19,13 @@ from megatron_rl.compat.moe import free_routing_weights
 from megatron_rl.compat.scope import megatron_scope
 from megatron_rl.config import WorkerConfig
 from megatron_rl.device import Device
+from megatron_rl.kernels.exact import rope as exact_rope
+from megatron_rl.kernels.layer_passes import Rope
 from megatron_rl.kernels.norm_rope import rope_tables
 from megatron_rl.kernels.sets import KernelSet
 from megatron_rl.kernels.varlen_attention import IndexedSpans
 from megatron_rl.model.attention.core import AttentionInputs
+from megatron_rl.model.exact import ExactLinear, use_exact_layers
 from megatron_rl.model.experts import GroupedLinear
 from megatron_rl.model.head import OnOutput, OutputLayer, TrainedRows, ValueHead
 from megatron_rl.model.layers import block_spec
@@ -71,6 +74,8 @@ class Model:
         first = rows * mpu.get_tensor_model_parallel_rank()
         self.output_rows = range(first, first + rows) if mpu.is_pipeline_last_stage(ignore_virtual=True) else None
         frequencies, self._rope_factor = rope_frequencies(family)
+        if kernels.exact:
+            frequencies = exact_rope.rope_frequencies(family.hf.rope_parameters, family.head_dim)
         self._frequencies = frequencies.to(device.place)
         with quiet(), self.scope():
             options = megatron_options(config, family, self.layer_options)
@@ -104,7 +109,7 @@ class Model:
         for chunk in self.chunks:
             accumulate_in_place(chunk, buffers)
             for module in chunk.modules():
-                if isinstance(module, GroupedLinear | OutputLayer):
+                if isinstance(module, ExactLinear | GroupedLinear | OutputLayer):
                     module.gradient_buffers = buffers
 
     def pack(self, samples: list[Sample], *, read_all: bool) -> Pack:
@@ -120,7 +125,11 @@ class Model:
         )
 
     def inputs(self, pack: Pack) -> tuple[Tensor, AttentionInputs]:
-        rope = rope_tables(self.device.take(pack.positions), self._frequencies, self._rope_factor, self.dtype)
+        positions = self.device.take(pack.positions)
+        if self.kernels.exact:
+            rope = Rope(*self.kernels.exact.rope_tables(positions, self._frequencies))
+        else:
+            rope = rope_tables(positions, self._frequencies, self._rope_factor, self.dtype)
         spans, key_order = IndexedSpans(pack.spans), self.device.take(pack.key_order)
         inputs = AttentionInputs(pack=pack, spans=spans, key_order=key_order, rope=rope)
         inputs.qkv_format = "thd"
@@ -178,5 +187,7 @@ class Model:
                 group=mpu.get_tensor_model_parallel_group(),
                 kernels=self.kernels,
             )
+        if self.kernels.exact:
+            use_exact_layers(chunk.decoder)
         free_routing_weights(chunk)
         return chunk.to(self.device.place)

@@ -13,8 +13,13 @@ from torch import Tensor
 
 from megatron_rl.bridges.checkpoint import HFCheckpoint
 from megatron_rl.bridges.names import HF_OUTPUT_LAYER
+from megatron_rl.compat.exact_transformers import use_exact_sampling
 from megatron_rl.device import resolve
 from megatron_rl.errors import InputError, RolloutError
+from megatron_rl.kernels.exact.interface import ExactKernels
+from megatron_rl.kernels.exact.logprobs import apply_temperature, log_softmax
+from megatron_rl.kernels.exact_coverage import check_coverage
+from megatron_rl.kernels.sets import choose_kernels
 from megatron_rl.rollout.base import Completion, RolloutEngine, Truncation, check_count, check_request
 from megatron_rl.rollout.routes import RouteRecorder
 from megatron_rl.rollout.slots import checkpoint_slots
@@ -33,9 +38,11 @@ class EmbeddedEngine(RolloutEngine):
     Args:
         path: A hub name or a folder.
         batch_size: How many responses are decoded at once.
+        true_on_policy: Run the forward kernels of a worker that has this option, so that the log-probs are equal.
 
     Attributes:
         dtype: Of the weights and activations.
+        true_on_policy: As given.
         generator: Every draw comes from it, so its state is all that a checkpoint needs of the engine. Provisional.
     """
 
@@ -47,14 +54,17 @@ class EmbeddedEngine(RolloutEngine):
         device: Literal["auto", "cpu", "cuda"] = "auto",
         batch_size: int = 64,
         seed: int = 0,
+        true_on_policy: bool = False,
     ) -> None:
-        from transformers import AutoModelForCausalLM
+        from transformers import AutoConfig, AutoModelForCausalLM
 
         self._batch_size, self.dtype = check_count("batch_size", batch_size), dtype
         seed = check_count("seed", seed, 2**64 - 1, least=-(2**63))
         self._device = torch.device(resolve(device, has_gpu=torch.cuda.is_available()))
         if (checkpoint := HFCheckpoint(str(path))).fp8_block:
             raise InputError(f"{path} is in FP8, which the embedded engine does not run. Convert it with save_hf.")
+        if true_on_policy:
+            check_coverage(AutoConfig.from_pretrained(checkpoint.folder))
         checkpoint.open()  # names a damaged file, or a pickle that is not plain weights
         model, loading = AutoModelForCausalLM.from_pretrained(
             checkpoint.folder, dtype=getattr(torch, dtype), output_loading_info=True
@@ -69,6 +79,12 @@ class EmbeddedEngine(RolloutEngine):
         self._model = model.to(self._device).eval().requires_grad_(False)
         # transformers has renamed this argument. Its older releases ignore the new name, and its newer warn of the old.
         self._cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+        self.true_on_policy = true_on_policy
+        self._exact: ExactKernels | None = None
+        if true_on_policy:
+            kernels = choose_kernels(self._device, true_on_policy=True)
+            use_exact_sampling(self._model, kernels)
+            self._exact = kernels.exact
         self.generator = torch.Generator(self._device).manual_seed(seed)
         self._version: int | None = 0
         self._is_shut_down = False
@@ -116,6 +132,12 @@ class EmbeddedEngine(RolloutEngine):
             raise InputError("The last weight update did not finish, so the weights are mixed. Update them again.")
         temperature = self._or_default(temperature)
         limits = check_request(prompts, self._model.config.vocab_size, samples_per_prompt, max_new_tokens, temperature)
+        for at, (prompt, limit) in enumerate(zip(prompts, limits, strict=True)):
+            if self._exact and len(prompt) + limit > self._exact.longest:
+                raise InputError(
+                    f"prompts[{at}] and its response may have {len(prompt) + limit} tokens, but on this device "
+                    f"true_on_policy covers up to {self._exact.longest}. Shorten the prompt, or lower max_new_tokens."
+                )
 
         stops = set(self.stop_token_ids if stop_token_ids is None else stop_token_ids)
         rows = [tuple(map(int, prompt)) for prompt in prompts for _ in range(samples_per_prompt)]
@@ -189,7 +211,10 @@ class EmbeddedEngine(RolloutEngine):
         from transformers import TopKLogitsWarper, TopPLogitsWarper
 
         if truncation is None:
-            logprobs = (logits / temperature).log_softmax(-1)
+            if self._exact:
+                logprobs = log_softmax(self._exact, apply_temperature(logits, temperature))
+            else:
+                logprobs = (logits / temperature).log_softmax(-1)
             tokens = torch.multinomial(logprobs.exp(), 1, generator=self.generator)
             return tokens, logprobs.gather(1, tokens)[:, 0].tolist()
         unknown = [math.nan] * len(logits)
