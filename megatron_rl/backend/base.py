@@ -16,7 +16,7 @@ from megatron_rl.bridges.pretrained import Pretrained
 from megatron_rl.checkpoint.boxes import Box
 from megatron_rl.config import WorkerConfig
 from megatron_rl.device import Device
-from megatron_rl.kernels.sets import KernelSet
+from megatron_rl.kernels.sets import KernelSet, choose_kernels
 from megatron_rl.model.head import OnOutput
 from megatron_rl.model.lora import LoraAdapter
 from megatron_rl.model.routing import RouterCounts
@@ -56,7 +56,8 @@ class Backend(ABC):
 
     def another(self, pretrained: Pretrained, config: WorkerConfig) -> "Backend":
         """Build a second model in the same layout."""
-        return type(self)(pretrained, config, self.device, self.kernels)
+        kernels = choose_kernels(self.device.place, true_on_policy=config.needs_exact_kernels)
+        return type(self)(pretrained, config, self.device, kernels)
 
     def tensors(self) -> list[Tensor]:
         """Return each parameter and buffer of `slots` once."""

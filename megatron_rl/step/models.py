@@ -21,6 +21,7 @@ from megatron_rl.bridges.registry import read_family
 from megatron_rl.config import WorkerConfig
 from megatron_rl.device import Device
 from megatron_rl.errors import InputError
+from megatron_rl.kernels.exact_coverage import check_coverage
 from megatron_rl.kernels.sets import choose_kernels
 from megatron_rl.packing.plan import ModelCosts, RankBatch
 from megatron_rl.packing.validate import Routers
@@ -45,7 +46,10 @@ class RankModels:
         self.failure: str | None = None
         self.offloaded: Literal["all", "all but the weights"] | None = None
         self.teacher: Teacher | None = None
-        family, kernels = read_family(config.model.path, config.model.head), choose_kernels(device.place)
+        family = read_family(config.model.path, config.model.head)
+        kernels = choose_kernels(device.place, true_on_policy=config.needs_exact_kernels)
+        if kernels.exact:
+            check_coverage(family.hf, config, kernels.exact.longest)
         backend.check(config, family, device)
         peft = None if config.lora is None else PeftTargets(config.lora, family)
         with ExitStack() as cleanup:

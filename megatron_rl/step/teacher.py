@@ -135,6 +135,7 @@ class LoadedTeacher(Teacher):
         self._host = HostStore(student.device)
         if not head_only:
             config = config if family.experts else config.model_copy(update={"moe": MoEConfig()})
+            config = config.model_copy(update={"true_on_policy": False})  # no rollout engine runs the teacher
             check_family(family, config, student.another, info)
             self._loaded = model = student.another(Pretrained(family, checkpoint, config), config)
             model.pretrained.load(model.slots)

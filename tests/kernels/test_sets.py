@@ -14,7 +14,7 @@ from tests.support.workers import config, train_once
 @pytest.fixture
 def train_with(monkeypatch):
     def train(kernels, path, **sections):
-        monkeypatch.setattr("megatron_rl.step.models.choose_kernels", lambda place: kernels)
+        monkeypatch.setattr("megatron_rl.step.models.choose_kernels", lambda place, true_on_policy: kernels)
         return train_once(config(path, **sections), make_samples(), GRPOLoss())
 
     return train

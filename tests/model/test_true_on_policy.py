@@ -1,0 +1,163 @@
+"""In True On-Policy mode the trainer's log-probs are the embedded engine's, and the gradient is right."""
+
+import functools
+import re
+
+import pytest
+import torch
+
+from megatron_rl import InputError, MegatronWorker
+from megatron_rl.losses import GRPOLoss
+from megatron_rl.rollout import EmbeddedEngine
+from tests.support import reference
+from tests.support.models import make_samples
+from tests.support.on_policy import GRADIENT_TOLERANCE, TEMPERATURE, draw, exact_config, unequal
+from tests.support.ranks import on_ranks
+from tests.support.workers import config, train_once, weights
+
+RECOMPUTE = {"model": {"recompute": "full"}}
+SMALL_UNSHARED = {"packing": {"share_prefixes": False, "max_tokens": 300, "head_chunk_logits": 1000}}
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+
+
+def case(model, parallel, sections=None, param=pytest.param):
+    name = "-".join([model, *(f"{axis}{size}" for axis, size in parallel.items()), *(sections or ())])
+    return param(model, {"parallel": parallel, **(sections or {})}, id=name)
+
+
+LAYOUTS = [
+    case("llama3-tied", {}),
+    case("moe-mixed", {}, SMALL_UNSHARED),
+    case("qwen3", {"tp": 2}),
+    case("moe", {"dp": 2, "ep": 2}, RECOMPUTE),
+    case("qwen3-tied", {"tp": 4}, param=slow),
+    case("llama3-tied", {"pp": 2}, param=slow),
+    case("qwen3", {"cp": 2}, param=slow),
+    case("llama", {"dp": 2}, param=slow),
+    case("moe", {"tp": 2, "ep": 2}, param=slow),
+    case("llama", {"tp": 2, "sequence_parallel": False}, RECOMPUTE, param=slow),
+    case("moe-mixed", {"pp": 2, "cp": 2, "ep": 2}, param=slow),
+]
+
+
+def on_its_ranks(options, function):
+    size = options.parallel.world_size
+    return [function()] if size == 1 else on_ranks(size, function)
+
+
+@pytest.fixture(scope="module")
+def rollout(tiny):
+    return functools.cache(lambda name: draw(EmbeddedEngine(tiny(name), batch_size=48, true_on_policy=True)))
+
+
+@pytest.mark.parametrize(("name", "sections"), LAYOUTS)
+def test_no_logprob_differs_before_or_after_a_weight_update(tiny, rollout, name, sections):
+    path, samples = tiny(name), rollout(name)
+    options = exact_config(path, **sections)
+
+    def run():
+        with MegatronWorker(options) as worker:
+            logprobs, gap = worker.compute_logps(samples), worker.train_step(samples, GRPOLoss())["logprob_gap/max"]
+            engine = EmbeddedEngine(path, true_on_policy=True)
+            engine.load_weights([weights(worker)], version=1)
+            fresh = draw(engine)
+            return logprobs, gap, fresh, worker.compute_logps(fresh), worker.compute_logps(samples[:8])
+
+    logprobs, gap, fresh, updated, stale = on_its_ranks(options, run)[0]
+    assert (unequal(logprobs, samples), gap, unequal(updated, fresh)) == ((0, 1024), 0.0, (0, 1024))
+    assert unequal(stale, samples[:8])[0] > 100  # the step did change the weights
+
+
+def test_with_the_mode_off_most_logprobs_differ_and_a_worker_with_it_on_is_unharmed(tiny, rollout):
+    path, ordinary = tiny("moe"), draw(EmbeddedEngine(tiny("moe")))
+    with MegatronWorker(exact_config(path, true_on_policy=False)) as plain:
+        alone = plain.compute_logps(ordinary)
+        with MegatronWorker(exact_config(path)) as exact:
+            assert unequal(exact.compute_logps(rollout("moe")), rollout("moe")) == (0, 1024)
+            assert torch.equal(torch.cat(plain.compute_logps(ordinary)), torch.cat(alone))
+    assert unequal(alone, ordinary)[0] > 500
+
+
+def test_replayed_routes_in_any_order_and_the_reference_keep_the_logprobs_equal(tiny):
+    engine = EmbeddedEngine(tiny("moe", num_experts=8, num_experts_per_tok=3), true_on_policy=True)
+    samples = draw(engine, 2, 4, return_routes=True)
+    turned = [sample.replace(routed_experts=sample.routed_experts.flip(2)) for sample in samples]
+    with MegatronWorker(exact_config(tiny("moe", num_experts=8, num_experts_per_tok=3), **RECOMPUTE)) as worker:
+        metrics = worker.train_step(turned, GRPOLoss())
+        assert (metrics["logprob_gap/max"], metrics["routing/mismatch"]) == (0, 0)
+        assert unequal(worker.compute_ref_logps(samples), samples) == (0, 128)
+        worker.update_weights(engine)
+        fresh = draw(engine, 2, 4)
+        assert unequal(worker.compute_logps(fresh), fresh) == (0, 128)
+
+
+def test_fp32_logprobs_are_equal_too(tiny):
+    samples = draw(EmbeddedEngine(tiny("moe"), dtype="float32", true_on_policy=True), 2, 4)
+    with MegatronWorker(exact_config(tiny("moe"), dtype="float32")) as worker:
+        assert unequal(worker.compute_logps(samples), samples) == (0, 128)
+
+
+@pytest.mark.parametrize(
+    ("name", "sections"),
+    [
+        *LAYOUTS[:5],
+        *LAYOUTS[-3:],
+        case("moe", {"dp": 2}, {"optimizer": {"name": "sgd", "lr": 2**16, "clip_grad": 0, "overlap": True}}, slow),
+    ],
+)
+def test_fp32_gradients_match_transformers(tiny, name, sections):
+    options = config(tiny(name), true_on_policy=True, temperature=TEMPERATURE, **sections)
+    _, gradient = on_its_ranks(options, lambda: train_once(options, make_samples(), GRPOLoss()))[0]
+    wanted = reference.gradient(tiny(name), make_samples(), temperature=TEMPERATURE)[1]
+    reference.assert_close(gradient, wanted, GRADIENT_TOLERANCE)
+
+
+def test_a_teacher_and_a_critic_of_another_family_keep_the_ordinary_kernels(tiny):
+    samples, other = make_samples(), tiny("qwen2")
+    with MegatronWorker(config(tiny("qwen3"), true_on_policy=True)) as worker:
+        worker.init_teacher_model(other)
+        taught = worker.compute_teacher_logps(samples)
+    reference.assert_logprobs_close(taught, reference.logprobs(reference.load(other), samples))
+    values = []
+    for mode in (False, True):
+        with MegatronWorker(config(tiny("qwen2", critic=True), model={"head": "value"}, true_on_policy=mode)) as critic:
+            values.append(torch.cat(critic.compute_values(samples)))
+    assert torch.equal(*values)
+
+
+@pytest.mark.parametrize(
+    ("name", "sections", "named"),
+    [
+        ("qwen2", {}, "model_type='qwen2' (covered: 'llama', 'qwen3', 'qwen3_moe')"),
+        ("qwen3-yarn", {}, "rope_type='yarn'"),
+        ("qwen3", {"lora": {"r": 2}}, "lora"),
+        ("qwen3", {"model": {"dtype": "bfloat16", "fp8": "blockwise"}}, "model.fp8='blockwise'"),
+        ("qwen3", {"model": {"layers": "transformer_engine"}}, "model.layers='transformer_engine'"),
+        ("qwen3", {"parallel": {"tp": 3}}, "parallel.tp=3"),
+        ("qwen3", {"packing": {"max_tokens": 20000}, "parallel": {"cp": 2}}, "parallel.cp = 40000"),
+        ("moe", {"parallel": {"dp": 2, "etp": 2}}, "parallel.etp=2"),
+        ("moe", {"moe": {"dispatcher": "allgather", "experts": "sequential"}}, "'alltoall'); moe.experts='sequential'"),
+    ],
+)
+def test_a_worker_refuses_by_name_what_is_not_covered(tiny, name, sections, named):
+    with pytest.raises(InputError, match=f"true_on_policy does not cover .*{re.escape(named)}"):
+        MegatronWorker(config(tiny(name), true_on_policy=True, **sections))
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "named"),
+    [
+        ("llama", {"attention_bias": True, "mlp_bias": True}, "attention_bias=True .* mlp_bias=True"),
+        ("llama", {"hidden_act": "gelu"}, "hidden_act='gelu'"),
+        ("moe", {"use_sliding_window": True, "sliding_window": 8}, "sliding_window=8"),
+        ("moe", {"moe_intermediate_size": 12}, "moe_intermediate_size=12"),
+    ],
+)
+def test_the_engine_refuses_by_name_what_is_not_covered(tiny, name, changes, named):
+    with pytest.raises(InputError, match=f"true_on_policy does not cover {named}"):
+        EmbeddedEngine(tiny(name, **changes), true_on_policy=True)
+
+
+def test_the_engine_refuses_a_sequence_that_is_too_long_for_the_kernels(tiny):
+    with pytest.raises(InputError, match=r"prompts\[1\] .* 32769 tokens.* up to 32768"):
+        EmbeddedEngine(tiny("llama"), true_on_policy=True).generate([[3], [3, 4]], max_new_tokens=32767)
