@@ -20,7 +20,7 @@ from megatron_rl.bridges.pretrained import Pretrained
 from megatron_rl.checkpoint.boxes import Box
 from megatron_rl.config import WorkerConfig
 from megatron_rl.device import Device
-from megatron_rl.kernels.sets import KernelSet
+from megatron_rl.kernels.sets import KernelSet, choose_kernels
 from megatron_rl.model.head import OnOutput
 from megatron_rl.model.routing import RouterCounts
 from megatron_rl.packing.plan import RankBatch
@@ -93,7 +93,8 @@ class Backend(ABC):
 
     def another(self, pretrained: Pretrained, config: WorkerConfig) -> "Backend":
         """Build a second model in the same layout, which is never trained."""
-        return type(self)(pretrained, config, self.device, self.kernels)
+        kernels = choose_kernels(self.device.place, true_on_policy=config.needs_exact_kernels)
+        return type(self)(pretrained, config, self.device, kernels)
 
     def logit_transform(self, family: Family) -> tuple[float, float]:
         """Return what a model multiplies its logits by, and its soft cap on them or 0."""
