@@ -1,6 +1,7 @@
 """Where each tensor of a checkpoint lies in transformers' own model, which renames some and fuses the experts."""
 
 import copy
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -73,10 +74,11 @@ def checkpoint_places(model: Any) -> dict[str, Place]:
 def checkpoint_slots(model: Any) -> dict[str, Tensor]:
     """Return `checkpoint_places` as views of the model's memory."""
     state = model.state_dict()
-    return {
-        name: state[owner].view(-1).narrow(0, start, torch.Size(shape).numel()).view(shape)
-        for name, (owner, start, shape) in checkpoint_places(model).items()
-    }
+    return {name: _part(state[owner], start, shape) for name, (owner, start, shape) in checkpoint_places(model).items()}
+
+
+def _part(whole: Tensor, start: int, shape: tuple[int, ...]) -> Tensor:
+    return whole if whole.shape == shape else whole.view(-1).narrow(0, start, math.prod(shape)).view(shape)
 
 
 def _rearranged(name: str) -> InputError:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from megatron_rl.bridges.checkpoint import HFCheckpoint
 from megatron_rl.bridges.names import HF_OUTPUT_LAYER
-from megatron_rl.bridges.places import checkpoint_slots
+from megatron_rl.bridges.places import auto_class, checkpoint_slots
 from megatron_rl.compat.exact_transformers import use_exact_sampling
 from megatron_rl.device import resolve
 from megatron_rl.errors import InputError, RolloutError
@@ -56,17 +56,18 @@ class EmbeddedEngine(RolloutEngine):
         seed: int = 0,
         true_on_policy: bool = False,
     ) -> None:
-        from transformers import AutoConfig, AutoModelForCausalLM
+        from transformers import AutoConfig
 
         self._batch_size, self.dtype = check_count("batch_size", batch_size), dtype
         seed = check_count("seed", seed, 2**64 - 1, least=-(2**63))
         self._device = torch.device(resolve(device, has_gpu=torch.cuda.is_available()))
         if (checkpoint := HFCheckpoint(str(path))).fp8_block:
             raise InputError(f"{path} is in FP8, which the embedded engine does not run. Convert it with save_hf.")
+        config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
         if true_on_policy:
-            check_coverage(AutoConfig.from_pretrained(checkpoint.folder))
+            check_coverage(config)
         checkpoint.open()  # names a damaged file, or a pickle that is not plain weights
-        model, loading = AutoModelForCausalLM.from_pretrained(
+        model, loading = auto_class(config).from_pretrained(
             checkpoint.folder, dtype=getattr(torch, dtype), output_loading_info=True
         )
         if missing := sorted(loading["missing_keys"]):
@@ -77,6 +78,7 @@ class EmbeddedEngine(RolloutEngine):
                 model.set_submodule(name, module.get_base_layer())
         model._weight_conversions = None  # updates have the family's usual names, however these files spell them
         self._model = model.to(self._device).eval().requires_grad_(False)
+        self._text_config = model.config.get_text_config(decoder=True)
         # transformers has renamed this argument. Its older releases ignore the new name, and its newer warn of the old.
         self._cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
         self.true_on_policy = true_on_policy
@@ -98,7 +100,7 @@ class EmbeddedEngine(RolloutEngine):
     @property
     def context_tokens(self) -> int:
         """The most tokens that the model is made for, in a prompt and its response together. It is not enforced."""
-        config = self._model.config
+        config = self._text_config
         if (positions := getattr(config, "max_position_embeddings", None)) is None:
             return sys.maxsize
         rope = getattr(config, "rope_parameters", None) or {}
@@ -131,7 +133,7 @@ class EmbeddedEngine(RolloutEngine):
         if self._version is None:
             raise InputError("The last weight update did not finish, so the weights are mixed. Update them again.")
         temperature = self._or_default(temperature)
-        limits = check_request(prompts, self._model.config.vocab_size, samples_per_prompt, max_new_tokens, temperature)
+        limits = check_request(prompts, self._text_config.vocab_size, samples_per_prompt, max_new_tokens, temperature)
         for at, (prompt, limit) in enumerate(zip(prompts, limits, strict=True)):
             if self._exact and len(prompt) + limit > self._exact.longest:
                 raise InputError(
@@ -192,7 +194,7 @@ class EmbeddedEngine(RolloutEngine):
                     reply.routes.append(routes[row])
             logits, cache = output.logits[:, -1], output[self._cache_name]
             if step == 0:
-                cache.batch_select_indices(self._tensor(sources))
+                cache.reorder_cache(self._tensor(sources))
                 logits, mask = logits[sources], mask[sources]
             inputs, logprobs = self._draw(logits.float(), temperature, truncation)
             for reply, token, logprob in zip(active, inputs[:, 0].tolist(), logprobs, strict=True):
@@ -202,7 +204,7 @@ class EmbeddedEngine(RolloutEngine):
             if not going:
                 break
             if len(going) < len(active):
-                cache.batch_select_indices(self._tensor(going))
+                cache.reorder_cache(self._tensor(going))
                 active, inputs, mask = [active[row] for row in going], inputs[going], mask[going]
             sources, mask = list(range(len(active))), torch.nn.functional.pad(mask, (0, 1), value=1)
 
@@ -231,7 +233,7 @@ class EmbeddedEngine(RolloutEngine):
         slots, head, self._version = checkpoint_slots(self._model), self._model.get_output_embeddings(), None
         for bucket in buckets:
             for name, tensor in bucket.items():
-                if name == HF_OUTPUT_LAYER and head.weight is self._model.get_input_embeddings().weight:
+                if name.endswith(HF_OUTPUT_LAYER) and head.weight is self._model.get_input_embeddings().weight:
                     slots[name] = head.weight.clone()  # an adapter has changed the two apart
                     head.weight = torch.nn.Parameter(slots[name], requires_grad=False)
                 if name not in slots or slots[name].shape != tensor.shape:

@@ -16,6 +16,7 @@ from tests.support.ranks import on_ranks
 from tests.support.workers import config, train_once, weights
 
 RECOMPUTE = {"model": {"recompute": "full"}}
+FSDP = {"backend": "fsdp", "packing": {"max_tokens": 512}}
 SMALL_UNSHARED = {"packing": {"share_prefixes": False, "max_tokens": 300, "head_chunk_logits": 1000}}
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
@@ -30,7 +31,10 @@ LAYOUTS = [
     case("moe-mixed", {}, SMALL_UNSHARED),
     case("qwen3", {"tp": 2}),
     case("moe", {"dp": 2, "ep": 2}, RECOMPUTE),
+    case("moe-mixed", {"dp": 2}, FSDP | RECOMPUTE),
     case("qwen3-tied", {"tp": 4}, param=slow),
+    case("llama3-tied", {"dp": 2}, FSDP, param=slow),
+    case("qwen3", {}, FSDP, param=slow),
     case("llama3-tied", {"pp": 2}, param=slow),
     case("qwen3", {"cp": 2}, param=slow),
     case("llama", {"dp": 2}, param=slow),
@@ -100,7 +104,7 @@ def test_fp32_logprobs_are_equal_too(tiny):
 @pytest.mark.parametrize(
     ("name", "sections"),
     [
-        *LAYOUTS[:5],
+        *LAYOUTS[:7],
         *LAYOUTS[-3:],
         case("moe", {"dp": 2}, {"optimizer": {"name": "sgd", "lr": 2**16, "clip_grad": 0, "overlap": True}}, slow),
     ],

@@ -63,6 +63,14 @@ def test_a_filler_micro_batch_and_ranks_whose_experts_get_no_token(tiny, dispatc
     assert largest_error(found[0], training.reference_gradient(path, samples))[0] <= MODEL["bfloat16"]
 
 
+@pytest.mark.parametrize("name", ["gpt_oss", "qwen3_5_text"])
+def test_fsdp_has_the_gradient_of_transformers(architecture, name):
+    path, samples = architecture(name), make_samples()
+    sections = {"backend": "fsdp", "parallel": {"dp": 2}, **RECOMPUTE}
+    found = on_pretend_gpus(2, lambda gpu: training.worker_gradient(path, samples, "cuda", "bfloat16", **sections))
+    assert largest_error(found[0], training.reference_gradient(path, samples))[0] <= MODEL["bfloat16"]
+
+
 def test_an_adapter_on_the_gates_trains_and_merges(tiny):
     lora = {"r": 2, "target_modules": ["gate", "shared_expert_gate"], "init_lora_weights": False}
     options = on_cuda(tiny("qwen2-moe"), {"tp": 2, "ep": 2}, lora=lora, optimizer={"lr": 0.01})

@@ -32,6 +32,7 @@ _ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"] * 2}
 _CHANGES = {
     "gemma3_text": _ALTERNATING,
     "llama4_text": {"floor_scale": 32},
+    "lfm2": {"full_attn_idxs": [1, 3]},
     "mamba2": {"num_heads": 8},
     "opt": {"word_embed_proj_dim": 16},
     "granite": {"logits_scaling": 3.0, "embedding_multiplier": 2.0},

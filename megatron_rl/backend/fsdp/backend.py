@@ -30,7 +30,7 @@ from megatron_rl.checkpoint.boxes import Box, boxes
 from megatron_rl.config import WorkerConfig
 from megatron_rl.device import Device
 from megatron_rl.errors import InputError, WorkerError
-from megatron_rl.kernels.sets import KernelSet
+from megatron_rl.kernels.sets import KernelSet, choose_kernels
 from megatron_rl.model.head import OnOutput
 from megatron_rl.packing.pack import build_pack
 from megatron_rl.packing.plan import RankBatch
@@ -39,7 +39,8 @@ from megatron_rl.ranks import ParallelInfo, on_first_rank
 
 class FSDPBackend(Backend):
     """Args:
-    recipes: Those that this worker's probes have found, by the model's config.
+    recipes: Those that the worker's probes have found, by the model's config. Only its first model, which is the one
+        that it trains, is given none.
     """
 
     slots: dict[Piece, list[Shard]]
@@ -89,7 +90,8 @@ class FSDPBackend(Backend):
         return self._recipes[key]
 
     def another(self, pretrained: Pretrained, config: WorkerConfig) -> Backend:
-        return FSDPBackend(pretrained, config, self.device, self.kernels, self._recipes)
+        kernels = choose_kernels(self.device.place, true_on_policy=config.needs_exact_kernels)
+        return FSDPBackend(pretrained, config, self.device, kernels, self._recipes)
 
     def logit_transform(self, family: Family) -> tuple[float, float]:
         return self._recipe(cast(AutoFamily, family))[1:]

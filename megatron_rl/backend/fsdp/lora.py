@@ -1,6 +1,7 @@
 """LoRA on transformers' own modules. Each rank has the factors whole and in fp32. The base never changes."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -54,22 +55,32 @@ class _Lora(nn.Module):
             return output
         return output + F.linear(F.linear(inputs[0], factors[0]), factors[1])
 
-    def with_changed(self, module: nn.Module, leaf: str, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Any other module runs on a changed copy of its weight. The copy is whole, so it is not kept."""
-        if self.stand_in == ():
+    def changed(self, weight: Tensor, pad_id: int | None) -> Tensor:
+        left, right = (side.to(weight.dtype) for side in self.sides())
+        if pad_id is not None:  # peft never trains its row of the one factor, but it does train the other on that token
+            left = torch.where(torch.arange(len(weight), device=weight.device)[:, None] == pad_id, left.detach(), left)
+        matrices = weight.view(len(left), left.shape[1], -1)
+        return torch.baddbmm(matrices, left, right, alpha=self.target.scale).view_as(weight)
+
+
+def _on_copies(
+    module: nn.Module, loras: dict[str, _Lora], forward: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    """Run a module that is no plain linear layer on changed copies of its weights. They are whole, so none is kept."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        own = vars(module)  # an entry here hides the parameter of its name
+        before, pad_id = dict(own), own.get("padding_idx")
+        own |= {leaf: lora.changed(getattr(module, leaf), pad_id) for leaf, lora in loras.items()}
+        own |= {} if pad_id is None else {"padding_idx": None}
+        try:
             return forward(*args, **kwargs)
+        finally:
+            own.clear()
+            own |= before
 
-        def run(*args: Any, **kwargs: Any) -> Any:
-            weight = getattr(module, leaf)
-            left, right = (side.to(weight.dtype) for side in self.sides())
-            matrices = weight.view(len(left), left.shape[1], -1)
-            vars(module)[leaf] = torch.baddbmm(matrices, left, right, alpha=self.target.scale).view_as(weight)
-            try:
-                return forward(*args, **kwargs)
-            finally:
-                del vars(module)[leaf]
-
-        return recomputed(run, *args, **kwargs)
+    is_off = any(lora.stand_in == () for lora in loras.values())
+    return forward(*args, **kwargs) if is_off else recomputed(run, *args, **kwargs)
 
 
 class ShardedLora:
@@ -93,6 +104,7 @@ class ShardedLora:
         self.is_loaded = bool(saved) or not peft.config.init_lora_weights
         self._loras: dict[Tensor, _Lora] = {}
         self.slots: dict[Piece, list[Shard]] = {}
+        copied: dict[nn.Module, dict[str, _Lora]] = defaultdict(dict)
         for name, target in peft.targets.items():
             module, lora = modules[name], _Lora(self.format.start(name, saved), target, pretrained.dtype).to(place)
             model.loras.append(lora)
@@ -102,9 +114,11 @@ class ShardedLora:
             elif type(module).forward is nn.Linear.forward and module.weight.dtype == pretrained.dtype:
                 module.register_forward_hook(lora.after_linear)
             else:
-                module.forward = partial(lora.with_changed, module, name.rpartition(".")[2], module.forward)
+                copied[module][name.rpartition(".")[2]] = lora
             for piece, factor in zip(self.format.pieces(name, pretrained.dtype), (lora.a, lora.b), strict=True):
                 self.slots[piece] = [Shard(factor, 0, piece.shape)]
+        for module, loras in copied.items():
+            module.forward = partial(_on_copies, module, loras, module.forward)
 
     def snapshot(self) -> dict[_Lora, Factors]:
         return {lora: (lora.a.detach().clone(), lora.b.detach().clone()) for lora in self._loras.values()}

@@ -27,6 +27,7 @@ from megatron_rl.backend.fsdp.shards import Shard, held
 from megatron_rl.bridges.auto_convert import AutoConverter
 from megatron_rl.bridges.pieces import Piece
 from megatron_rl.bridges.places import layer_stacks
+from megatron_rl.compat.exact_transformers import use_exact_layers
 from megatron_rl.config import WorkerConfig
 from megatron_rl.device import Device
 from megatron_rl.kernels.head import Head
@@ -66,6 +67,8 @@ class ShardedModel(nn.Module):
             layer.weight, layer.bias = torch.empty(0, dtype=self._dtype), None  # some models ask for its dtype
             hf.score = ValueHead(converter.family.head_width, self._dtype)
         replace_parameters(hf, partial(self._new_parameter, trains))
+        if kernels.exact:
+            use_exact_layers(hf, kernels)
         self._packed = Packed(hf, recipe.form, device, kernels, config.packing.max_tokens)
         if config.model.recompute == "full":  # transformers' own switch works only in training mode
             for layer in (layer for stack in layer_stacks(hf) for layer in stack):

@@ -14,9 +14,37 @@ from tests.support.workers import sharded, step_gradient, weights
 
 SAMPLES = architectures.forked_samples()
 QUICK = ["gemma3_text", "gpt_oss", "qwen3_5_text", "nemotron_h", "bloom"]
-SLOW = """gemma3 qwen3_5 gemma2 gemma4_text qwen3_5_moe_text qwen3_next mamba2 lfm2 llama4_text falcon gpt2 phi opt
-granite apertus deepseek_v3 llama mistral olmo2 olmo3 olmoe phi3 phimoe cohere2 smollm3 gpt_neox starcoder2 glm4
-minimax_m2""".split()
+SLOW = [
+    "gemma3",
+    "qwen3_5",
+    "gemma2",
+    "gemma4_text",
+    "qwen3_5_moe_text",
+    "qwen3_next",
+    "mamba2",
+    "lfm2",
+    "llama4_text",
+    "falcon",
+    "gpt2",
+    "phi",
+    "opt",
+    "granite",
+    "apertus",
+    "deepseek_v3",
+    "llama",
+    "mistral",
+    "olmo2",
+    "olmo3",
+    "olmoe",
+    "phi3",
+    "phimoe",
+    "cohere2",
+    "smollm3",
+    "gpt_neox",
+    "starcoder2",
+    "glm4",
+    "minimax_m2",
+]
 IN_ROWS = {"bloom", "falcon", "llama4_text"}
 _BEYOND_CI = SLOW[SLOW.index("llama") :]
 

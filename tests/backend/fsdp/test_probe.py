@@ -85,7 +85,7 @@ def test_a_models_own_attention_runs_in_blocks_and_keeps_no_scores(architecture,
 @pytest.mark.filterwarnings("ignore:.*cannot be packed")
 @pytest.mark.parametrize("name", ["bloom", "lfm2"])
 def test_padded_rows_stay_within_the_token_budget(architecture, name):
-    path, shapes = architecture(name, **{"full_attn_idxs": (1,)} if name == "lfm2" else {}), []
+    path, shapes = architecture(name), []
     samples = [
         Sample(prompt=[5] * 20, response=[7 + at] * length, advantages=1.0) for at, length in enumerate([40, *[2] * 8])
     ]
@@ -94,7 +94,7 @@ def test_padded_rows_stay_within_the_token_budget(architecture, name):
         watched = model.get_input_embeddings() if name == "bloom" else model.model.layers[0].conv.in_proj
         watched.register_forward_pre_hook(lambda module, inputs: shapes.append(inputs[0].shape[:2]))
         worker.forward_backward(samples, GRPOLoss())
-    assert 1 < max(rows for rows, _ in shapes)
+    assert max(rows for rows, _ in shapes) > 1
     assert max(rows * width for rows, width in shapes) <= 64
 
 

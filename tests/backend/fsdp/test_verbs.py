@@ -9,7 +9,7 @@ import transformers
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 
-from megatron_rl import InputError, LossError, MegatronWorker
+from megatron_rl import InputError, LossError, MegatronWorker, Sample
 from megatron_rl.bridges.reader import CheckpointReader
 from megatron_rl.losses import GKDLoss, GRPOLoss, SFTLoss, ValueLoss
 from megatron_rl.rollout import EmbeddedEngine
@@ -287,7 +287,11 @@ def test_a_checkpoint_loads_as_in_transformers_and_the_trained_model_is_saved_an
         worker.update_weights(engine)
         prompts = [[5, 6, 7, 8, 9, 10, 11, 12], [9, 4]]
         groups = engine.generate(prompts, samples_per_prompt=2, max_new_tokens=[4, 9], stop_token_ids=[])
-        drawn = [one.to_sample(prompt) for prompt, group in zip(prompts, groups, strict=True) for one in group]
+        drawn = [
+            Sample(prompt=prompt, response=one.tokens, rollout_logprobs=one.logprobs)
+            for prompt, group in zip(prompts, groups, strict=True)
+            for one in group
+        ]
         torch.testing.assert_close(
             worker.compute_logps(drawn), [one.rollout_logprobs for one in drawn], atol=1e-4, rtol=0
         )
