@@ -57,6 +57,7 @@ def _marked(name):
 def test_gradients_match_transformers(architecture, name):
     """With one sample, the second rank has only filler."""
     path, batches = architecture(name), {"none": SAMPLES, "full": SAMPLES[:1]}
+    exact = torch.float64 if name == "gemma4_text" else torch.float32  # its own fp32 takes most of the tolerance
 
     def run():
         found = []
@@ -71,7 +72,7 @@ def test_gradients_match_transformers(architecture, name):
     start, found, said = on_ranks(2, run)[0]
     torch.testing.assert_close(start, load_file(f"{path}/model.safetensors"), rtol=0, atol=0)
     for samples, (metrics, gradient) in zip(batches.values(), found, strict=True):
-        wanted = architectures.gradient(architectures.load(path), samples)
+        wanted = architectures.gradient(architectures.load(path, exact), samples)
         print(name, architectures.assert_whole_close(gradient, wanted))
         assert metrics["grad_norm"] == pytest.approx(reference.norm(wanted), rel=1e-5)
     assert any("padded row" in message for message in said) == (name in IN_ROWS)

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 import typing_extensions
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -81,6 +82,8 @@ class PretendGpu:
 
         class Operators(TorchDispatchMode):
             def __torch_dispatch__(self, operator, classes, args=(), kwargs=None):
+                if DTensor in classes:  # it comes back with this rank's shard
+                    return NotImplemented
                 with torch._C.DisableTorchFunction():
                     return gpu.on_operator(operator, args, kwargs or {})
 

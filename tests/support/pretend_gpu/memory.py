@@ -36,7 +36,7 @@ def plain_torch():
 
 def storage_of(tensor):
     with torch._C.DisableTorchFunction():
-        return Tensor.untyped_storage(tensor)
+        return Tensor.untyped_storage(getattr(tensor, "_local_tensor", tensor))
 
 
 def is_marked(storage):

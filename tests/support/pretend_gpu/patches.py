@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import distributed_c10d as c10d
 from torch.nn.attention.bias import CausalBias
+from torch.utils import checkpoint
 
 from tests.support.pretend_gpu.memory import GPU, is_marked, names_gpu, on_gpu, plain_torch, require, spoil
 from tests.support.triton import mend_interpreter
@@ -40,6 +41,8 @@ def tensors(gpu):
     Tensor._reduce_ex_internal, CausalBias.__new__, torch.UntypedStorage.resize_ = pickled, new_mask, resize
     Tensor.record_stream = lambda tensor, stream: require(on_gpu(tensor), "record_stream needs a GPU's tensor.")
     torch.UntypedStorage.device = property(lambda one: GPU if is_marked(one) else storages.device.__get__(one))
+    # It compares what a recomputed layer saves, from inside an operator, where no function mode answers for the device.
+    checkpoint._allowed_determinism_checks_to_fns["default"] = lambda one: {"is": (one.shape, one.dtype, on_gpu(one))}
     warnings.filterwarnings("ignore", r"The \.grad attribute of a Tensor that is not a leaf", module=__package__)
 
 
