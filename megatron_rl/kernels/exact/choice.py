@@ -9,4 +9,7 @@ from megatron_rl.kernels.exact.interface import ExactKernels
 def choose_exact_kernels(place: torch.device) -> ExactKernels:
     if place.type == "cpu":
         return GRID_KERNELS
-    raise NotImplementedError(f"True On-Policy mode has no kernels for {place.type}.")
+    # torch brings Triton only where it is built for CUDA.
+    from megatron_rl.kernels.exact.ordered import ORDERED_KERNELS
+
+    return ORDERED_KERNELS
