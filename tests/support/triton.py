@@ -17,11 +17,14 @@ def interpreter():
 
 
 def mend_interpreter():
-    """It holds bf16 as integers. It would multiply those in a matrix product, and cut off where a GPU rounds."""
+    """It holds bf16 as integers. It would multiply those in a matrix product, and cut off where a GPU rounds.
+
+    A GPU also adds up each entry of a tile's product in the same way, which NumPy's fp32 product need not do.
+    """
     import triton.language as tl
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-    cast, dot = InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot
+    cast = InterpreterBuilder.cast_impl
 
     def widened(one):
         if one.dtype.scalar != tl.bfloat16:
@@ -35,8 +38,11 @@ def mend_interpreter():
         bits = source.data.astype(np.float32).view(np.uint32)
         return TensorHandle(((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16), tl.bfloat16)
 
-    InterpreterBuilder.cast_impl = rounding_cast
-    InterpreterBuilder.create_dot = lambda builder, a, b, *rest: dot(builder, widened(a), widened(b), *rest)
+    def dot(builder, left, right, total, *unused):
+        product = np.matmul(widened(left).data, widened(right).data, dtype=np.float64)
+        return TensorHandle((product + total.data).astype(np.float32), tl.float32)
+
+    InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot = rounding_cast, dot
 
 
 @contextmanager
