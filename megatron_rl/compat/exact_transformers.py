@@ -137,7 +137,7 @@ def _attention(
 
 
 def _index_padded_rows(exact: ExactKernels, decoder: Any, args: Any, options: dict[str, Any]) -> tuple[Any, Any]:
-    """Hand the layers their attention kernel. A row's padding is one sequence, and its tokens are a second."""
+    """Pass `_padded_attention` its options. A row's padding is one sequence, and its tokens are a second."""
     inputs, mask = options["input_ids"], options.get("attention_mask")
     mask = torch.ones_like(inputs) if mask is None else mask
     (rows, width), queries, tokens = mask.shape, inputs.shape[1], mask.sum(1)
@@ -153,13 +153,14 @@ def _index_padded_rows(exact: ExactKernels, decoder: Any, args: Any, options: di
         key_rows=torch.arange(rows * width, device=mask.device),
         most_queries=queries,
     )
-    return args, options | {"attend": lambda *operands, scale: exact.attention(*operands, sequences, scale)[0]}
+    return args, options | {"exact": exact, "sequences": sequences}
 
 
 def _padded_attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, scaling: float, attend: Any, **unused: Any
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, scaling: float, **options: Any
 ) -> tuple[Tensor, None]:
-    output = attend(*(one.transpose(1, 2).flatten(0, 1) for one in (query, key, value)), scale=scaling)
+    operands = (one.transpose(1, 2).flatten(0, 1) for one in (query, key, value))
+    output, _ = options["exact"].attention(*operands, options["sequences"], scaling)
     return output.unflatten(0, (len(query), -1)), None
 
 

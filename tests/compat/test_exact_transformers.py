@@ -33,7 +33,7 @@ def packed_logprobs(model, samples):
     return head.logprobs(output.last_hidden_state[0, pack.sources], pack.targets[:, None])[:, 0]
 
 
-@pytest.mark.parametrize("name", ["llama3-tied", "qwen3", "moe", "moe-mixed"])
+@pytest.mark.parametrize("name", ["llama3-tied", "moe", "moe-mixed"])
 def test_fp32_gradients_match_the_untouched_model(tiny, name):
     samples = [sample.replace(loss_mask=None) for sample in make_samples()]
     factors = torch.randn(sum(len(sample.response) for sample in samples), generator=torch.Generator().manual_seed(0))

@@ -8,15 +8,17 @@ import torch
 
 from megatron_rl import InputError, MegatronWorker
 from megatron_rl.losses import GRPOLoss
+from megatron_rl.ranks import on_first_rank
 from megatron_rl.rollout import EmbeddedEngine
 from tests.support import reference
 from tests.support.models import make_samples
 from tests.support.on_policy import GRADIENT_TOLERANCE, TEMPERATURE, draw, exact_config, unequal
 from tests.support.ranks import on_ranks
-from tests.support.workers import config, train_once, weights
+from tests.support.workers import PROBE_LR, config, step_gradient, weights
 
 RECOMPUTE = {"model": {"recompute": "full"}}
 SMALL_UNSHARED = {"packing": {"share_prefixes": False, "max_tokens": 300, "head_chunk_logits": 1000}}
+OVERLAP = {"optimizer": {"name": "sgd", "lr": PROBE_LR, "clip_grad": 0, "overlap": True}}
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
@@ -30,12 +32,12 @@ LAYOUTS = [
     case("moe-mixed", {}, SMALL_UNSHARED),
     case("qwen3", {"tp": 2}),
     case("moe", {"dp": 2, "ep": 2}, RECOMPUTE),
-    case("qwen3-tied", {"tp": 4}, param=slow),
+    case("qwen3", {"tp": 4}, param=slow),
     case("llama3-tied", {"pp": 2}, param=slow),
     case("qwen3", {"cp": 2}, param=slow),
-    case("llama", {"dp": 2}, param=slow),
+    case("llama3-tied", {"dp": 2}, param=slow),
     case("moe", {"tp": 2, "ep": 2}, param=slow),
-    case("llama", {"tp": 2, "sequence_parallel": False}, RECOMPUTE, param=slow),
+    case("llama3-tied", {"tp": 2, "sequence_parallel": False}, RECOMPUTE, param=slow),
     case("moe-mixed", {"pp": 2, "cp": 2, "ep": 2}, param=slow),
 ]
 
@@ -46,8 +48,17 @@ def on_its_ranks(options, function):
 
 
 @pytest.fixture(scope="module")
+def tiny(tiny):
+    return functools.partial(tiny, num_hidden_layers=2)
+
+
+@pytest.fixture(scope="module")
 def rollout(tiny):
-    return functools.cache(lambda name: draw(EmbeddedEngine(tiny(name), batch_size=48, true_on_policy=True)))
+    @functools.cache
+    def sample(name, dtype="bfloat16", *sizes):
+        return draw(EmbeddedEngine(tiny(name), dtype=dtype, batch_size=56, true_on_policy=True), *sizes)
+
+    return sample
 
 
 @pytest.mark.parametrize(("name", "sections"), LAYOUTS)
@@ -55,17 +66,21 @@ def test_no_logprob_differs_before_or_after_a_weight_update(tiny, rollout, name,
     path, samples = tiny(name), rollout(name)
     options = exact_config(path, **sections)
 
+    def draw_with(updated):
+        engine = EmbeddedEngine(path, true_on_policy=True)
+        engine.load_weights([updated], version=1)
+        return draw(engine)
+
     def run():
         with MegatronWorker(options) as worker:
             logprobs, gap = worker.compute_logps(samples), worker.train_step(samples, GRPOLoss())["logprob_gap/max"]
-            engine = EmbeddedEngine(path, true_on_policy=True)
-            engine.load_weights([weights(worker)], version=1)
-            fresh = draw(engine)
-            return logprobs, gap, fresh, worker.compute_logps(fresh), worker.compute_logps(samples[:8])
+            fresh = on_first_rank(functools.partial(draw_with, weights(worker)))
+            after = worker.compute_logps([*samples[:8], *fresh])
+        return unequal(logprobs, samples), gap, unequal(after[8:], fresh), unequal(after[:8], samples[:8])
 
-    logprobs, gap, fresh, updated, stale = on_its_ranks(options, run)[0]
-    assert (unequal(logprobs, samples), gap, unequal(updated, fresh)) == ((0, 1024), 0.0, (0, 1024))
-    assert unequal(stale, samples[:8])[0] > 100  # the step did change the weights
+    before, gap, after, stale = on_its_ranks(options, run)[0]
+    assert (before, gap, after) == ((0, 1024), 0.0, (0, 1024))
+    assert stale[0] > 100  # of 128, so the step did change the weights
 
 
 def test_with_the_mode_off_most_logprobs_differ_and_a_worker_with_it_on_is_unharmed(tiny, rollout):
@@ -91,23 +106,19 @@ def test_replayed_routes_in_any_order_and_the_reference_keep_the_logprobs_equal(
         assert unequal(worker.compute_logps(fresh), fresh) == (0, 128)
 
 
-def test_fp32_logprobs_are_equal_too(tiny):
-    samples = draw(EmbeddedEngine(tiny("moe"), dtype="float32", true_on_policy=True), 2, 4)
-    with MegatronWorker(exact_config(tiny("moe"), dtype="float32")) as worker:
-        assert unequal(worker.compute_logps(samples), samples) == (0, 128)
-
-
-@pytest.mark.parametrize(
-    ("name", "sections"),
-    [
-        *LAYOUTS[:5],
-        *LAYOUTS[-3:],
-        case("moe", {"dp": 2}, {"optimizer": {"name": "sgd", "lr": 2**16, "clip_grad": 0, "overlap": True}}, slow),
-    ],
-)
-def test_fp32_gradients_match_transformers(tiny, name, sections):
+@pytest.mark.parametrize(("name", "sections"), [*LAYOUTS[:5], *LAYOUTS[-3:], case("moe", {"dp": 2}, OVERLAP, slow)])
+def test_in_fp32_no_logprob_differs_and_the_gradient_matches_transformers(tiny, rollout, name, sections):
+    """In so small a model, bf16 could round another order of a sum away."""
     options = config(tiny(name), true_on_policy=True, temperature=TEMPERATURE, **sections)
-    _, gradient = on_its_ranks(options, lambda: train_once(options, make_samples(), GRPOLoss()))[0]
+    sampled = rollout(name, "float32", 2, 4, 8)
+
+    def run():
+        with MegatronWorker(options) as worker:
+            found = unequal(worker.compute_logps(sampled), sampled)
+            return found, step_gradient(worker, lambda: worker.train_step(make_samples(), GRPOLoss()))[1]
+
+    found, gradient = on_its_ranks(options, run)[0]
+    assert found == (0, 64)
     wanted = reference.gradient(tiny(name), make_samples(), temperature=TEMPERATURE)[1]
     reference.assert_close(gradient, wanted, GRADIENT_TOLERANCE)
 

@@ -159,7 +159,7 @@ def log_norm(logits: Tensor, group: dist.ProcessGroup | None) -> tuple[Tensor, T
     top = logits.amax(1) if logits.shape[1] else logits.new_full((len(logits),), -torch.inf)
     top = _over_ranks(top, group, dist.ReduceOp.MAX)
     mass = torch.cat([_mass(_exp(block - most[:, None])) for block, most in _row_blocks(logits, top)])
-    return top, _log(_over_ranks(mass[:, 0], group, dist.ReduceOp.SUM)).clamp_(min=0).float()
+    return top, _log(_over_ranks(mass[:, 0], group, dist.ReduceOp.SUM)).float()
 
 
 class _Piece(NamedTuple):
