@@ -60,9 +60,11 @@ class RolloutEngine(ABC):
 
     Attributes:
         temperature: For calls that give none. `update_weights` sets it to the worker's.
+        true_on_policy: Whether the engine runs [the trainer's exact kernels](true-on-policy.md).
     """
 
     temperature: float = 1.0
+    true_on_policy: bool = False
     max_samples_per_prompt = 65_536
 
     @abstractmethod

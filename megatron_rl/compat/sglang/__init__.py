@@ -1,1 +1,1 @@
-"""What runs in SGLang's own environment. Nothing here imports megatron_rl."""
+"""What runs in SGLang's own environment. Nothing here needs a package that SGLang lacks."""

@@ -1,6 +1,7 @@
 """Start SGLang's HTTP server, with its own flags. With `--device cpu` it runs on a machine that has no GPU.
 
 Run this file with the interpreter that has SGLang. It takes the keys from $SGLANG_API_KEY and $SGLANG_ADMIN_API_KEY.
+With `--true-on-policy`, the server runs the trainer's exact kernels.
 """
 
 import argparse
@@ -10,7 +11,10 @@ import signal
 import sys
 import tempfile
 import threading
+import types
 from multiprocessing import resource_tracker
+from pathlib import Path
+from typing import Any
 
 
 def end_with_stdin() -> None:
@@ -29,13 +33,59 @@ def outlast_sigterm() -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
 
 
+def reach_own_package() -> None:
+    """Make this file's own megatron_rl importable without its `__init__.py`, which needs the trainer's dependencies."""
+    package = types.ModuleType("megatron_rl")
+    package.__path__ = [str(Path(__file__).resolve().parents[2])]
+    sys.modules.setdefault("megatron_rl", package)
+
+
+def run_exact_scheduler(*arguments: Any) -> None:
+    """A rank that is spawned finds this function by running this file again, and so needs no installed plugin."""
+    from sglang.srt.managers.scheduler import run_scheduler_process
+    from sglang.srt.plugins import load_plugins
+
+    load_plugins()  # the hooks of any installed plugin must not come on top of ours
+    reach_own_package()
+    from megatron_rl.compat.sglang.true_on_policy.plugin import exact_kernels
+
+    with exact_kernels():
+        run_scheduler_process(*arguments)
+
+
+def run_exact_server(arguments: list[str]) -> None:
+    from sglang.srt.entrypoints.http_server import launch_server
+    from sglang.srt.server_args import ServerArgs, prepare_server_args
+
+    from megatron_rl.compat.sglang.true_on_policy.options import FIXED_FLAGS, check_exact_flags
+    from megatron_rl.errors import InputError
+
+    ServerArgs.add_cli_args(parser := argparse.ArgumentParser())
+    given, defaults = vars(parser.parse_args(arguments)), vars(parser.parse_args(["--model-path", ""]))
+    try:
+        check_exact_flags({name: value for name, value in given.items() if value != defaults.get(name)})
+    except InputError as error:
+        raise SystemExit(str(error)) from None
+    for name, value in FIXED_FLAGS.items():
+        arguments = [*arguments, "--" + name.replace("_", "-") + ("" if value is True else f"={value}")]
+    server_args = prepare_server_args(arguments)
+    server_args.resolve_once()
+    launch_server(server_args, run_scheduler_process_func=run_exact_scheduler)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--device")
     parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--tp-size", "--tp", type=int, default=1)
     parser.add_argument("--nnodes", type=int, default=1)
-    known, arguments = parser.parse_known_args()[0], sys.argv[1:]
+    parser.add_argument("--true-on-policy", action="store_true")
+    known, arguments = parser.parse_known_args()[0], [word for word in sys.argv[1:] if word != "--true-on-policy"]
+    if known.true_on_policy:
+        reach_own_package()
+        from megatron_rl.compat.sglang.true_on_policy.options import FIXED_ENVIRONMENT
+
+        os.environ.update(FIXED_ENVIRONMENT)
     if launched := os.environ.pop("MEGATRON_RL_END_WITH_STDIN", None):
         outlast_sigterm()
         threading.Thread(target=end_with_stdin, daemon=True).start()
@@ -69,7 +119,10 @@ def main() -> None:
         resource_tracker.ensure_running()  # this unblocks SIGTERM, and would otherwise do so when SGLang spawns a rank
         outlast_sigterm()
     try:
-        run_server(prepare_server_args(arguments))
+        if known.true_on_policy:
+            run_exact_server(arguments)
+        else:
+            run_server(prepare_server_args(arguments))
     finally:
         kill_process_tree(os.getpid(), include_parent=False)
 

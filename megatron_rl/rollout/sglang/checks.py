@@ -12,7 +12,9 @@ from torch import Tensor
 
 from megatron_rl.errors import InputError, RolloutError
 from megatron_rl.rollout.base import RolloutEngine
+from megatron_rl.rollout.sglang.completions import sampling_params
 from megatron_rl.rollout.sglang.server import Refused, Server
+from megatron_rl.weights.equality import inequality
 
 _PROBE_TOKENS = 32
 Checksums = dict[str, str]
@@ -25,6 +27,14 @@ def check_server(server: Server) -> None:
         raise InputError(
             f"{server.url} is quantized ({server.facts['quantization']}), and so takes no weights. "
             "Serve a bf16 or fp32 copy of the model, without a flag that quantizes it."
+        )
+
+
+def check_exact_server(server: Server) -> None:
+    if not server.facts["true_on_policy"]:
+        raise InputError(
+            f"{server.url} runs SGLang's own kernels, so its log-probs cannot equal the trainer's. Start it with "
+            "megatron_rl/compat/sglang/serve.py --true-on-policy, or have the engine launch it."
         )
 
 
@@ -78,18 +88,23 @@ def probe_tokens(vocab_size: int, most: int) -> list[int]:
 
 
 class Probe(NamedTuple):
-    """The trainer's log-probs of all of `tokens` but the first, in its `dtype`."""
+    """The trainer's log-probs of all of `tokens` but the first, in its `dtype`.
+
+    With `true_on_policy` a server must give the same bits, and otherwise it may differ by rounding.
+    """
 
     tokens: list[int]
     logprobs: Tensor
     dtype: str
     adapter: str | None
+    true_on_policy: bool = False
 
     def check(self, server: Server) -> None:
-        body = {"input_ids": self.tokens, "sampling_params": {"max_new_tokens": 0}, "lora_path": self.adapter}
-        reply = server.call("/generate", {**body, "return_logprob": True, "logprob_start_len": 0}, admin=False)
-        entries = reply["meta_info"]["input_token_logprobs"][1:]
-        theirs = torch.tensor([torch.nan if logprob is None else logprob for logprob, *_ in entries])
+        theirs = self._score(server, self.tokens)
+        if self.true_on_policy:
+            _check_equal(server, "its prefill and the trainer", theirs, self.logprobs)
+            self._check_decoding(server)
+            return
         share = RolloutEngine.gap_share(self.dtype, server.facts["dtype"])
         gap, limit = float((theirs - self.logprobs).abs().mean()), share * float(self.logprobs.std(correction=0)) + 1e-4
         if not gap <= limit:
@@ -98,3 +113,32 @@ class Probe(NamedTuple):
                 f"average, where {limit:.3g} would be rounding. Check that it serves the same model and config.json.",
                 status=200,
             )
+
+    def _score(self, server: Server, tokens: list[int]) -> Tensor:
+        body = {"input_ids": tokens, "sampling_params": {"max_new_tokens": 0}, "lora_path": self.adapter}
+        reply = server.call("/generate", {**body, "return_logprob": True, "logprob_start_len": 0}, admin=False)
+        return _logprobs(reply["meta_info"]["input_token_logprobs"][1:])
+
+    def _check_decoding(self, server: Server) -> None:
+        """The trainer may have left a shared GPU by now, so the prefill that has just equalled it stands in for it."""
+        prompt = self.tokens[: len(self.tokens) // 2]
+        params = sampling_params(1, len(self.tokens) - len(prompt), 1.0, None, stops=[])
+        body = {"input_ids": prompt, "sampling_params": params, "return_logprob": True}
+        reply = server.call("/generate", body, admin=False)
+        scored = self._score(server, prompt + reply["output_ids"])[len(prompt) - 1 :]
+        _check_equal(
+            server, "its decoding and its prefill", _logprobs(reply["meta_info"]["output_token_logprobs"]), scored
+        )
+
+
+def _logprobs(entries: list[list[Any]]) -> Tensor:
+    return torch.tensor([torch.nan if logprob is None else logprob for logprob, *_ in entries], dtype=torch.float32)
+
+
+def _check_equal(server: Server, sides: str, first: Tensor, second: Tensor) -> None:
+    if how := inequality(first, second):
+        raise Refused(
+            f"{server.url} accepted the update, but between {sides}, {how}. True On-Policy mode needs them equal. "
+            "Check that the server has the trainer's config.json, kind of device and release of megatron-rl.",
+            status=200,
+        )

@@ -7,9 +7,15 @@ from pydantic import Field, field_validator, model_validator
 
 from megatron_rl.bridges.checkpoint import locate
 from megatron_rl.errors import InputError
-from megatron_rl.rollout.sglang.checks import check_server
+from megatron_rl.rollout.sglang.checks import check_exact_server, check_server
 from megatron_rl.rollout.sglang.engine import EngineOptions
-from megatron_rl.rollout.sglang.flags import check_flags, check_memory_saver, check_records_routes, records_routes
+from megatron_rl.rollout.sglang.flags import (
+    check_flags,
+    check_memory_saver,
+    check_records_routes,
+    check_true_on_policy_flags,
+    records_routes,
+)
 from megatron_rl.rollout.sglang.quantization import quantized_by_checkpoint, quantized_by_flag, with_quantization
 from megatron_rl.rollout.sglang.replicas import MAX_REPLICAS, ServerURL, connect
 from megatron_rl.rollout.sglang.teacher import TeacherOptions, check_teacher_temperature
@@ -63,11 +69,17 @@ class SGLangConfig(EngineOptions):
     def check_would_record_routes(self) -> None:
         check_records_routes(_WITH_ROUTES | self.flags, "For replay_routes, SGLang")
 
-    def check_servers(self, model: str, *, routes: bool, timeout: float | None = None) -> None:
+    def check_servers(
+        self, model: str, *, routes: bool, true_on_policy: bool = False, timeout: float | None = None
+    ) -> None:
         """Refuse servers that could take no weights. Those in `urls` are asked, and with `routes` must record them."""
+        if true_on_policy:
+            check_true_on_policy_flags(self.flags, self.tp)
         if self.urls:
             for server in connect(self.urls, None, None, timeout or self.timeout):
                 check_server(with_quantization(server))
+                if true_on_policy:
+                    check_exact_server(server)
                 if routes:
                     check_records_routes(server.facts, server.url)
         elif flag := quantized_by_flag(self.flags):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from megatron_rl.errors import InputError, RolloutError
 from megatron_rl.rollout.base import Completion, RolloutEngine, Truncation, check_request
-from megatron_rl.rollout.sglang.checks import Probe, probe_tokens
+from megatron_rl.rollout.sglang.checks import Probe, check_exact_server, probe_tokens
 from megatron_rl.rollout.sglang.completions import fresh_seed, read_completion, sampling_params
 from megatron_rl.rollout.sglang.flags import check_records_routes, records_routes
 from megatron_rl.rollout.sglang.quantization import with_quantization
@@ -43,6 +43,7 @@ class SGLangEngine(RolloutEngine, WeightReceiver):
         api_key: For generation. Defaults to `$SGLANG_API_KEY`.
         admin_api_key: For weight updates. Defaults to `$SGLANG_ADMIN_API_KEY`.
         model: Where the served model's config.json is, if this machine cannot read it where the servers did.
+        true_on_policy: Demand servers in [True On-Policy mode](rollouts.md#true-on-policy-mode), and equal log-probs.
         options: Those of `EngineOptions`.
     """
 
@@ -55,12 +56,16 @@ class SGLangEngine(RolloutEngine, WeightReceiver):
         api_key: str | None = None,
         admin_api_key: str | None = None,
         model: str | os.PathLike[str] | None = None,
+        true_on_policy: bool = False,
         **options: Any,
     ) -> None:
         self._options = EngineOptions(**options)
         if self._options.folder is not None:
             self._options = self._options.model_copy(update={"folder": self._options.folder.expanduser().absolute()})
         servers = connect(url, api_key, admin_api_key, self._options.timeout)
+        for server in servers if true_on_policy else ():
+            check_exact_server(server)
+        self.true_on_policy = bool(true_on_policy)
         self._model = ServedModel(servers, None if model is None else os.fspath(model))
         servers = [with_quantization(server, None if model is None else self._model.folder) for server in servers]
         self._version: int | None = None
@@ -85,6 +90,7 @@ class SGLangEngine(RolloutEngine, WeightReceiver):
         python: str | os.PathLike[str] | None = None,
         device: Literal["auto", "cpu", "cuda"] = "auto",
         api_key: str | None = None,
+        true_on_policy: bool = False,
         **options: Any,
     ) -> Self:
         """Start servers on Ray, with fresh keys. They end at `shutdown`, or with this process.
@@ -95,14 +101,17 @@ class SGLangEngine(RolloutEngine, WeightReceiver):
             flags: SGLang's own, such as `{"mem_fraction_static": 0.7, "enable_return_routed_experts": True}`.
             python: The interpreter that has SGLang installed. Defaults to this one.
             api_key: For generation, in place of `$SGLANG_API_KEY` or else a fresh one.
+            true_on_policy: Start the servers in [True On-Policy mode](rollouts.md#true-on-policy-mode).
         """
         from megatron_rl.rollout.sglang.launch import launched
 
         timeout = EngineOptions(**options).timeout
-        servers = launched(os.fspath(model), replicas, tp, beside, flags or {}, python, device, api_key, timeout)
+        path = os.fspath(model)
+        servers = launched(path, replicas, tp, beside, flags or {}, python, device, api_key, timeout, true_on_policy)
         with ExitStack() as cleanup:
             urls, api_key, admin_key = cleanup.enter_context(servers)
-            engine = cls(urls, api_key=api_key, admin_api_key=admin_key, model=model, **options)
+            mode = {"true_on_policy": True} if true_on_policy else {}  # a user's subclass need not know the keyword
+            engine = cls(urls, api_key=api_key, admin_api_key=admin_key, model=model, **mode, **options)
             for at, server in enumerate(engine._replicas.servers):
                 server.beside = None if beside is None else at * tp
             engine._cleanup = cleanup.pop_all()
@@ -264,6 +273,7 @@ class SGLangEngine(RolloutEngine, WeightReceiver):
                 adapter=f"megatron_rl-{uuid.uuid4().hex[:12]}" if adapter_only else None,
                 probe_tokens=probe_tokens(self._model.config.vocab_size, self.context_tokens - 1),
                 can_score=not self._released,
+                true_on_policy=self.true_on_policy,
             )
             self._updating = held.pop_all()
         return self._sender

@@ -5,12 +5,14 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from megatron_rl.compat.sglang.true_on_policy.options import check_exact_flags
 from megatron_rl.errors import InputError
 
 _OURS = {
     **dict.fromkeys(("model", "model_path", "host", "port", "device"), "The launcher sets it."),
     **dict.fromkeys(("tp", "tp_size", "tensor_parallel_size", "pp_size", "nnodes"), "Set tp."),
     **dict.fromkeys(("dp", "dp_size", "data_parallel_size"), "Set replicas."),
+    "true_on_policy": "Set the engine's or the run's option of that name.",
     "admin_api_key": "A launched server gets a fresh one.",
     "api_key": "Pass it as api_key, or in $SGLANG_API_KEY, so that it stays out of command lines and configs.",
 }
@@ -33,6 +35,12 @@ def check_flags(flags: Mapping[str, Any]) -> dict[str, Any]:
     if named.get("enable_return_routed_experts"):
         check_records_routes(named, "SGLang")
     return named
+
+
+def check_true_on_policy_flags(flags: Mapping[str, Any], tp: int) -> None:
+    """Refuse now what a server in True On-Policy mode would refuse when it starts."""
+    given = {name: value for name, value in check_flags(flags).items() if value is not False and value is not None}
+    check_exact_flags(given | {"tp_size": tp})
 
 
 def with_absolute_paths(value: Any) -> Any:

@@ -15,7 +15,13 @@ from megatron_rl.dispatch.cluster import OnRanks, connected
 from megatron_rl.errors import InputError, RolloutError
 from megatron_rl.ranks import LOOPBACK
 from megatron_rl.rollout.base import check_count
-from megatron_rl.rollout.sglang.flags import check_flags, check_memory_saver, default_flags, with_absolute_paths
+from megatron_rl.rollout.sglang.flags import (
+    check_flags,
+    check_memory_saver,
+    check_true_on_policy_flags,
+    default_flags,
+    with_absolute_paths,
+)
 from megatron_rl.rollout.sglang.interpreter import anchored
 from megatron_rl.rollout.sglang.process import ServerProcess
 from megatron_rl.rollout.sglang.replicas import MAX_REPLICAS, find_key
@@ -57,11 +63,15 @@ def launched(
     device: str,
     api_key: str | None,
     timeout: float,
+    true_on_policy: bool,
 ) -> Iterator[tuple[list[str], str, str]]:
     """Yield the servers' URLs, their key for generation and their admin key."""
     flags = {name: with_absolute_paths(value) for name, value in check_flags(given).items()}
     check_count("replicas", replicas, MAX_REPLICAS)
     check_count("tp", tp, _MAX_TP)
+    if true_on_policy:
+        check_true_on_policy_flags(flags, tp)
+        flags["true_on_policy"] = True
     api_key = find_key("api_key", api_key, "SGLANG_API_KEY") or secrets.token_hex(32)
     admin_key = secrets.token_hex(32)
     with connected(), ExitStack() as cleanup:

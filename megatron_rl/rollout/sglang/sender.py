@@ -42,6 +42,7 @@ class SGLangSender(Request):
     shapes: The tensors that the servers' model takes.
     adapter: The name under which the adapter goes alone. None sends all the weights.
     can_score: False while the servers have memory for their weights alone.
+    true_on_policy: Whether the servers' log-probs must equal the trainer's, whatever `verify` says.
     """
 
     servers: Sequence[Server]
@@ -50,6 +51,7 @@ class SGLangSender(Request):
     adapter: str | None
     probe_tokens: list[int]
     can_score: bool
+    true_on_policy: bool
 
     def send(self, source: WeightSource, connections: Connections, version: int) -> SGLangReport:
         engines, workers = self.history, connections.history
@@ -114,10 +116,12 @@ class SGLangSender(Request):
                     raise InputError(f"{server.url} was sent merged weights, so an adapter would count twice there.")
 
     def _probe(self, source: WeightSource) -> checks.Probe | None:
-        if source.scorer is None or self.options.verify == "none":
+        if source.scorer is None or (self.options.verify == "none" and not self.true_on_policy):
             return None
         tokens = self.probe_tokens[: source.scorer.max_tokens]
-        return checks.Probe(tokens, source.scorer.logprobs(tokens), source.scorer.dtype, self.adapter)
+        return checks.Probe(
+            tokens, source.scorer.logprobs(tokens), source.scorer.dtype, self.adapter, self.true_on_policy
+        )
 
 
 def _order(source: WeightSource, servers: Sequence[Server], action: Callable[[Server], T]) -> list[T]:

@@ -24,6 +24,7 @@ _FLUSH_PAUSES = (0.25, 0.5, 1, 2, 4, 8, 16)
 _FACTS = ["tp_size", "pp_size", "dp_size", "device", "dtype", "base_gpu_id", "gpu_id_step", "quantization"]
 _FACTS += ["tokenizer_path", "max_req_input_len", "enable_lora", "enable_return_routed_experts", "moe_runner_backend"]
 _FACTS += ["model_path", "modelopt_quant", "json_model_override_args", "enable_deterministic_inference"]
+_FACTS += ["true_on_policy"]
 
 
 class Refused(RolloutError):
