@@ -39,7 +39,7 @@ MAY_IMPORT = {
     "dispatch": {"packing", "losses", "compat", "ray"},
     "verbs": {"step", "dispatch", *_STEP},
     "rollout": {"bridges", "weights", "kernels", "compat"},
-    "rollout.sglang": {"rollout", "bridges", "weights", "kernels", "packing", "dispatch", "ray"},
+    "rollout.sglang": {"rollout", "bridges", "weights", "kernels", "compat", "packing", "dispatch", "ray"},
     "trainer": set(),  # and public names, and each part's config class
 }
 
