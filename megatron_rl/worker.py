@@ -21,6 +21,7 @@ from megatron_rl.losses import LossBase
 from megatron_rl.packing.plan import RankBatch
 from megatron_rl.ranks import ParallelInfo, gather
 from megatron_rl.sample import Sample, TopK
+from megatron_rl.weights.equality import check_same_mode, prove_equal
 from megatron_rl.weights.export import BUCKET_BYTES
 from megatron_rl.weights.sender import Report, WeightLoader, WeightReceiver, WeightSender, run_update
 
@@ -279,6 +280,7 @@ class MegatronWorker:
 def update_engine(workers: Any, engine: WeightLoader | WeightReceiver, adapter_only: bool) -> dict[str, float]:
     """`update_weights` on the caller's side, where `workers` is a worker or a group."""
     started, metrics = time.perf_counter(), {}
+    check_same_mode(workers.config, engine)
     if isinstance(engine, WeightReceiver):
         report = run_update(engine, workers._run_sender, adapter_only=adapter_only)
         metrics = {"sync/bytes": float(report.sent_bytes), "sync/replicas": float(len(report.urls))}
@@ -287,6 +289,8 @@ def update_engine(workers: Any, engine: WeightLoader | WeightReceiver, adapter_o
     else:
         with closing(workers.export_weights()) as buckets:
             engine.load_weights(buckets, version=workers.weight_version)
+        if workers.config.true_on_policy:
+            prove_equal(cast(Any, engine), workers._run_sender, workers.config.packing.max_tokens)
     with suppress(AttributeError):  # a user's engine may be frozen, and then has no default that could be changed
         cast(Any, engine).temperature = workers.config.temperature
     return {"sync/seconds": time.perf_counter() - started, **metrics}
