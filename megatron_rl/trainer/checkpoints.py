@@ -10,7 +10,7 @@ import os
 import re
 import uuid
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -75,9 +75,15 @@ class Checkpoints:
                 warnings.warn(f"{problem} Going back to {whole[-1].path}.", stacklevel=2)
         return whole[-1] if whole else None
 
-    def load_latest(self, workers: Mapping[str, Any]) -> Saved | None:
-        """Load `latest`. One that fails its checksums is renamed, with a warning, unless no earlier one is whole."""
+    def load_latest(self, workers: Mapping[str, Any], check: Callable[[Saved], None] | None = None) -> Saved | None:
+        """Load `latest`. One that fails its checksums is renamed, with a warning, unless no earlier one is whole.
+
+        Args:
+            check: May raise to refuse a checkpoint, before any of it is loaded.
+        """
         while saved := self.latest():
+            if check:
+                check(saved)
             try:
                 saved.load(workers)
                 break

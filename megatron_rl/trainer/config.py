@@ -151,6 +151,10 @@ class RunConfig(WorkerConfig):
             raise ValueError("rollout.replay_routes needs on_policy_fraction=1: ready-made responses have no routes.")
         if self.rollout.replay_routes is True and self.backend == "fsdp":
             raise ValueError("backend='fsdp' does not support rollout.replay_routes. Use backend='megatron' for that.")
+        if self.true_on_policy and self.rollout.max_logprob_gap != "auto":
+            raise ValueError(
+                "rollout.max_logprob_gap has no effect with true_on_policy, which allows no gap. Remove it."
+            )
         if not self.total_steps and self.eval is None:
             raise ValueError("steps=0 with no sft or eval section leaves nothing to do.")
         if not self.total_steps and self.checkpoint:
@@ -218,9 +222,12 @@ class RunConfig(WorkerConfig):
         return self.reward.timeout if isinstance(self.reward.timeout, float) else _EPISODE_SECONDS
 
     def worker_config(self, *, path: str | None = None, head: str = "lm", **sections: Any) -> WorkerConfig:
-        """Return the policy's config, or with changes that of a critic or a teacher. Those have no `lora` or `moe`."""
+        """Return the policy's config, or with changes that of a critic or a teacher.
+
+        Those have no `lora` or `moe`. They sample nothing, and so do without `true_on_policy`.
+        """
         if sections:
-            sections = {"lora": None, "moe": MoEConfig()} | sections
+            sections = {"lora": None, "moe": MoEConfig(), "true_on_policy": False} | sections
         model = {**self.model.model_dump(), "path": path or self.model.path, "head": head}
         own = {name: getattr(self, name) for name in WorkerConfig.model_fields} | sections
         # With less CP than the policy, a micro-batch must still hold the policy's longest sample.

@@ -43,7 +43,7 @@ def train(config: RunConfig, source: Path | None = None) -> None:
         reward=config.reward.name if config.steps and not pairs else None,
     )
     if needs_engine(config, loss):
-        config.rollout.check_engine(config.model.path)
+        config.rollout.check_engine(config.model.path, true_on_policy=config.true_on_policy)
         if config.rollout.sglang:  # the servers are launched only once the model has loaded, which is late to fail
             config.rollout.sglang.check_interpreter(config.device)
     with ExitStack() as cleanup:

@@ -27,6 +27,28 @@ def gap_metrics(samples: Sequence[Sample], logprobs: Sequence[Tensor]) -> dict[s
     return {f"logprob_gap/{name}": float(value) for name, value in values.items()}
 
 
+def must_be_equal(config: RunConfig, samples: Sequence[Sample], version: int) -> bool:
+    """Whether True On-Policy mode promises equal log-probs: some were sampled, and all by the weights of `version`."""
+    # A rollout function may leave the versions out, and its samples are then as old as the schedule allows.
+    versions = [sample.weight_version for sample in samples if sample.weight_version is not None]
+    is_fresh = min(versions, default=version - config.rollout.max_staleness) == version
+    return config.true_on_policy and is_fresh and any(sample.rollout_logprobs is not None for sample in samples)
+
+
+def check_equal(samples: Sequence[Sample], logprobs: Sequence[Tensor]) -> None:
+    """This comes before the rollout's first update, so that the run can still save the step before it."""
+    if gap := gap_metrics(samples, logprobs).get("logprob_gap/max"):
+        raise _unequal(gap, "Nothing was trained on this rollout.")
+
+
+def _unequal(gap: float, consequence: str) -> InputError:
+    return InputError(
+        f"true_on_policy is set, but the sampler's log-probs differ from the trainer's by up to {gap:.3g}. "
+        f"{consequence} Check that any rollout function keeps the run's temperature, and returns the tokens as they "
+        "were sampled. To go on without equality, set true_on_policy=false."
+    )
+
+
 def default_limit(samples: Sequence[Sample], trainer_dtype: str, engine_dtype: str) -> float:
     sampled = torch.cat([one.rollout_logprobs[one.trained] for one in samples if one.rollout_logprobs is not None])
     deviation = max(float(sampled.std(correction=0)), _LEAST_DEVIATION)
@@ -37,6 +59,12 @@ def gap_fault(
     config: RunConfig, samples: Sequence[Sample], metrics: Mapping[str, float], engine_dtype: str
 ) -> InputError | None:
     """A stale rollout's gap includes what the policy has learned since, so it says nothing about the sampler."""
+    if config.true_on_policy:
+        is_stale, largest = (
+            metrics.get("rollout/staleness", config.rollout.max_staleness),
+            metrics.get("logprob_gap/max"),
+        )
+        return _unequal(largest, "This step's update was not saved.") if largest and not is_stale else None
     limit, gap = config.rollout.max_logprob_gap, metrics.get("logprob_gap/mean")
     if limit is None or gap is None or metrics.get("rollout/staleness"):
         return None

@@ -99,7 +99,8 @@ class Recovery:
             self._handlers.callback(signal.signal, signal.SIGTERM, earlier or signal.SIG_DFL)
             if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
                 self._handlers.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, self._on_ctrl_c))
-        saved = self._checkpoints.load_latest(self._learner.trained) if self._config.checkpoint else None
+        trained = self._learner.trained
+        saved = self._checkpoints.load_latest(trained, self._check_backend) if self._config.checkpoint else None
         if saved:
             self._restore(saved)
             self._log.resume(saved.step)
@@ -176,6 +177,14 @@ class Recovery:
             say(self.how_to_resume)
         except Exception as error:  # it must not hide the error that ends the run
             say(f"Step {reached.step} could not be saved: {error}")
+
+    def _check_backend(self, saved: Saved) -> None:
+        theirs = saved.state["config"].get("backend", "megatron")  # earlier releases had no other
+        if theirs != self._config.backend:
+            raise InputError(
+                f"{saved.path} was saved with backend={theirs}, and resumes only on that backend. Set that option, "
+                "or start a run from a saved model, with another output_dir."
+            )
 
     def _restore(self, saved: Saved) -> None:
         config, state, say = self._config, saved.state, self._log.say

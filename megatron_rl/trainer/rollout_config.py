@@ -44,10 +44,10 @@ class RolloutConfig(Section):
     """Stop the run if [the mean gap](trainer.md#the-samplers-gap) between the sampler's and the trainer's log-probs is
     above this. `auto` follows from the precision, and `null` is no limit."""
 
-    def check_engine(self, model: str, timeout: float | None = None) -> None:
+    def check_engine(self, model: str, timeout: float | None = None, *, true_on_policy: bool = False) -> None:
         """Refuse an engine that could not serve a run. A running server that does not answer raises `RolloutError`."""
         served = self.sglang or SGLangConfig()  # the embedded engine refuses the same checkpoints
-        served.check_servers(model, routes=self.replay_routes is True, timeout=timeout)
+        served.check_servers(model, routes=self.replay_routes is True, true_on_policy=true_on_policy, timeout=timeout)
 
     @property
     def wants_routes(self) -> bool:

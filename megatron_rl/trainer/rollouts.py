@@ -31,11 +31,17 @@ class EngineHost:
         if served is None:
             model, size = config.model, config.rollout.batch_size
             embedded = EmbeddedEngine(
-                model.path, dtype=model.dtype, device=config.device, batch_size=size, seed=config.seed
+                model.path,
+                dtype=model.dtype,
+                device=config.device,
+                batch_size=size,
+                seed=config.seed,
+                true_on_policy=config.true_on_policy,
             )
             self._generator = embedded.generator
             return embedded
         options = {name: getattr(served, name) for name in EngineOptions.model_fields}
+        options["true_on_policy"] = config.true_on_policy
         if (served.folder or config.output_dir).expanduser().resolve() == config.output_dir.expanduser().resolve():
             options["folder"] = config.output_dir / "sync"  # each of the two has a lock of its own
         if served.urls:
