@@ -13,7 +13,7 @@ from megatron_rl.bridges import read_family
 from megatron_rl.losses import LossBase, SFTLoss, ValueLoss
 from megatron_rl.rollout import SGLangTeacher
 from megatron_rl.trainer.config import RunConfig
-from megatron_rl.trainer.mismatch import gap_metrics
+from megatron_rl.trainer.mismatch import check_equal, gap_metrics, must_be_equal
 from megatron_rl.trainer.signals import check_rewarded, corrects_by_ratio, served_top_k, wants_advantages
 
 _MAX_SKIPPED = 3
@@ -117,8 +117,10 @@ class Learner:
         config, samples, current = self._config, given, None
         metrics: dict[str, float] = {}
         self._rollouts += 1
+        if must_be_equal(config, samples, self.actor.weight_version):
+            check_equal(samples, current := self.actor.compute_logps(samples))
         if config.updates_per_rollout > 1 or self._penalty.coef or (config.teacher and config.teacher.advantage_coef):
-            samples = _fill(samples, "old_logprobs", current := self.actor.compute_logps(samples))
+            samples = _fill(samples, "old_logprobs", current := current or self.actor.compute_logps(samples))
         if wants_advantages(self._loss):
             samples = self._with_advantages(samples, episodes)
         if self._penalty.coef:
