@@ -74,7 +74,8 @@ def _engine_problems(run: RunConfig) -> list[str]:
         reason = f"{placeholder} is a placeholder."  # that domain is reserved, and never resolves
     else:
         try:
-            return _lines(lambda: run.rollout.check_engine(run.model.path, _ASK_SECONDS))
+            exact = run.true_on_policy
+            return _lines(lambda: run.rollout.check_engine(run.model.path, _ASK_SECONDS, true_on_policy=exact))
         except RolloutError as error:
             reason = str(error)
     _LOG.warning("The servers in rollout.sglang.urls were not checked: %s The run checks them when it starts.", reason)
