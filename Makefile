@@ -40,7 +40,7 @@ test: install
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 test-sglang: install install-sglang
-	SGLANG_PYTHON=$(SGLANG_PYTHON) $(BIN)/python -m pytest -m sglang tests/sglang
+	SGLANG_PYTHON=$(SGLANG_PYTHON) $(BIN)/python -m pytest -m 'sglang and not large' tests/sglang $(ARGS)
 
 # torch for a CPU comes without Triton. It stands apart, so that the other tests run without it, as a laptop does.
 TRITON := $(abspath $(VENV))/triton
