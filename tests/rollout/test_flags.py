@@ -61,3 +61,20 @@ def test_a_flag_with_a_secret_in_a_url_is_refused_and_not_quoted(value):
 def test_a_count_of_servers_that_cannot_be_meant_is_refused_before_anything_starts(options, tmp_path):
     with pytest.raises(InputError, match=f"{next(iter(options))}=.* must be a whole number from 1 to"):
         SGLangEngine.launch(tmp_path, **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"flags": {"quantization": "fp8"}}, "not proven with SGLang's flag quantization"),
+        ({"flags": {"kv-cache-dtype": "fp8_e4m3"}}, "not proven with SGLang's flag kv_cache_dtype"),
+        ({"flags": {"mem_fraction_static": 0.7, "enable_lora": True}}, "not proven with SGLang's flag enable_lora"),
+        ({"flags": {"enable_lora": False, "ep_size": 2}}, "not proven with SGLang's flag ep_size"),
+        ({"flags": {"attention_backend": "fa3"}}, "sets SGLang's flag attention_backend to torch_native"),
+        ({"flags": {"true-on-policy": True}}, "true_on_policy cannot be passed through"),
+        ({"tp": 3}, r"tp is one of \(1, 2, 4, 8\), and not 3"),
+    ],
+)
+def test_true_on_policy_mode_refuses_by_name_what_is_not_proven_before_anything_starts(options, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        SGLangEngine.launch(tmp_path, true_on_policy=True, **options)

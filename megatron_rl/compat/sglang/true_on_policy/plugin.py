@@ -25,7 +25,7 @@ from megatron_rl.compat.sglang.true_on_policy.options import DTYPES
 from megatron_rl.errors import InputError
 from megatron_rl.kernels.exact.choice import choose_exact_kernels
 from megatron_rl.kernels.exact.logprobs import apply_temperature, log_softmax
-from megatron_rl.kernels.exact.rope import ROPE_TYPES
+from megatron_rl.kernels.exact_coverage import check_coverage
 from megatron_rl.patching import patched
 
 _DECODERS = {
@@ -90,10 +90,11 @@ def _sample(
 
 
 def _load_model(runner: Any, load: Callable[[Any], None]) -> None:
-    served, config = runner.model_config, runner.model_config.hf_config
+    served = runner.model_config
+    check_coverage(served.hf_config)
     if runner.device not in ("cpu", "cuda") or torch.version.hip:
         raise InputError("True On-Policy mode runs only on a CPU or on NVIDIA's GPUs.")
-    if served.quantization:
+    if served.quantization:  # a file beside config.json may ask for it
         raise InputError(f"True On-Policy mode cannot serve a model in {served.quantization}. Serve a bf16 copy.")
     if str(served.dtype).removeprefix("torch.") not in DTYPES:
         raise InputError(f"True On-Policy mode does not cover {served.dtype}. Set --dtype to the trainer's dtype.")
@@ -102,8 +103,6 @@ def _load_model(runner: Any, load: Callable[[Any], None]) -> None:
         raise InputError(
             f"True On-Policy mode covers Llama, Qwen3 and Qwen3-MoE, but not {type(runner.model).__name__}."
         )
-    if (kind := config.rope_parameters.get("rope_type", "default")) not in ROPE_TYPES:
-        raise InputError(f"True On-Policy mode does not cover RoPE of type {kind!r}.")
 
 
 def _describe(scheduler: Any, describe: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
