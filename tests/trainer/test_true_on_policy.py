@@ -51,7 +51,7 @@ def test_a_gap_of_one_bit_stops_the_run_before_any_update_and_the_run_resumes_as
 
 
 def test_only_the_fresh_one_of_rollouts_that_are_drawn_ahead_must_be_equal():
-    fresh, stale = gaps(train_here(*EXACT, "rollout.max_staleness=1"))
+    fresh, stale = gaps(train_here(*EXACT, "rollout.max_staleness=1", "loss.corrections=[{name: importance_sampling}]"))
     assert fresh == 0 < stale
 
 
