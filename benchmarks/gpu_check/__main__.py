@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 import torch
 
-from benchmarks.gpu_check import fusions, kernels, learning, speed, training
+from benchmarks.gpu_check import exact_kernels, fusions, kernels, learning, on_policy, speed, training
 from benchmarks.gpu_check.runner import Runner, StepFailed
 from benchmarks.systems.base import Setup
 from megatron_rl.ranks import loopback_interface
@@ -42,6 +42,7 @@ CHECKS = {
     training.overlap: MODEL,
     training.checkpoint: MODEL,
     learning.rl: MODEL,
+    on_policy.true_on_policy: MODEL,
     training.transformer_engine: {"bfloat16": MODEL["bfloat16"]},  # it would round fp32 to TF32
 }
 SYSTEMS = ("transformers", "ours", "megatron")
@@ -71,6 +72,18 @@ def check_rows(runner: Runner, options: argparse.Namespace) -> Iterator[Row]:
                 yield Row(f"{check.__name__} {dtype}", error <= tolerance, f"error {error:.1e}, limit {tolerance:.0e}")
             except StepFailed as failure:
                 yield Row(f"{check.__name__} {dtype}", False, str(failure))
+
+
+def exact_kernel_rows(runner: Runner, options: argparse.Namespace) -> Iterator[Row]:
+    for dtype, tolerance in KERNEL.items() if "exact_kernels" in options.only else ():
+        try:
+            findings = runner.run(exact_kernels.check_device, options.device, dtype, options.tiny)
+        except StepFailed as failure:
+            yield Row(f"exact_kernels {dtype}", False, str(failure))
+            continue
+        for name, (unequal, compared, error) in findings.items():
+            figures = f"{unequal:,} of {compared:,} change with the call; {error:.1e} from fp64, limit {tolerance:.0e}"
+            yield Row(f"exact {name} {dtype}", not unequal and error <= tolerance, figures)
 
 
 def fusion_rows(runner: Runner, options: argparse.Namespace, dtype: str) -> Iterator[Row]:
@@ -115,8 +128,26 @@ def speed_rows(runner: Runner, options: argparse.Namespace, dtype: str) -> Itera
                     yield Row(f"{model} {workload} {system}", agrees, figures if agrees else refusal)
 
 
+def exact_model_rows(runner: Runner, options: argparse.Namespace, dtype: str) -> Iterator[Row]:
+    for model in speed.MODELS if "exact_models" in options.only else ():
+        with tempfile.TemporaryDirectory() as folder:
+            setup = Setup(folder, options.device, dtype, options.max_tokens)
+            try:
+                runner.run(speed.save_model, model, folder, options.device, dtype, options.tiny)
+                on, off = (runner.run(on_policy.measure, setup, options.tiny, mode) for mode in (True, False))
+            except StepFailed as failure:
+                yield Row(f"exact {model} model", False, str(failure))
+                continue
+        figures = (
+            f"{on.unequal:,} of {on.compared:,} log-probs differ, and {off.unequal:,} with the mode off; the update "
+            f"takes {on.update_seconds / off.update_seconds:.2f}x the time, and sampling "
+            f"{on.sampling_seconds / off.sampling_seconds:.2f}x"
+        )
+        yield Row(f"exact {model} model", not on.unequal, figures)
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
-    names = [check.__name__ for check in CHECKS] + ["fusions", "speed"]
+    names = [check.__name__ for check in CHECKS] + ["exact_kernels", "fusions", "speed", "exact_models"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
     parser.add_argument("--tiny", action="store_true", help="shrink the timed models and samples, to test this script")
@@ -124,7 +155,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--output", type=Path, default=Path("gpu-check.txt"), help="where the table is saved")
     parser.add_argument("--max-tokens", type=int, default=12288, help="our packing.max_tokens, sized for 80 GB")
     parser.add_argument("--repeats", type=int, default=2, help="timed updates; their median counts")
-    parser.add_argument("--seconds", type=float, default=450, help="the steps that remain after this long fail")
+    parser.add_argument("--seconds", type=float, default=570, help="the steps that remain after this long fail")
     options = parser.parse_args(arguments)
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("No GPU is visible. To try the script without one, use --device cpu --tiny.")
@@ -133,8 +164,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     rows, started = [], time.monotonic()
     dtype = "bfloat16" if options.device == "cuda" else "float32"  # of what is timed
     with closing(Runner(options.seconds, step_seconds=150)) as runner, options.output.open("w") as table:
-        timed = chain(fusion_rows(runner, options, dtype), speed_rows(runner, options, dtype))
-        for row in chain(check_rows(runner, options), timed):
+        timed = (part(runner, options, dtype) for part in (fusion_rows, speed_rows, exact_model_rows))
+        for row in chain(check_rows(runner, options), exact_kernel_rows(runner, options), *timed):
             rows.append(row)
             print(row, file=table, flush=True)
             print(f"{time.monotonic() - started:4.0f} s  {row}", flush=True)

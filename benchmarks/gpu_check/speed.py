@@ -56,6 +56,10 @@ def save_model(name: str, folder: str, device: str, dtype: str, tiny: bool) -> N
     model.save_pretrained(folder)
 
 
+def samples_of(workload: str, vocab_size: int, tiny: bool) -> list[dict]:
+    return shortened(make_workload(workload, vocab_size), _TINY_DIVISOR if tiny else 1)
+
+
 def time_system(name: str, setup: Setup, tiny: bool, repeats: int) -> dict[str, Timing]:
     """Return each workload's median update, after one to warm up."""
     gc.collect()
@@ -65,7 +69,7 @@ def time_system(name: str, setup: Setup, tiny: bool, repeats: int) -> dict[str, 
     left_over = torch.cuda.memory_allocated()
     with closing(load_system(name, setup)) as system:
         for workload in WORKLOADS:
-            samples = shortened(make_workload(workload, vocab_size), _TINY_DIVISOR if tiny else 1)
+            samples = samples_of(workload, vocab_size, tiny)
             torch.cuda.reset_peak_memory_stats() if on_gpu else reset_peak()
             _, *updates = (system.update(samples) for _ in range(1 + repeats))
             timings[workload] = Timing(

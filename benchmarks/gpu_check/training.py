@@ -22,7 +22,7 @@ _SAMPLES = make_samples()
 
 def _worker(path: str, device: str, dtype: str, optimizer: dict[str, Any], **sections: Any) -> MegatronWorker:
     model = {"path": path, "dtype": dtype, **sections.pop("model", {})}
-    packing = {"max_tokens": 48}
+    packing = sections.pop("packing", {"max_tokens": 48})
     return MegatronWorker(WorkerConfig(model=model, optimizer=optimizer, packing=packing, device=device, **sections))
 
 

@@ -32,6 +32,8 @@ def test_the_whole_check_passes_on_a_cpu_at_a_tiny_size(tmp_path):
     assert [row.split()[0] for row in rows if " skipped " in row] == ["transformer_engine"]
     assert sum(" ok " in row and "error" in row for row in rows) == sum(map(len, CHECKS.values())) - 1
     assert sum(" ok " in row and "its twin" in row for row in rows) == len(LayerPasses._fields)
+    assert sum(" ok " in row and "change with the call" in row for row in rows) == 2 * 10  # in each dtype
+    assert sum(" ok " in row and "0 of 8 log-probs differ" in row for row in rows) == len(MODELS)
     assert sum(" ok " in row and "tokens/s" in row for row in rows) == len(MODELS) * len(WORKLOADS) * len(SYSTEMS)
 
 
