@@ -149,7 +149,7 @@ def sequences_of(queries: list[int], keys: list[Tensor]) -> Sequences:
     lengths = [len(rows) for rows in keys]
     numbers = [0, *accumulate(queries)], [0, *accumulate(lengths[:-1])], lengths
     edges, starts, counts = (torch.tensor(one, device=keys[0].device) for one in numbers)
-    return Sequences(edges, starts, counts, torch.cat(keys), max(queries))
+    return Sequences(edges, starts, counts, torch.cat(keys))
 
 
 def check_attention(kernels: ExactKernels, sizes: Sizes, random: Callable[..., Tensor]) -> Finding:

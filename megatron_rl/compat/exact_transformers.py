@@ -151,7 +151,6 @@ def _index_padded_rows(exact: ExactKernels, decoder: Any, args: Any, options: di
         key_starts=in_turn(first, first + width - tokens),
         key_counts=in_turn(width - tokens, tokens),
         key_rows=torch.arange(rows * width, device=mask.device),
-        most_queries=queries,
     )
     return args, options | {"exact": exact, "sequences": sequences}
 

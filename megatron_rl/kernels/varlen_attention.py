@@ -64,7 +64,7 @@ class IndexedSpans(list[Span]):
             rows = torch.cat([torch.arange(part.start, part.stop) for parts in seen for part in parts])
             lists = [0, *accumulate(asking)], [0, *accumulate(counts[:-1])], counts
             edges, starts, lengths = (torch.tensor(one).to(place, non_blocking=True) for one in lists)
-            self._sequences = Sequences(edges, starts, lengths, rows.to(place, non_blocking=True), max(asking))
+            self._sequences = Sequences(edges, starts, lengths, rows.to(place, non_blocking=True))
         return self._sequences
 
 

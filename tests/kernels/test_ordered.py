@@ -126,7 +126,7 @@ def launch_at_real_sizes(dtype, tokens, sizes=REAL):
         case.kernel(*case.inputs)
     branches(empty(tokens, sizes.mlp), empty(sizes.hidden, sizes.mlp), max(RANK_COUNTS))
     index, pool = empty(2 * tokens + 1).long()[tokens:], empty(tokens, sizes.kv_heads, sizes.head_width)
-    sequences = Sequences(index, index[1:], index[1:], index.int(), tokens)
+    sequences = Sequences(index, index[1:], index[1:], index.int())
     KERNELS.attention(empty(tokens, sizes.heads, sizes.head_width), pool, pool, sequences, 0.1)
 
 

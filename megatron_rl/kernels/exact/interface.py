@@ -50,14 +50,12 @@ class Sequences(NamedTuple):
         key_starts: `[sequences]`.
         key_counts: `[sequences]`, each sequence's length, which includes its queries.
         key_rows: One-dimensional. For a paged pool it is the flattened table of every request's slots.
-        most_queries: No sequence has more queries than this.
     """
 
     query_edges: Tensor
     key_starts: Tensor
     key_counts: Tensor
     key_rows: Tensor
-    most_queries: int
 
 
 class Linear(Protocol):

@@ -18,12 +18,11 @@ class ExactAttention(TorchNativeAttnBackend):
         super().init_forward_metadata(batch)
         table, lengths = self.req_to_token_pool.req_to_token, batch.seq_lens
         if batch.forward_mode.is_decode():
-            edges, most_queries = torch.arange(len(lengths) + 1, device=lengths.device), 1
+            edges = torch.arange(len(lengths) + 1, device=lengths.device)
         else:
             edges = torch.nn.functional.pad(batch.extend_seq_lens.cumsum(0), (1, 0))
-            most_queries = max(batch.extend_seq_lens_cpu)
         starts = batch.req_pool_indices.long() * table.shape[1]
-        self.forward_metadata = Sequences(edges, starts, lengths.contiguous(), table.view(-1), most_queries)
+        self.forward_metadata = Sequences(edges, starts, lengths.contiguous(), table.view(-1))
 
     def shared_read_ends(self, mode: Any) -> Any:
         """Every layer reads the scheduler's table of slots, so the overlap scheduler must wait for the whole pass."""
