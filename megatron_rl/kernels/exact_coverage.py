@@ -5,7 +5,7 @@ from typing import Any
 
 from megatron_rl.config import WorkerConfig
 from megatron_rl.errors import InputError
-from megatron_rl.kernels.exact.interface import RANK_COUNTS
+from megatron_rl.kernels.exact.interface import RANK_COUNTS, WIDEST_HEAD
 from megatron_rl.kernels.exact.rope import ROPE_TYPES
 
 
@@ -45,6 +45,8 @@ def _of_model(hf: Any) -> list[str]:
     problems = _uncovered(options | hf.rope_parameters, covered)
     if options.get("quantization_config"):
         problems.append("a quantized checkpoint (convert it with save_hf)")
+    if (head := options.get("head_dim") or hf.hidden_size // hf.num_attention_heads) > WIDEST_HEAD:
+        problems.append(f"head_dim={head} (covered: up to {WIDEST_HEAD})")
     # The experts' backward pass needs rows of whole 16-byte words.
     widths = ("hidden_size", "moe_intermediate_size") if hf.model_type == "qwen3_moe" else ()
     return problems + [f"{name}={options[name]} (covered: multiples of 8)" for name in widths if options[name] % 8]

@@ -111,11 +111,9 @@ def test_a_call_may_have_no_rows(interpret):
     assert {len(result) for result in interpret(every_kernel, unaligned, 0)} == {0}
 
 
-def test_three_ranks_and_too_wide_a_head_are_refused():
+def test_three_ranks_are_refused():
     with pytest.raises(ValueError, match=r"one of \(1, 2, 4, 8\) ranks, and not 3"):
         KERNELS.linear(torch.ones(1, 8), torch.ones(1, 8), split=Split(SimpleNamespace(size=lambda: 3)))
-    with pytest.raises(ValueError, match="heads of up to 256 entries, and not 512"):
-        KERNELS.attention(*torch.ones(3, 1, 1, 512), sequences_of([1], [torch.arange(1)]), 1.0)
 
 
 def launch_at_real_sizes(dtype, tokens, sizes=REAL):

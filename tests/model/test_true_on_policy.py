@@ -160,6 +160,7 @@ def test_a_worker_refuses_by_name_what_is_not_covered(tiny, name, sections, name
     [
         ("llama", {"attention_bias": True, "mlp_bias": True}, "attention_bias=True .* mlp_bias=True"),
         ("llama", {"hidden_act": "gelu"}, "hidden_act='gelu'"),
+        ("qwen3", {"head_dim": 264}, "head_dim=264"),
         ("moe", {"use_sliding_window": True, "sliding_window": 8}, "sliding_window=8"),
         ("moe", {"moe_intermediate_size": 12}, "moe_intermediate_size=12"),
     ],

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 RANK_COUNTS = (1, 2, 4, 8)  # how many ranks may split the inner axis of a product
+WIDEST_HEAD = 256  # the tiles of a wider attention head would not fit in a GPU's shared memory
 
 
 class Split(NamedTuple):

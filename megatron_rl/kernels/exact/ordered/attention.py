@@ -11,10 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megatron_rl.kernels.exact.interface import Sequences
+from megatron_rl.kernels.exact.interface import WIDEST_HEAD, Sequences
 from megatron_rl.kernels.exact.ordered.tiles import LOG2_E, UNFUSED, count_tiles, find_tile, row_sums
 
-_WIDEST_HEAD = 256  # the tiles of a wider head would not fit in shared memory
 _SIDE_BYTES = 128  # a tile has 64 queries and 64 keys in bf16, and half as many of each in fp32
 
 
@@ -80,8 +79,7 @@ def _attention(
 
 def attention(query: Tensor, key: Tensor, value: Tensor, sequences: Sequences, scale: float) -> tuple[Tensor, Tensor]:
     (queries, heads, width), kv_heads, count = query.shape, key.shape[1], len(sequences.key_counts)
-    if width > _WIDEST_HEAD:
-        raise ValueError(f"On CUDA, True On-Policy mode takes heads of up to {_WIDEST_HEAD} entries, and not {width}.")
+    assert width <= WIDEST_HEAD
     assert query.stride(2) == key.stride(2) == value.stride(2) == 1
     output, log_norms = query.new_empty(query.shape), query.new_empty((queries, heads), dtype=torch.float32)
     group, side = heads // kv_heads, _SIDE_BYTES // query.itemsize
