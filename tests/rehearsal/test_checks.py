@@ -10,7 +10,7 @@ import torch
 from torch.nn.attention import current_flash_attention_impl
 
 from benchmarks.agreement import largest_error
-from benchmarks.gpu_check import training
+from benchmarks.gpu_check import on_policy, training
 from benchmarks.gpu_check.__main__ import CHECKS
 from megatron_rl.device import select_device
 from megatron_rl.doctor import parity
@@ -19,8 +19,10 @@ from megatron_rl.kernels.sets import choose_kernels
 from tests.support.models import make_samples
 from tests.support.pretend_gpu.launch import on_pretend_gpus
 
+# CI runs that check in fp32 on four ranks, in test_true_on_policy.py.
+MARKS = {(on_policy.true_on_policy, "float32"): pytest.mark.large}
 CASES = [
-    pytest.param(check, dtype, limit, id=f"{check.__name__}-{dtype}")
+    pytest.param(check, dtype, limit, id=f"{check.__name__}-{dtype}", marks=MARKS.get((check, dtype), ()))
     for check, limits in CHECKS.items()
     for dtype, limit in limits.items()
     if check is not training.transformer_engine  # it has no CPU form

@@ -14,8 +14,6 @@ from megatron_rl.kernels.exact.interface import Split
 from tests.support.models import save_model
 from tests.support.pretend_gpu.launch import on_pretend_gpus
 
-LARGE = [pytest.mark.slow, pytest.mark.large]
-
 
 def waits_in_exact_kernels(gpu):
     return [where for where, _ in gpu.waits if where.startswith(("exact/", "ordered/"))]
@@ -25,9 +23,9 @@ def waits_in_exact_kernels(gpu):
     ("parallel", "dtype"),
     [
         ({"tp": 4, "ep": 2}, "float32"),  # in so small a model, bf16 would round another order of a sum away
-        pytest.param({"tp": 2, "cp": 2, "ep": 4}, "bfloat16", marks=LARGE),
-        pytest.param({"dp": 2, "pp": 2, "ep": 2}, "bfloat16", marks=LARGE),
-        pytest.param({"tp": 2, "cp": 2}, "float32", marks=LARGE),
+        pytest.param({"tp": 2, "cp": 2, "ep": 4}, "bfloat16", marks=pytest.mark.large),
+        pytest.param({"dp": 2, "pp": 2, "ep": 2}, "bfloat16", marks=pytest.mark.large),
+        pytest.param({"tp": 2, "cp": 2}, "float32", marks=pytest.mark.large),
     ],
     ids=str,
 )
@@ -78,7 +76,6 @@ def test_ranks_that_share_a_sum_get_the_bits_of_one_rank():
     assert on_pretend_gpus(4, run) == [([True] * 8, [])] * 4
 
 
-@pytest.mark.slow
 @pytest.mark.large
 def test_the_rows_of_gpu_check_for_real_sizes_run_at_a_tiny_size(tmp_path):
     def run(gpu):
