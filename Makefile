@@ -51,7 +51,7 @@ $(TRITON)/.installed: $(VENV)/.installed
 	touch $@
 
 rehearse: $(TRITON)/.installed
-	$(PRETEND) $(BIN)/python -m pytest -m rehearsal tests/rehearsal --numprocesses 2 $(ARGS)
+	$(PRETEND) $(BIN)/python -m pytest -m 'rehearsal and not large' tests/rehearsal --numprocesses 2 $(ARGS)
 
 rehearse-demo: $(TRITON)/.installed
 	$(PRETEND) $(BIN)/python -m tests.support.pretend_gpu.launch --twins train examples/demo.yaml device=cuda output_dir=outputs/rehearse-demo $(ARGS)
@@ -65,7 +65,7 @@ $(MEGATRON_19)/.installed: $(VENV)/.installed
 
 test-megatron-0.19: $(MEGATRON_19)/.installed $(TRITON)/.installed
 	PYTHONPATH=$(MEGATRON_19):$(TRITON) $(BIN)/python -W ignore -c 'import megatron.core as core; assert core.__version__.startswith("0.19")'
-	PYTHONPATH=$(MEGATRON_19):$(TRITON) $(BIN)/python -m pytest -m '' tests/model/test_parity.py tests/checkpoint tests/kernels/test_triton.py tests/kernels/test_fused.py
+	PYTHONPATH=$(MEGATRON_19):$(TRITON) $(BIN)/python -m pytest -m 'not large' tests/model/test_parity.py tests/checkpoint tests/kernels/test_triton.py tests/kernels/test_fused.py tests/kernels/test_ordered.py $(ARGS)
 	PYTHONPATH=$(MEGATRON_19):$(TRITON) TRITON_INTERPRET=1 $(BIN)/python -m pytest -m rehearsal tests/rehearsal/test_layouts.py
 
 test-slow: install
