@@ -15,6 +15,7 @@ from megatron_rl.errors import InputError
 
 GENERATION_FILE, TOKENIZER_CONFIG = "generation_config.json", "tokenizer_config.json"
 NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
+PROCESSOR_FILES = "*processor_config.json"  # a server refuses a multimodal model without them
 TOKENIZER_FILES = (
     *("tokenizer.*", "tokenizer*.json", "added_tokens.json", "special_tokens_map.json", "chat_template.*"),
     *("vocab.*", "merges.txt", "tekken*.json", "*.tiktoken", "*.model", "*.spm"),
@@ -26,7 +27,7 @@ _FILE_IN_CODE, _IMPORT = re.compile(r"""["'](?:\./)?([\w.-]+\.\w+)["']"""), re.c
 def companions(folder: Path, fetch: Callable[[Sequence[str]], object] = lambda patterns: None) -> list[Path]:
     """Return the folder's companions. `fetch` is given the patterns of each search before it is made."""
     found = set(folder.glob(NAMED_TEMPLATES))
-    patterns = [GENERATION_FILE, *TOKENIZER_FILES]
+    patterns = [GENERATION_FILE, PROCESSOR_FILES, *TOKENIZER_FILES]
     while patterns:
         fetch(patterns)
         new = {file for pattern in patterns for file in folder.glob(pattern) if file.is_file()} - found

@@ -215,9 +215,10 @@ def test_torchrun_ranks_get_the_same_right_result_from_a_second_worker_too(tiny,
         "from megatron_rl.losses import GRPOLoss\n"
         "from tests.support import models, workers\n"
         "workers.train_once(workers.config(sys.argv[1], parallel={'dp': 2}), models.make_samples(), GRPOLoss())\n"
+        "sharded = workers.train_once(workers.sharded(sys.argv[1]), models.make_samples(), GRPOLoss())[1]\n"
         "config = workers.config(sys.argv[1], parallel={'tp': 2})\n"
-        "torch.save(workers.train_once(config, models.make_samples(), GRPOLoss())[1], os.environ['RANK'])\n"
+        "torch.save([sharded, workers.train_once(config, models.make_samples(), GRPOLoss())[1]], os.environ['RANK'])\n"
     )
     torchrun(tmp_path, script, tiny("qwen3"))
-    for rank in "01":
-        reference.assert_close(torch.load(tmp_path / rank), reference.gradient(tiny("qwen3"), SAMPLES)[1])
+    for gradient in (one for rank in "01" for one in torch.load(tmp_path / rank)):
+        reference.assert_close(gradient, reference.gradient(tiny("qwen3"), SAMPLES)[1])

@@ -29,6 +29,7 @@ MODEL = {"float32": 1e-4, "bfloat16": 1e-1}
 FP32 = {"float32": MODEL["float32"]}
 CHECKS = {
     kernels.attention: KERNEL,
+    kernels.windows_and_sinks: KERNEL,
     kernels.head: KERNEL,
     kernels.experts: KERNEL,
     kernels.elementwise: KERNEL,
@@ -36,6 +37,7 @@ CHECKS = {
     training.moe: FP32,
     training.replay: MODEL,
     training.latent_attention: MODEL,
+    training.fsdp: MODEL,
     training.lora: MODEL,
     training.offload: MODEL,
     training.optimizer_offload: MODEL,

@@ -12,6 +12,7 @@ from benchmarks.agreement import largest_error
 from megatron_rl import MegatronWorker, Sample, WorkerConfig
 from megatron_rl.losses import GRPOLoss, SFTLoss
 from tests.support import reference
+from tests.support.architectures import save_architecture
 from tests.support.models import make_samples, save_model
 from tests.support.routes import routed_distribution, with_random_routes
 from tests.support.workers import PROBE_LR, weights
@@ -81,6 +82,17 @@ def transformer_engine(device: str, dtype: str) -> float:
     """Its layers and fusions, in a dense model, a MoE and one with latent attention."""
     cases = {"qwen3-tied": _SAMPLES, **dict.fromkeys(("moe", "deepseek-lite"), with_random_routes(_SAMPLES))}
     return max(_parity(*case, device, dtype, model={"layers": "transformer_engine"}) for case in cases.items())
+
+
+def fsdp(device: str, dtype: str) -> float:
+    """Sliding windows, and in fp32 recurrent layers too, whose gates bf16 rounds by more than the limit."""
+    errors = []
+    for name in ("gemma3_text", "qwen3_5_text")[: 2 if dtype == "float32" else 1]:
+        with tempfile.TemporaryDirectory() as folder:
+            path = save_architecture(folder, name)
+            found = worker_gradient(path, _SAMPLES, device, dtype, backend="fsdp", model={"recompute": "full"})
+            errors.append(largest_error(found, reference_gradient(path, _SAMPLES))[0])
+    return max(errors)
 
 
 def lora(device: str, dtype: str) -> float:

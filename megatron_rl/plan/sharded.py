@@ -3,14 +3,13 @@
 from collections import Counter
 from typing import Any
 
+from torch import Tensor
+
 from megatron_rl.bridges.auto_family import AutoFamily
 from megatron_rl.bridges.peft_targets import PeftTargets
 from megatron_rl.bridges.places import layer_stacks
 from megatron_rl.config import WorkerConfig
 from megatron_rl.plan.activations import element_bytes, head_bytes
-
-# What transformers' layers save for a token, for each input and output of their matrices. Their norms keep fp32 copies.
-_SAVED_ENTRIES = 1.4
 
 
 class ShardedParameters:
@@ -33,10 +32,13 @@ class ShardedParameters:
         self._root = self.total - sum(weight.numel() for layer in layers for weight in layer.parameters())
         layers = [layer for layer in layers if family.is_trained(f"{paths[layer]}.")] or [model]
         self._largest = max(sum(weight.numel() for weight in layer.parameters()) for layer in layers)
-        self._widths = [
-            sum(family.uses(name, one) * sum(one.shape[-2:]) for name, one in layer.named_parameters() if one.ndim > 1)
-            for layer in layers
-        ]
+        self._widths = [sum(self._saved(*named) for named in layer.named_parameters()) for layer in layers]
+
+    def _saved(self, name: str, weight: Tensor) -> int:
+        """Estimate a token's entries that a weight's module saves: a matrix's input and output, or a norm's in fp32."""
+        if weight.ndim > 1:
+            return self.family.uses(name, weight) * sum(weight.shape[-2:])
+        return 4 * weight.numel() * ("norm" in name or "ln_" in name)
 
     def held(self, config: WorkerConfig, *, only_trained: bool = False) -> tuple[int, int]:
         """Return a rank's entries in shards, and those of the weights that it has whole."""
@@ -53,9 +55,7 @@ class ShardedParameters:
 
     def layer_bytes(self, config: WorkerConfig) -> list[int]:
         """What each layer saves for its backward pass."""
-        return [
-            int(_SAVED_ENTRIES * width) * element_bytes(config) * config.packing.max_tokens for width in self._widths
-        ]
+        return [width * element_bytes(config) * config.packing.max_tokens for width in self._widths]
 
     def working_bytes(self, config: WorkerConfig) -> int:
         """The peak of a pass that keeps nothing. The root is whole, as are two layers and a buffer for a third."""

@@ -14,7 +14,7 @@ from megatron_rl import MegatronWorker, WorkerConfig
 from megatron_rl.losses import GKDLoss, GRPOLoss, SFTLoss, ValueLoss
 from megatron_rl.ranks import gather
 from megatron_rl.weights.source import Delivery
-from tests.support import reference
+from tests.support import architectures, reference
 from tests.support.adapters import factors, peft_gradient, random_adapter
 from tests.support.models import make_samples
 from tests.support.pretend_gpu.launch import on_pretend_gpus
@@ -64,11 +64,42 @@ def test_a_filler_micro_batch_and_ranks_whose_experts_get_no_token(tiny, dispatc
 
 
 @pytest.mark.parametrize("name", ["gpt_oss", "qwen3_5_text"])
-def test_fsdp_has_the_gradient_of_transformers(architecture, name):
+def test_fsdp_is_as_near_to_the_fp32_gradient_as_transformers_is_in_bf16(architecture, name):
+    """Rounding changes their routes and their gates, so no fixed limit fits them."""
     path, samples = architecture(name), make_samples()
     sections = {"backend": "fsdp", "parallel": {"dp": 2}, **RECOMPUTE}
     found = on_pretend_gpus(2, lambda gpu: training.worker_gradient(path, samples, "cuda", "bfloat16", **sections))
-    assert largest_error(found[0], training.reference_gradient(path, samples))[0] <= MODEL["bfloat16"]
+    ours, theirs = architectures.bf16_errors(path, samples, found[0])
+    print(ours, theirs)
+    assert ours <= 1.5 * theirs
+
+
+def test_every_verb_runs_on_fsdp_and_offloading_frees_the_gpu(architecture, tmp_path):
+    path, teacher, samples = architecture("gpt_oss"), architecture("bloom"), make_samples()[:4]
+    options = partial(on_cuda, path, {"dp": 2}, backend="fsdp", packing={"max_tokens": 32})
+
+    def run(gpu):
+        with MegatronWorker(options(optimizer={"offload": True})) as worker:
+            worker.init_teacher_model(teacher, offload=True)
+            steps = [worker.train_step(samples, GRPOLoss(kl_coef=0.1) + GKDLoss())]
+            worker.save_checkpoint(tmp_path / "saved")
+            worker.load_checkpoint(tmp_path / "saved")
+            held = gpu.memory.allocated
+            worker.offload_to_cpu()
+            gc.collect()
+            left = gpu.memory.allocated / held
+            worker.reload_to_gpu()
+            worker.save_hf(tmp_path / "hf")
+        with MegatronWorker(options(lora={"r": 2, "target_modules": "all-linear"})) as worker:
+            steps.append(worker.train_step(samples, GRPOLoss(kl_coef=0.1)))
+            worker.save_hf(tmp_path / "merged")
+        with MegatronWorker(options({"head": "value"})) as critic:
+            steps.append(critic.train_step([s.replace(returns=s.old_logprobs) for s in samples], ValueLoss(clip=None)))
+        return left, [step["grad_norm"] for step in steps]
+
+    for left, norms in on_pretend_gpus(2, run):
+        assert left < 0.05
+        assert all(0 < norm < 100 for norm in norms)
 
 
 def test_an_adapter_on_the_gates_trains_and_merges(tiny):

@@ -1,16 +1,18 @@
 """After an update the real server computes what the trainer does."""
 
+import contextlib
+
 import pytest
 import torch
 from peft import LoraConfig
 
 from megatron_rl import InputError, MegatronWorker, Sample, WorkerGroup
 from megatron_rl.losses import GRPOLoss
-from tests.support import reference
+from tests.support import reference, servers
 from tests.support.models import make_samples
 from tests.support.ranks import on_ranks
 from tests.support.servers import client, engine, proxy, served_logprobs
-from tests.support.workers import config
+from tests.support.workers import config, sharded
 
 pytestmark = pytest.mark.sglang
 TRANSPORTS = ["process_group", "shared_memory", "http", "disk"]
@@ -290,3 +292,37 @@ def test_a_resumed_worker_gives_the_server_its_own_version(served, tmp_path):
         samples = sampled(rollout)
         assert samples[0].weight_version == 3
         assert worker.train_step(samples, GRPOLoss())["logprob_gap/max"] < 1e-4
+
+
+def _fsdp_gaps(url, path, folder, transports, **sections):
+    """Return how far the server's log-probs are from those of two FSDP ranks, before and after each update."""
+
+    def run():
+        gaps, samples = [], make_samples()
+        with MegatronWorker(sharded(path, optimizer={"lr": 0.01}, **sections)) as worker:
+            for transport in transports:
+                worker.train_step(samples, GRPOLoss())
+                ours, before = torch.cat(worker.compute_logps(samples)), served_logprobs(url, samples)
+                with engine(url, transport=transport, folder=folder) as server:
+                    worker.update_weights(server)
+                gaps.append([float((ours - one).abs().max()) for one in (before, served_logprobs(url, samples))])
+        return gaps
+
+    return on_ranks(2, run, deadline=250)[0]
+
+
+def test_fsdp_updates_a_server_by_each_transport(restored, tmp_path):
+    server = restored("moe")
+    for before, after in _fsdp_gaps(server.url, server.model, tmp_path, TRANSPORTS):
+        assert before > 0.05
+        assert after < 1e-4
+
+
+def test_fsdp_updates_a_server_of_a_family_that_megatron_lacks(architecture, tmp_path):
+    path = architecture("olmo2")
+    with contextlib.closing(servers.start(path)) as process:
+        lora = {"r": 2, "target_modules": "all-linear", "init_lora_weights": False}
+        [(before, after)] = _fsdp_gaps(process.wait(240), path, tmp_path, TRANSPORTS[:1], lora=lora)
+    print(after)
+    assert before > 0.05
+    assert after < 1e-4

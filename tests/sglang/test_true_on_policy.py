@@ -38,12 +38,14 @@ SERVERS = {
     "qwen3-tied": {"tp_size": 4, "page_size": 16, "disable_overlap_schedule": True},  # it has two kv heads
 }
 FAMILIES = ["llama3-tied", "qwen3", "moe"]
+FSDP = {"parallel": {"dp": 2}, "backend": "fsdp", "packing": {"max_tokens": 512}}
 LAYOUTS = [
     {"parallel": {"tp": 2}},
     {"parallel": {"tp": 4}},
     {"parallel": {"pp": 2}},
     {"parallel": {"cp": 2}},
     {"parallel": {"dp": 2}},
+    FSDP,
 ]
 
 
@@ -56,11 +58,12 @@ CASES = [
     case("llama3-tied", {"parallel": {"pp": 2, "cp": 2}}),
     case("qwen3", {"parallel": {"tp": 4}}),
     case("moe", {"parallel": {"tp": 2, "dp": 2, "ep": 2}}),
+    case("moe", FSDP),
     *(
         case(name, sections, pytest.mark.large)
         for name in FAMILIES
         for sections in LAYOUTS
-        if (name, sections) != ("qwen3", {"parallel": {"tp": 4}})
+        if (name, sections) not in (("qwen3", {"parallel": {"tp": 4}}), ("moe", FSDP))
     ),
     case("moe", {"parallel": {"dp": 2, "ep": 2}}, pytest.mark.large),
     case("qwen3-tied", {"parallel": {"dp": 2}}, pytest.mark.large),

@@ -107,6 +107,16 @@ def assert_whole_close(actual, wanted, tolerance=reference.TOLERANCE):
     return math.hypot(*errors.values()) / whole
 
 
+def bf16_errors(path, samples, found):
+    """Return how far `found`, a gradient of SFT's loss, and transformers' own in bf16 are from the one in fp32."""
+    wanted, half = (
+        gradient(load(path, dtype), samples, lambda logprobs, sample: -reference.chosen(logprobs, sample))
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    errors = ({name: one[name].float() - want for name, want in wanted.items()} for one in (found, half))
+    return [reference.norm(error) / reference.norm(wanted) for error in errors]
+
+
 def forked_samples():
     """The usual samples, and three whose responses fork after a stem that is longer than any window."""
     samples = make_samples()

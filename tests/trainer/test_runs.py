@@ -16,6 +16,7 @@ from megatron_rl.compat.ray import loopback_ray
 from megatron_rl.trainer.config_file import read_config
 from megatron_rl.trainer.loop import train
 from tests.support import reference
+from tests.support.architectures import save_architecture
 from tests.support.models import VOCAB, save_model
 from tests.support.runs import in_this_process, make_run_folder, read_metrics, save_tokenizer
 
@@ -215,3 +216,16 @@ def test_a_reward_model_with_less_padding_than_the_policy_is_its_critic(run):
     save_tokenizer(save_model(Path("reward"), "llama", critic=True))
     [line] = run("ppo.yaml", REWARD, "model.path=padded", "critic.path=reward", "steps=1")
     assert line["critic/value"] != 0
+
+
+@pytest.mark.slow
+def test_fsdp_trains_a_recurrent_model_on_ray_with_a_critic_and_resumes_on_one_rank(run, tmp_path):
+    save_tokenizer(save_architecture(tmp_path / "hybrid", "nemotron_h"))
+    options = [REWARD, "model.path=hybrid", "backend=fsdp", "packing.max_tokens=64", "optimizer.lr=1e-2"]
+    options += ["checkpoint={}", "critic.warmup_steps=0"]
+    run("ppo.yaml", *options, "parallel.dp=2", "steps=8")
+    lines = run("ppo.yaml", *options, "steps=10")
+    rewards = column(lines, "reward/mean")
+    assert len(rewards) == 10
+    assert fmean(rewards[-3:]) > fmean(rewards[:3]) + 0.1
+    assert max(column(lines, "logprob_gap/max")) < 1e-3

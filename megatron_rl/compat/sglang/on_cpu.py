@@ -20,7 +20,7 @@ _FLAGS = ["--attention-backend", "torch_native", "--lora-backend", "torch_native
 _FLAGS += ["--dtype", "float32", "--max-total-tokens", "8192", "--sleep-on-idle"]
 # SGLang imports every model that it ships, which is slow, and some of them need the kernels.
 _MODELS = {"llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "granitemoe", "glm4_moe"}
-_MODELS |= {"deepseek_v2"}
+_MODELS |= {"deepseek_v2", "olmo2"}
 # Imported at start-up, and never used by a text model on a CPU.
 _ABSENT = ("sgl_kernel", "torchvision", "sglang.srt.multimodal.exact_gpu_image_preprocess")
 

@@ -271,7 +271,7 @@ class SGLangEngine(RolloutEngine, WeightReceiver):
                 history=self._history,
                 shapes=self._model.shapes,
                 adapter=f"megatron_rl-{uuid.uuid4().hex[:12]}" if adapter_only else None,
-                probe_tokens=probe_tokens(self._model.config.vocab_size, self.context_tokens - 1),
+                probe_tokens=probe_tokens(self._model.text_config.vocab_size, self.context_tokens - 1),
                 can_score=not self._released,
                 true_on_policy=self.true_on_policy,
             )

@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 
 from megatron_rl.bridges.checkpoint import locate
-from megatron_rl.bridges.places import checkpoint_slots
+from megatron_rl.bridges.places import checkpoint_places, meta_model
 from megatron_rl.errors import InputError
 from megatron_rl.rollout.sglang.server import Server
 
@@ -27,6 +27,7 @@ class ServedModel:
             raise InputError(
                 f"The served model's config.json cannot be read. Pass model=... to say where: {error}"
             ) from error
+        self.text_config = self.config.get_text_config(decoder=True)  # a part, if the model is multimodal
         if os.path.isdir(os.path.expanduser(self.path)):  # transformers reads no `~`, and the working folder may change
             self.path = str(self.folder)
         for server in servers:
@@ -39,8 +40,8 @@ class ServedModel:
     @property
     def routes_shape(self) -> tuple[int, int] | None:
         """The layers and the top k of a token's routes, or None for a dense model."""
-        top_k = getattr(self.config, "num_experts_per_tok", None)
-        return (self.config.num_hidden_layers, top_k) if top_k else None
+        top_k = getattr(self.text_config, "num_experts_per_tok", None)
+        return (self.text_config.num_hidden_layers, top_k) if top_k else None
 
     def dtype_on(self, server: Server) -> str:
         """SGLang reports its flag. Under `auto` it takes the checkpoint's dtype, but fp16 for fp32."""
@@ -52,11 +53,7 @@ class ServedModel:
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Of the checkpoint's tensors, by name."""
-        from transformers import AutoModelForCausalLM
-
-        with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(self.config)
-        return {name: tuple(slot.shape) for name, slot in checkpoint_slots(model).items()}
+        return {name: place.shape for name, place in checkpoint_places(meta_model(self.config)).items()}
 
     @cached_property
     def stop_token_ids(self) -> list[int]:
@@ -65,5 +62,5 @@ class ServedModel:
         try:
             ids = GenerationConfig.from_pretrained(self.path).eos_token_id
         except OSError:  # it has no generation_config.json
-            ids = self.config.eos_token_id
+            ids = self.text_config.eos_token_id
         return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)

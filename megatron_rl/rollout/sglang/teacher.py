@@ -50,7 +50,7 @@ class SGLangTeacher:
         )
         served = ServedModel(servers, None if model is None else os.fspath(model))
         check_served_weights(servers, served, is_given=model is not None)
-        self.model_path, self._vocab_size = served.path, served.config.vocab_size
+        self.model_path, self._vocab_size = served.path, served.text_config.vocab_size
         self._replicas = Replicas(servers, checked)
 
     def compute_teacher_logps(self, samples: Sequence[Sample], *, temperature: float) -> list[Tensor]:

@@ -65,18 +65,11 @@ def test_in_bf16_the_gradient_is_as_near_as_transformers_own(architecture, name)
                 name: (start[name].float() - one.float()) / PROBE_LR for name, one in weights(worker).items()
             }
 
-    def error(found):
-        return reference.norm({name: found[name].float() - one for name, one in wanted.items()})
-
-    def nll(logprobs, sample):
-        return -reference.chosen(logprobs, sample)
-
     start, found = on_ranks(2, run)[0]
-    half = architectures.load(path, torch.bfloat16)
-    saved = reference.as_checkpoint(half)
+    saved = reference.as_checkpoint(architectures.load(path, torch.bfloat16))
     assert_equal({name: one.to(saved[name].dtype) for name, one in start.items()}, saved)
-    wanted = architectures.gradient(architectures.load(path), SAMPLES, nll)
-    assert error(found) <= 1.5 * error(architectures.gradient(half, SAMPLES, nll))
+    ours, theirs = architectures.bf16_errors(path, SAMPLES, found)
+    assert ours <= 1.5 * theirs
 
 
 def test_each_rank_reads_and_holds_about_half_of_the_weights(architecture):
@@ -151,9 +144,9 @@ def test_a_checkpoint_of_the_other_backend_or_of_other_settings_is_refused(tiny,
                 loader.load_checkpoint(tmp_path / saver.config.backend)
     with MegatronWorker(sharded(architecture("mistral"), 1)) as worker:
         worker.save_checkpoint(tmp_path / "narrow")
-    with MegatronWorker(sharded(architecture("mistral", sliding_window=9), 1)) as worker:
-        with pytest.raises(InputError, match="trained with sliding_window=6"):
-            worker.load_checkpoint(tmp_path / "narrow")
+    wider = sharded(architecture("mistral", sliding_window=9), 1)
+    with MegatronWorker(wider) as worker, pytest.raises(InputError, match="trained with sliding_window=6"):
+        worker.load_checkpoint(tmp_path / "narrow")
 
 
 @pytest.mark.parametrize(
@@ -274,6 +267,7 @@ def test_a_checkpoint_loads_as_in_transformers_and_the_trained_model_is_saved_an
     name, save, change = FORMS[form]
     path = architectures.save_architecture(tmp_path / "model", name, save=save)
     save_file(stored := change(load_file(f"{path}/model.safetensors")), f"{path}/model.safetensors", {"format": "pt"})
+    (tmp_path / "model" / "preprocessor_config.json").write_text("{}")
     engine = EmbeddedEngine(path, dtype="float32", device="cpu")
     with MegatronWorker(sharded(path, 1, optimizer=ADAM)) as worker:
         reference.assert_logprobs_close(
@@ -296,6 +290,7 @@ def test_a_checkpoint_loads_as_in_transformers_and_the_trained_model_is_saved_an
             worker.compute_logps(drawn), [one.rollout_logprobs for one in drawn], atol=1e-4, rtol=0
         )
     saved = load_file(tmp_path / "saved" / "model.safetensors")
+    assert (tmp_path / "saved" / "preprocessor_config.json").exists()
     assert ("mtp.fc.weight" in saved) == ("mtp.fc.weight" in stored)
     unchanged = {name for name, one in start.items() if torch.equal(one, saved[name])}
     assert unchanged == {name for name in start if any(part in name for part in ("vision", "visual", "multi_modal"))}
@@ -318,7 +313,7 @@ def test_a_checkpoint_that_does_not_fit_its_config_is_refused(tmp_path, change, 
 
 def test_a_model_type_that_transformers_lacks_is_refused(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "tomorrow", "auto_map": {"AutoConfig": "a.B"}}))
-    with pytest.raises(InputError, match="model_type='tomorrow', which transformers .* does not have"):
+    with pytest.raises(InputError, match=r"model_type='tomorrow', which transformers .* does not have"):
         MegatronWorker(sharded(tmp_path, 1))
 
 
