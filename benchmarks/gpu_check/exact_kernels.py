@@ -188,7 +188,7 @@ def check_attention(kernels: ExactKernels, sizes: Sizes, random: Callable[..., T
 
 def check_vocabulary(kernels: ExactKernels, sizes: Sizes, random: Callable[..., Tensor]) -> Finding:
     """TP may cut the head's weight anywhere, and the sum over the logits must not depend on their order."""
-    hidden, weight = random(8, sizes.hidden), random(sizes.vocabulary, sizes.hidden) * (2 * sizes.hidden**-0.5)
+    hidden, weight = random(48, sizes.hidden), random(sizes.vocabulary, sizes.hidden) * (2 * sizes.hidden**-0.5)
     logits, own = kernels.linear(hidden, weight, dtype=torch.float32), slice(-sizes.vocabulary // 8 - 3, None)
     top, log_mass = kernels.log_norm(logits, None)
     shuffled = kernels.log_norm(logits[:, random(sizes.vocabulary).argsort()], None)[1]
