@@ -20,28 +20,29 @@ def waits_in_exact_kernels(gpu):
 
 
 @pytest.mark.parametrize(
-    ("parallel", "dtype"),
+    ("backend", "parallel", "dtype"),
     [
-        ({"tp": 4, "ep": 2}, "float32"),  # in so small a model, bf16 would round another order of a sum away
-        pytest.param({"tp": 2, "cp": 2, "ep": 4}, "bfloat16", marks=pytest.mark.large),
-        pytest.param({"dp": 2, "pp": 2, "ep": 2}, "bfloat16", marks=pytest.mark.large),
-        pytest.param({"tp": 2, "cp": 2}, "float32", marks=pytest.mark.large),
+        ("megatron", {"tp": 4, "ep": 2}, "float32"),  # in so small a model, bf16 could round another order away
+        pytest.param("megatron", {"tp": 2, "cp": 2, "ep": 4}, "bfloat16", marks=pytest.mark.large),
+        pytest.param("megatron", {"dp": 2, "pp": 2, "ep": 2}, "bfloat16", marks=pytest.mark.large),
+        pytest.param("megatron", {"tp": 2, "cp": 2}, "float32", marks=pytest.mark.large),
+        pytest.param("fsdp", {"dp": 2}, "float32", marks=pytest.mark.large),
     ],
     ids=str,
 )
-def test_four_ranks_have_the_engines_logprobs_and_the_right_gradient_and_no_kernel_waits(tmp_path, parallel, dtype):
-    path = save_model(tmp_path, "moe-mixed", **on_policy.DENSE_THEN_MOE)
+def test_ranks_have_the_engines_logprobs_and_the_right_gradient_and_no_kernel_waits(tmp_path, backend, parallel, dtype):
+    path, layout = (
+        save_model(tmp_path, "moe-mixed", **on_policy.DENSE_THEN_MOE),
+        {"backend": backend, "parallel": parallel},
+    )
     [samples] = on_pretend_gpus(1, lambda gpu: on_policy.rollout(path, "cuda", dtype))
+    if dtype == "float32":  # only fp32 can be held to the routes that transformers takes
+        samples = [sample.replace(routed_experts=None) for sample in samples]
 
     def run(gpu):
-        unequal = on_policy.count_unequal(path, samples, "cuda", dtype, parallel=parallel)
-        sections = {"parallel": parallel, "packing": {}, "true_on_policy": True}
-        return (
-            unequal,
-            training.worker_gradient(path, samples, "cuda", dtype, **sections),
-            gpu.ran,
-            waits_in_exact_kernels(gpu),
-        )
+        unequal = on_policy.count_unequal(path, samples, "cuda", dtype, **layout)
+        gradient = training.worker_gradient(path, samples, "cuda", dtype, packing={}, true_on_policy=True, **layout)
+        return unequal, gradient, gpu.ran, waits_in_exact_kernels(gpu)
 
     wanted = training.reference_gradient(path, samples)
     for unequal, gradient, ran, waits in on_pretend_gpus(ParallelConfig(**parallel).world_size, run):
