@@ -11,8 +11,8 @@ from megatron_rl.kernels.exact.grid import GRID_KERNELS as KERNELS
 from megatron_rl.kernels.exact.logprobs import log_softmax
 from megatron_rl.kernels.exact.rope import rope_frequencies
 
-# In fp32 the coarsest grid is attention's, of 19 bits. Half a unit in the last place is 4e-3 in bf16.
-TOLERANCES = {"float32": 2**-16, "bfloat16": 6e-3}
+# Half a unit in the last place is 4e-3 in bf16, and an expert rounds three times.
+TOLERANCES = {"float32": 2e-6, "bfloat16": 6e-3}
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES)
@@ -34,6 +34,14 @@ def test_a_sum_has_no_rounding_error_even_in_the_worst_order():
     assert not is_invariant(lambda left, right: (left.double() @ right.double().T).float())
 
 
+def test_an_outlier_costs_the_other_activations_little_precision():
+    """A trained model has a few activations a thousand times the rest."""
+    rows, weight = random_maker("cpu", "float32")(2, 16, 1024)
+    rows[:, 0], weight[:, 0] = 1000, 0
+    wanted = rows.double() @ weight.double().T
+    assert (KERNELS.linear(rows, weight) - wanted).norm() < 2e-6 * wanted.norm()
+
+
 def test_a_certain_token_gets_no_logprob_above_zero():
     [[certain, other]] = log_softmax(KERNELS, torch.tensor([[200.0, 0.0]])).tolist()
     assert -1e-12 < certain <= 0
@@ -46,7 +54,7 @@ def test_of_equal_scores_the_lower_experts_win():
 
 def test_a_sequence_whose_sums_could_round_is_refused():
     heads, rows = torch.ones(1, 1, 8), torch.zeros(KERNELS.longest + 1, dtype=torch.long)
-    with pytest.raises(ValueError, match="32768 tokens at most"):
+    with pytest.raises(ValueError, match="1048576 tokens at most"):
         KERNELS.attention(heads, heads, heads, sequences_of([1], [rows]), 1.0)
 
 

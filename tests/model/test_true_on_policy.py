@@ -145,7 +145,7 @@ def test_a_teacher_and_a_critic_of_another_family_keep_the_ordinary_kernels(tiny
         ("qwen3", {"model": {"dtype": "bfloat16", "fp8": "blockwise"}}, "model.fp8='blockwise'"),
         ("qwen3", {"model": {"layers": "transformer_engine"}}, "model.layers='transformer_engine'"),
         ("qwen3", {"parallel": {"tp": 3}}, "parallel.tp=3"),
-        ("qwen3", {"packing": {"max_tokens": 20000}, "parallel": {"cp": 2}}, "parallel.cp = 40000"),
+        ("qwen3", {"packing": {"max_tokens": 600000}, "parallel": {"cp": 2}}, "parallel.cp = 1200000"),
         ("moe", {"parallel": {"dp": 2, "etp": 2}}, "parallel.etp=2"),
         ("moe", {"moe": {"dispatcher": "allgather", "experts": "sequential"}}, "'alltoall'); moe.experts='sequential'"),
     ],
@@ -170,5 +170,5 @@ def test_the_engine_refuses_by_name_what_is_not_covered(tiny, name, changes, nam
 
 
 def test_the_engine_refuses_a_sequence_that_is_too_long_for_the_kernels(tiny):
-    with pytest.raises(InputError, match=r"prompts\[1\] .* 32769 tokens.* up to 32768"):
-        EmbeddedEngine(tiny("llama"), true_on_policy=True).generate([[3], [3, 4]], max_new_tokens=32767)
+    with pytest.raises(InputError, match=r"prompts\[1\] .* 1048577 tokens.* up to 1048576"):
+        EmbeddedEngine(tiny("llama"), true_on_policy=True).generate([[3], [3, 4]], max_new_tokens=2**20 - 1)

@@ -1,8 +1,11 @@
 """The exact kernels of a CPU, whose sums have no rounding error and so do not depend on their order.
 
-Before a sum, each row is rounded to a grid that its own largest entry fixes. The grids are so coarse that every partial
-sum is a whole number of steps, at most 2^53, which float64 holds. All else is a maximum, or one IEEE operation at a
-time. No library's exp, log or sine decides a bit, since those differ between a vector's lanes and its tail.
+Before a sum, each row is rounded to a grid that its own entries fix. The grids are so coarse that every partial sum is
+a whole number of steps, at most 2^53, which float64 holds. All else is a maximum, or one IEEE operation at a time. No
+library's exp, log or sine decides a bit, since those differ between a vector's lanes and its tail.
+
+A dot product is at most the sum of one row's magnitudes times the other row's largest. So the first row's grid follows
+from that sum, which an activation's outliers raise far less than they raise its largest entry.
 """
 
 import math
@@ -16,7 +19,8 @@ from torch import Tensor
 
 from megatron_rl.kernels.exact.interface import ExactKernels, Sequences, Split
 
-_KEY_BITS, _COLUMN_BITS = 15, 20  # the longest sequence and the largest vocabulary, as powers of two
+_TERM_BITS = 20  # no sum has over 2^20 terms, which bounds a sequence and a vocabulary
+_LEFT_BITS, _RIGHT_BITS = 30, 22  # of a product's operands; the last of the 53 is for what rounding adds to the left
 _BLOCK = 1 << 17  # so many entries stay in the cache through a polynomial's passes
 _QUERY_BLOCK = 64
 
@@ -31,22 +35,34 @@ def _over_ranks(values: Tensor, group: dist.ProcessGroup | None, operation: dist
     return values
 
 
-def _largest(rows: Tensor) -> Tensor:
-    return rows.abs().amax(-1, keepdim=True)
-
-
 def _power_above(top: Tensor) -> Tensor:
     return (top.double().view(torch.int64) & (0x7FF << 52)).view(torch.float64) * 2
 
 
-def _on_grid(rows: Tensor, bits: int, bound: Tensor | float | None = None) -> Tensor:
-    """Round to multiples of `bound / 2^bits`, in float64. `bound` is by default the power of two above each row."""
-    shift = (_power_above(_largest(rows)) if bound is None else bound) * (1.5 * 2.0 ** (52 - bits))
+def _above_largest(magnitudes: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
+    return _power_above(_over_ranks(magnitudes.amax(-1, keepdim=True).float(), group, dist.ReduceOp.MAX))
+
+
+def _on_grid(rows: Tensor, bits: int, bound: Tensor | float) -> Tensor:
+    """Round to multiples of `bound / 2^bits`, in float64. `bound` is a power of two."""
+    shift = bound * (1.5 * 2.0 ** (52 - bits))
     return rows.to(torch.float64, copy=True).add_(shift).sub_(shift)  # the last bit of `shift` is one step
 
 
-def _operand_bits(terms: int) -> int:
-    return (53 - (terms - 1).bit_length()) // 2
+def _total(magnitudes: Tensor, bound: Tensor | float) -> Tensor:
+    """The float64 sum of each row of numbers from 0 to `bound`."""
+    return _on_grid(magnitudes, 53 - _TERM_BITS, bound).sum(-1, keepdim=True)
+
+
+def _left(rows: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
+    """Round a product's first operand. The ranks of `group` share each row."""
+    magnitudes = rows.abs()
+    total = _over_ranks(_total(magnitudes, _above_largest(magnitudes, group)), group, dist.ReduceOp.SUM)
+    return _on_grid(rows, _LEFT_BITS, _power_above(total))
+
+
+def _right(rows: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
+    return _on_grid(rows, _RIGHT_BITS, _above_largest(rows.abs(), group))
 
 
 def _polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
@@ -70,23 +86,9 @@ def _log(x: Tensor) -> Tensor:
     return ratio * _polynomial(ratio * ratio, _ATANH) + (power.double() - 0.5) * math.log(2)
 
 
-def _mass(powers: Tensor) -> Tensor:
-    """The float64 sum of each row of numbers from 0 to 1."""
-    return _on_grid(powers, 53 - _COLUMN_BITS, 1.0).sum(-1, keepdim=True)
-
-
 def _row_blocks(rows: Tensor, *others: Tensor) -> Iterator[tuple[Tensor, ...]]:
     count = max(1, _BLOCK // max(1, rows.shape[1]))
     return zip(*(tensor.split(count) for tensor in (rows, *others)), strict=True)
-
-
-def _operands(rows: Tensor, weight: Tensor, split: Split) -> tuple[Tensor, Tensor]:
-    bits = _operand_bits(rows.shape[-1] * split.ranks)
-    first, second = (
-        _on_grid(one, bits, _power_above(_over_ranks(_largest(one).float(), split.group, dist.ReduceOp.MAX)))
-        for one in (rows, weight)
-    )
-    return first, second
 
 
 def linear(
@@ -98,7 +100,7 @@ def linear(
     dtype: torch.dtype | None = None,
 ) -> Tensor:
     split = split or Split()
-    left, right = _operands(rows, weight, split)
+    left, right = _left(rows, split.group), _right(weight, split.group)
     total = _over_ranks(left @ right.T, split.group, dist.ReduceOp.SUM)
     if split.scatter and split.group is not None:
         total = total.tensor_split(split.ranks)[split.group.rank()]
@@ -108,7 +110,7 @@ def linear(
 def grouped_linear(rows: Tensor, weights: Tensor, ends: Tensor, *, split: Split | None = None) -> Tensor:
     split, runs = split or Split(), list(pairwise([0, *ends.tolist()]))
     busy = [expert for expert, (start, stop) in enumerate(runs) if start < stop]
-    left, right = _operands(rows, weights if len(busy) == len(weights) else weights[busy], split)
+    left, right = _left(rows, split.group), _right(weights if len(busy) == len(weights) else weights[busy], split.group)
     total = left.new_empty((len(rows), weights.shape[1]))
     for expert, weight in zip(busy, right, strict=True):
         torch.mm(left[slice(*runs[expert])], weight.T, out=total[slice(*runs[expert])])
@@ -116,8 +118,8 @@ def grouped_linear(rows: Tensor, weights: Tensor, ends: Tensor, *, split: Split 
 
 
 def norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    squares = _on_grid(x, _operand_bits(x.shape[-1])).square_().sum(-1, keepdim=True)
-    scale = squares.mul_(1 / x.shape[-1]).add_(eps).rsqrt_()  # on a CPU, an IEEE root and a division
+    squares = x.to(torch.float64, copy=True).square_()
+    scale = _total(squares, _above_largest(squares)).mul_(1 / x.shape[-1]).add_(eps).rsqrt_()  # on a CPU, an IEEE root
     return (x * scale.float()).mul_(weight).to(x.dtype).contiguous()
 
 
@@ -145,7 +147,7 @@ def swiglu(both: Tensor, factors: Tensor | None) -> Tensor:
 
 def softmax(scores: Tensor) -> Tensor:
     powers = _exp(scores - scores.amax(1, keepdim=True))
-    return (powers / _mass(powers)).float()
+    return (powers / _total(powers, 1.0)).float()
 
 
 def sum_rows(values: Tensor, places: Tensor) -> Tensor:
@@ -158,7 +160,7 @@ def sum_rows(values: Tensor, places: Tensor) -> Tensor:
 def log_norm(logits: Tensor, group: dist.ProcessGroup | None) -> tuple[Tensor, Tensor]:
     top = logits.amax(1) if logits.shape[1] else logits.new_full((len(logits),), -torch.inf)
     top = _over_ranks(top, group, dist.ReduceOp.MAX)
-    mass = torch.cat([_mass(_exp(block - most[:, None])) for block, most in _row_blocks(logits, top)])
+    mass = torch.cat([_total(_exp(block - most[:, None]), 1.0) for block, most in _row_blocks(logits, top)])
     return top, _log(_over_ranks(mass[:, 0], group, dist.ReduceOp.SUM)).float()
 
 
@@ -176,8 +178,8 @@ def _batches(sequences: Sequences, heads: int) -> Iterator[list[_Piece]]:
     pieces = []
     edges, starts, counts = (one.tolist() for one in sequences[:3])
     for (start, stop), first_key, keys in zip(pairwise(edges), starts, counts, strict=True):
-        if keys > 1 << _KEY_BITS:
-            raise ValueError(f"On a CPU, True On-Policy mode takes {1 << _KEY_BITS} tokens at most, and not {keys}.")
+        if keys > 1 << _TERM_BITS:
+            raise ValueError(f"On a CPU, True On-Policy mode takes {1 << _TERM_BITS} tokens at most, and not {keys}.")
         for first in range(start, stop, _QUERY_BLOCK):
             last = min(first + _QUERY_BLOCK, stop)
             pieces.append(_Piece(first, last - first, first_key, keys - (stop - last)))
@@ -206,19 +208,18 @@ def attention(query: Tensor, key: Tensor, value: Tensor, sequences: Sequences, s
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, is_hidden: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     """The operands are `[pieces, tokens, heads, width]`, and the mask is `[pieces, queries, keys]`."""
-    bits, value_bits, dtype = _operand_bits(query.shape[-1]), _operand_bits(1 << _KEY_BITS), query.dtype
     query = query.unflatten(2, (key.shape[2], -1)).permute(0, 2, 3, 1, 4).contiguous()
     key, value = key.transpose(1, 2).contiguous(), value.transpose(1, 2).contiguous()
     shape = query.shape[2:4]  # the query heads of one kv head, and the queries
-    scores = (_on_grid(query, bits).flatten(2, 3) @ _on_grid(key, bits).mT).float().mul_(scale)
+    scores = (_left(query).flatten(2, 3) @ _right(key).mT).float().mul_(scale)
     scores.unflatten(2, shape).masked_fill_(is_hidden[:, None, None], -torch.inf)
     top = scores.amax(-1, keepdim=True)
     powers = _exp(scores.sub_(top))
-    mass = _mass(powers)
+    mass = _total(powers, 1.0)
     # A grid for a column of values would depend on later tokens. So each token has its own, and its weight carries it.
-    units = _power_above(_largest(value).clamp_(min=1e-30))
-    shares = _on_grid(powers.mul_(units.float().mT), value_bits)
-    output = (shares @ _on_grid(value, value_bits, units).div_(units)).div_(mass).float().to(dtype)
+    units = _above_largest(value.abs()).clamp_(min=2.0**-100)
+    shares = _left(powers.mul_(units.float().mT))
+    output = (shares @ _on_grid(value, _RIGHT_BITS, units).div_(units)).div_(mass).float().to(query.dtype)
     output, log_norms = (
         one.unflatten(2, shape).flatten(1, 2).transpose(1, 2) for one in (output, top + mass.log().float())
     )
@@ -226,5 +227,5 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, is_hidden: Tensor, scale:
 
 
 GRID_KERNELS = ExactKernels(
-    linear, grouped_linear, norm, rope_tables, rotate, swiglu, softmax, sum_rows, attention, log_norm, 1 << _KEY_BITS
+    linear, grouped_linear, norm, rope_tables, rotate, swiglu, softmax, sum_rows, attention, log_norm, 1 << _TERM_BITS
 )
