@@ -51,7 +51,7 @@ def _server_problems(job: Job) -> Iterator[str]:
     if (servers := job.run.rollout.sglang) is None or servers.urls:
         return
     tp, per_node, ranks = servers.tp, job.hardware.gpus_per_node, job.run.parallel.world_size
-    if (heads := job.policy.model.family.hf.num_attention_heads) % tp:
+    if (heads := getattr(job.policy.model.family.hf, "num_attention_heads", 0)) % tp:
         yield f"rollout.sglang.tp={tp} does not divide the model's {heads} attention heads."
     if servers.colocate and servers.replicas * tp > ranks:
         yield f"rollout.sglang has replicas x tp = {servers.replicas * tp} GPUs, but the policy has {ranks} to share."
@@ -74,7 +74,8 @@ def _engine_problems(run: RunConfig) -> list[str]:
         reason = f"{placeholder} is a placeholder."  # that domain is reserved, and never resolves
     else:
         try:
-            return _lines(lambda: run.rollout.check_engine(run.model.path, _ASK_SECONDS))
+            exact = run.true_on_policy
+            return _lines(lambda: run.rollout.check_engine(run.model.path, _ASK_SECONDS, true_on_policy=exact))
         except RolloutError as error:
             reason = str(error)
     _LOG.warning("The servers in rollout.sglang.urls were not checked: %s The run checks them when it starts.", reason)

@@ -13,7 +13,7 @@ from megatron_rl.bridges import read_family
 from megatron_rl.losses import LossBase, SFTLoss, ValueLoss
 from megatron_rl.rollout import SGLangTeacher
 from megatron_rl.trainer.config import RunConfig
-from megatron_rl.trainer.mismatch import gap_metrics
+from megatron_rl.trainer.mismatch import check_equal, gap_metrics, must_be_equal
 from megatron_rl.trainer.signals import check_rewarded, corrects_by_ratio, served_top_k, wants_advantages
 
 _MAX_SKIPPED = 3
@@ -34,7 +34,7 @@ class Learner:
         self._penalty = advantages.KLPenalty(
             coef=estimator.kl_coef, target=estimator.kl_target, horizon=estimator.kl_horizon
         )
-        self._family, self._gap_is_known = read_family(config.model.path), False
+        self._family, self._gap_is_known = read_family(config.model.path, "lm", config.backend), False
         self._skipped: dict[str, int] = {}  # each worker's optimizer steps in a row
         self._diverged: str | None = None
         self._uses_reference = bool(estimator.kl_coef) or "ref_logprobs" in loss.requires
@@ -54,7 +54,7 @@ class Learner:
             self.actor.init_teacher_model(teacher.path, offload=teacher.offload)
         self.trained = {"actor": self.actor}
         if critic:
-            self._critic_ids = read_family(critic.path or config.model.path, "value").hf.vocab_size
+            self._critic_ids = read_family(critic.path or config.model.path, "value", config.backend).hf.vocab_size
             sections = {"parallel": critic.parallel, "optimizer": critic.optimizer}
             self._critic = self.trained["critic"] = groups.enter_context(
                 WorkerGroup(config.worker_config(path=critic.path, head="value", **sections))
@@ -117,8 +117,10 @@ class Learner:
         config, samples, current = self._config, given, None
         metrics: dict[str, float] = {}
         self._rollouts += 1
+        if must_be_equal(config, samples, self.actor.weight_version):
+            check_equal(samples, current := self.actor.compute_logps(samples))
         if config.updates_per_rollout > 1 or self._penalty.coef or (config.teacher and config.teacher.advantage_coef):
-            samples = _fill(samples, "old_logprobs", current := self.actor.compute_logps(samples))
+            samples = _fill(samples, "old_logprobs", current := current or self.actor.compute_logps(samples))
         if wants_advantages(self._loss):
             samples = self._with_advantages(samples, episodes)
         if self._penalty.coef:

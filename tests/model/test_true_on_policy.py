@@ -17,6 +17,7 @@ from tests.support.ranks import on_ranks
 from tests.support.workers import PROBE_LR, config, step_gradient, weights
 
 RECOMPUTE = {"model": {"recompute": "full"}}
+FSDP = {"backend": "fsdp", "packing": {"max_tokens": 512}}
 SMALL_UNSHARED = {"packing": {"share_prefixes": False, "max_tokens": 300, "head_chunk_logits": 1000}}
 OVERLAP = {"optimizer": {"name": "sgd", "lr": PROBE_LR, "clip_grad": 0, "overlap": True}}
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
@@ -32,7 +33,10 @@ LAYOUTS = [
     case("moe-mixed", {}, SMALL_UNSHARED),
     case("qwen3", {"tp": 2}),
     case("moe", {"dp": 2, "ep": 2}, RECOMPUTE),
+    case("moe-mixed", {"dp": 2}, FSDP | RECOMPUTE),
     case("qwen3", {"tp": 4}, param=slow),
+    case("llama3-tied", {"dp": 2}, FSDP, param=slow),
+    case("qwen3", {}, FSDP, param=slow),
     case("llama3-tied", {"pp": 2}, param=slow),
     case("qwen3", {"cp": 2}, param=slow),
     case("llama3-tied", {"dp": 2}, param=slow),
@@ -106,7 +110,7 @@ def test_replayed_routes_in_any_order_and_the_reference_keep_the_logprobs_equal(
         assert unequal(worker.compute_logps(fresh), fresh) == (0, 128)
 
 
-@pytest.mark.parametrize(("name", "sections"), [*LAYOUTS[:5], *LAYOUTS[-3:], case("moe", {"dp": 2}, OVERLAP, slow)])
+@pytest.mark.parametrize(("name", "sections"), [*LAYOUTS[:7], *LAYOUTS[-3:], case("moe", {"dp": 2}, OVERLAP, slow)])
 def test_in_fp32_no_logprob_differs_and_the_gradient_matches_transformers(tiny, rollout, name, sections):
     """In so small a model, bf16 could round another order of a sum away."""
     options = config(tiny(name), true_on_policy=True, temperature=TEMPERATURE, **sections)
@@ -160,6 +164,7 @@ def test_a_worker_refuses_by_name_what_is_not_covered(tiny, name, sections, name
     [
         ("llama", {"attention_bias": True, "mlp_bias": True}, "attention_bias=True .* mlp_bias=True"),
         ("llama", {"hidden_act": "gelu"}, "hidden_act='gelu'"),
+        ("qwen3", {"head_dim": 264}, "head_dim=264"),
         ("moe", {"use_sliding_window": True, "sliding_window": 8}, "sliding_window=8"),
         ("moe", {"moe_intermediate_size": 12}, "moe_intermediate_size=12"),
     ],

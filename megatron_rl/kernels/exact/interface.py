@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 RANK_COUNTS = (1, 2, 4, 8)  # how many ranks may split the inner axis of a product
+WIDEST_HEAD = 256  # the tiles of a wider attention head would not fit in a GPU's shared memory
 
 
 class Split(NamedTuple):
@@ -50,14 +51,12 @@ class Sequences(NamedTuple):
         key_starts: `[sequences]`.
         key_counts: `[sequences]`, each sequence's length, which includes its queries.
         key_rows: One-dimensional. For a paged pool it is the flattened table of every request's slots.
-        most_queries: No sequence has more queries than this.
     """
 
     query_edges: Tensor
     key_starts: Tensor
     key_counts: Tensor
     key_rows: Tensor
-    most_queries: int
 
 
 class Linear(Protocol):
