@@ -198,6 +198,10 @@ class RunConfig(WorkerConfig):
         return self.sft_steps + self.steps
 
     @property
+    def wants_routes(self) -> bool:
+        return self.rollout.wants_routes and self.backend == "megatron"  # FSDP replays none
+
+    @property
     def token_budget(self) -> int:
         """The most that a prompt and its response may have together."""
         return self.packing.max_tokens * self.parallel.cp

@@ -25,7 +25,8 @@ class RolloutConfig(Section):
     """How many responses the embedded engine decodes at once. SGLang ignores it."""
     replay_routes: bool | Literal["auto"] = "auto"
     """Train a MoE on the experts that the engine chose ([rollout routing replay, R3](worker.md#router-replay)). `auto`
-    does so if the engine can return routes and `on_policy_fraction` is 1. `true` makes anything else an error."""
+    does so if the engine can return routes, `on_policy_fraction` is 1 and the backend is Megatron. `true` makes
+    anything else an error."""
     on_policy_fraction: float = Field(default=1.0, ge=0, le=1)
     """For `gkd` and `sft`, the chance that a prompt's responses are sampled. Otherwise the row's ready-made response is
     used. GKD's `sft_coef` applies only to ready-made responses."""

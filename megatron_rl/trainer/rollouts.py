@@ -21,7 +21,7 @@ class EngineHost:
     ) -> None:
         self._config, self._actor, self._say, self._served = config, actor, say, config.rollout.sglang
         self._generator: torch.Generator | None = None
-        wants_routes = config.rollout.wants_routes and config.backend == "megatron" and bool(sampler.family.experts)
+        wants_routes = config.wants_routes and bool(sampler.family.experts)
         self.engine = self._start(cleanup, wants_routes)
         if config.steps and wants_routes and not sampler.replays(self.engine):
             say("Warning: the engine cannot return routes, so this MoE trains without routing replay.")
