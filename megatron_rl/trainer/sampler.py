@@ -73,8 +73,8 @@ class Sampler:
         self._random.setstate((self._random.VERSION, tuple(state["random"]), None))
 
     def replays(self, engine: Engine) -> bool:
-        rollout = self._config.rollout
-        return rollout.wants_routes and (rollout.replay_routes is True or engine.can_return_routes)
+        config = self._config
+        return config.wants_routes and (config.rollout.replay_routes is True or engine.can_return_routes)
 
     def can_sample(self, row: Row, engine: Engine | None = None) -> bool:
         """Whether the prompt leaves room for a response. One that does not is counted as dropped."""

@@ -12,7 +12,8 @@ from megatron_rl.rollout import EmbeddedEngine
 from megatron_rl.trainer.checkpoints import Checkpoints
 from megatron_rl.trainer.config_file import read_config
 from megatron_rl.trainer.mismatch import gap_fault, must_be_equal
-from tests.support.runs import in_this_process, make_run_folder, read_metrics, train_here, untimed
+from tests.support.models import save_model
+from tests.support.runs import in_this_process, make_run_folder, read_metrics, save_tokenizer, train_here, untimed
 
 ROOT = Path(__file__).parents[2]
 EXACT = ["true_on_policy=true", "model.dtype=bfloat16", "temperature=0.7"]
@@ -70,6 +71,14 @@ def test_other_kinds_of_step_have_no_gap(monkeypatch, options):
     rows = [{"prompt": f"say {n}", "response": f"{n} {n}"} for n in range(5)]
     Path("prompts.jsonl").write_text("\n".join(map(json.dumps, rows)))
     assert gaps(train_here(*EXACT, *options)) == [0.0, 0.0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("backend", "mismatch"), [("megatron", 0), ("fsdp", None)])
+def test_a_moe_has_no_gap_and_replays_its_routes_only_on_megatron(backend, mismatch):
+    save_tokenizer(save_model("moe", "moe"))
+    lines = train_here(*EXACT, "model.path=moe", f"backend={backend}", "packing.max_tokens=64")
+    assert [(line["logprob_gap/max"], line.get("routing/mismatch")) for line in lines] == [(0, mismatch)] * 2
 
 
 @pytest.mark.parametrize(
