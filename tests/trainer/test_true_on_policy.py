@@ -128,6 +128,7 @@ def test_an_option_against_the_mode_is_refused_before_anything_starts(option, me
     assert not Path("out").exists()
 
 
+@pytest.mark.slow
 def test_a_checkpoint_resumes_with_the_mode_changed_but_not_from_another_backend():
     train_here(*EXACT, "true_on_policy=false", "checkpoint={}", "steps=1")
     assert gaps(train_here(*EXACT, "checkpoint={}"))[1] == 0
