@@ -126,7 +126,7 @@ class ParallelConfig(Section):
 
 class OptimizerConfig(Section):
     name: Literal["adamw", "sgd"] = "adamw"
-    """The algorithm. It runs in Megatron's distributed optimizer, with its state sharded over DP and CP."""
+    """The algorithm. Its state is sharded over DP and CP."""
     lr: NonNegativeFloat = 1e-6
     """The peak learning rate."""
     clip_grad: NonNegativeFloat = 1.0

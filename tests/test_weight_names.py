@@ -14,6 +14,11 @@ _WEIGHT = re.compile(
     r"|\b(decoder|mlp|experts|router|self_attention)\\?\.(\w|$)|model\\?\.layers\\?\.(\w|\(|$)"
     r"|(\w\\?\.|norm_|gate_)(weight|bias)\$?$"
 )
+# These replace a dependency's modules, methods and options, which it names as it does the weights. They load no weight.
+_PATCHES = {
+    f"megatron_rl/compat/{name}.py"
+    for name in ("exact_transformers", "sglang/true_on_policy/plugin", "sglang/true_on_policy/options")
+}
 
 
 def weight_names(source):
@@ -32,7 +37,7 @@ def test_no_file_outside_bridges_holds_a_weights_name():
     files = [file for folder in ("megatron_rl", "losses") for file in (ROOT / folder).rglob("*.py")]
     found = {str(file.relative_to(ROOT)): weight_names(file.read_text(encoding="utf-8")) for file in files}
     assert len(found) > 100
-    assert {file: names for file, names in found.items() if names} == {}
+    assert {file for file, names in found.items() if names} == _PATCHES
 
 
 @pytest.mark.parametrize(

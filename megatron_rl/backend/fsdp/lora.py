@@ -124,7 +124,7 @@ class ShardedLora:
         return {lora: (lora.a.detach().clone(), lora.b.detach().clone()) for lora in self._loras.values()}
 
     def slots_in(self, snapshot: Mapping[_Lora, Factors]) -> dict[Piece, list[Shard]]:
-        copies = {
+        copies: dict[Tensor, Tensor] = {
             own: copy for lora, pair in snapshot.items() for own, copy in zip((lora.a, lora.b), pair, strict=True)
         }
         return {piece: [slot._replace(owner=copies[slot.owner])] for piece, (slot,) in self.slots.items()}

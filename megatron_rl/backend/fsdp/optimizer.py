@@ -68,7 +68,8 @@ class Optimizer:
             states[master] = {kind: moment.to(master.device) for kind, moment in self.moments[weight].items()}
             states[master]["step"] = master.new_full((), self.steps_done)
         kind, options = torch_optimizer(config)
-        inner = kind([{"params": own, "weight_decay": decay} for decay, own in groups.items()], **options | {"lr": lr})
+        options["lr"] = lr
+        inner = kind([{"params": own, "weight_decay": decay} for decay, own in groups.items()], **options)
         inner.state.update(states)
         inner.step()
         for weight, state in zip(gradients, states.values(), strict=True):

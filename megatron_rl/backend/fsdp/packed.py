@@ -114,7 +114,7 @@ class Packed:
         count, width = tokens.shape
         rows = (slice(start, start + width) for start in range(0, count * width, width))
         positions = torch.arange(width, device=tokens.device).repeat(count)
-        return self._run(tokens, Sequences(IndexedSpans(Span(row, row, ()) for row in rows), positions, self._kernel))
+        return self._run(tokens, Sequences(IndexedSpans([Span(row, row, ()) for row in rows]), positions, self._kernel))
 
     def _run(self, tokens: Tensor, sequences: Sequences, **inputs: Tensor) -> Tensor:
         before = RUNNING.set(sequences)

@@ -1,7 +1,7 @@
-"""Time a policy update in True On-Policy mode beside an ordinary one.
+"""Time a policy update on the FSDP backend, or in True On-Policy mode, beside one with the default options.
 
-The two workers take turns in one process, so that a drift in the machine's speed meets both. No time is reported unless
-their gradient norms agree, and the run fails if the mode takes over twice the time.
+The two take turns, so that a drift in the machine's speed meets both. No time is reported unless their gradient norms
+agree, and the run fails if the variant takes more than its allowed multiple of the time.
 """
 
 import argparse
@@ -15,10 +15,11 @@ import torch
 import transformers
 
 from benchmarks.workloads import SHAPES, make_workload
-from megatron_rl import MegatronWorker, Sample, WorkerConfig
+from megatron_rl import MegatronWorker, Sample, WorkerConfig, WorkerGroup
 from megatron_rl.losses import GRPOLoss
 
-MOST_RATIO = 2.0
+# Each variant's options, and the most that it may take of the default's time.
+VARIANTS = {"fsdp": ({"backend": "fsdp"}, 1.5), "true_on_policy": ({"true_on_policy": True}, 2.0)}
 # SmolLM2-135M, on which `make bench` runs.
 SHAPE = {
     "vocab_size": 49152,
@@ -39,12 +40,15 @@ def random_model(folder: str) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("variant", choices=VARIANTS)
+    parser.add_argument("--dp", type=int, default=1, help="ranks of each; several run on Ray")
     parser.add_argument("--model", help="a folder or a hub name; by default, random weights of SmolLM2-135M's shape")
     parser.add_argument("--workload", default="cpu-grouped", choices=SHAPES)
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--repeats", type=int, default=3, help="timed updates; the median is reported")
     options = parser.parse_args()
+    changes, most_ratio = VARIANTS[options.variant]
     transformers.logging.disable_progress_bar()
 
     with ExitStack() as stack:
@@ -53,9 +57,10 @@ def main() -> None:
         samples = [Sample(**row) for row in make_workload(options.workload, vocab_size)]
         common = {"model": {"path": path, "dtype": options.dtype}, "optimizer": {"lr": 0}, "device": options.device}
         common["packing"] = {"max_tokens": max(8192, *(len(one.prompt) + len(one.response) for one in samples))}
+        build = MegatronWorker if options.dp == 1 else WorkerGroup
         workers = {
-            name: stack.enter_context(MegatronWorker(WorkerConfig(**common, true_on_policy=mode)))
-            for name, mode in {"ordinary": False, "true_on_policy": True}.items()
+            name: stack.enter_context(build(WorkerConfig(**common, **own, parallel={"dp": options.dp})))
+            for name, own in {"default": {}, options.variant: changes}.items()
         }
         seconds: dict[str, list[float]] = {name: [] for name in workers}
         norms = []
@@ -67,14 +72,14 @@ def main() -> None:
     if not math.isclose(min(norms), max(norms), rel_tol=1e-4 if options.dtype == "float32" else 5e-2):
         raise SystemExit(f"The gradient norms differ: {min(norms)} and {max(norms)}.")
 
-    print(f"{options.workload}, {options.dtype}, {options.device}")
-    print(f"{'kernels':16}{'s/update':>10}{'fastest':>9}{'slowest':>9}{'time / ordinary':>17}")
+    print(f"{options.workload}, {options.dtype}, {options.device}, dp={options.dp}")
+    print(f"{'options':16}{'s/update':>10}{'fastest':>9}{'slowest':>9}{'time / default':>17}")
     ratios = {}
     for name, (_, *timed) in seconds.items():
-        ratios[name] = statistics.median(own / base for own, base in zip(timed, seconds["ordinary"][1:], strict=True))
+        ratios[name] = statistics.median(own / base for own, base in zip(timed, seconds["default"][1:], strict=True))
         print(f"{name:16}{statistics.median(timed):10.2f}{min(timed):9.2f}{max(timed):9.2f}{ratios[name]:17.2f}")
-    if ratios["true_on_policy"] > MOST_RATIO:
-        raise SystemExit(f"True On-Policy mode takes over {MOST_RATIO} times the ordinary time.")
+    if ratios[options.variant] > most_ratio:
+        raise SystemExit(f"{options.variant} takes over {most_ratio} times the default's time.")
 
 
 if __name__ == "__main__":
