@@ -14,7 +14,7 @@ from torch import Tensor
 from megatron_rl.kernels.exact.experts import choose_experts
 from megatron_rl.kernels.exact.interface import Split
 from megatron_rl.kernels.exact_layers import exact_grouped_linear, router_factors
-from megatron_rl.model.experts import GroupedLinear
+from megatron_rl.model.experts import GroupedExperts, GroupedLinear
 
 
 class ExactLinear(torch.nn.Module):
@@ -94,8 +94,8 @@ def use_exact_layers(decoder: torch.nn.Module) -> None:
     for name, module in list(decoder.named_modules()):
         if isinstance(module, tp.ColumnParallelLinear | tp.RowParallelLinear):
             decoder.set_submodule(name, ExactLinear(module, isinstance(module, tp.RowParallelLinear)))
-        elif isinstance(module, GroupedLinear):
-            module.__class__ = _ExactGroupedLinear
-            vars(module)["split"] = Split() if name.endswith("linear_fc2") else None
+        elif isinstance(module, GroupedExperts):
+            for linear, split in ((module.linear_fc1, None), (module.linear_fc2, Split())):
+                linear.__class__, vars(linear)["split"] = _ExactGroupedLinear, split
         elif isinstance(module, TopKRouter):
             module.__class__ = _ExactRouter
