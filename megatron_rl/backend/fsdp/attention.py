@@ -47,6 +47,12 @@ class _Mask:
     def __init__(self, *, mask_function: Any = causal_mask_function, local_size: int | None = None, **_: Any) -> None:
         self.sequences, self._rule, self.window = RUNNING.get(), mask_function, local_size or None
 
+    def __getitem__(self, index: tuple[slice, ...]) -> "_Mask":
+        """Before its layers that share keys, Gemma 4 cuts out the queries whose logits are wanted, which are all."""
+        if any(part not in (slice(None), slice(0, None)) for part in index):
+            raise NotImplementedError("the model reads a part of its attention mask")
+        return self
+
     def visible(self, queries: Tensor, keys: Tensor) -> Tensor:
         """Apply the model's own rule to positions."""
         zero = queries.new_zeros((1, 1))
