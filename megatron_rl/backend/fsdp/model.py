@@ -118,7 +118,9 @@ class ShardedModel(nn.Module):
         hidden = hidden if is_critic or self._recipe.scale == 1 else hidden * self._recipe.scale
         rows = TrainedRows(members, pack, hidden.to(self._dtype), self._device)
         total = self.hf.score(rows, on_output) if is_critic else run_head(rows, on_output, self._head)
-        if total.requires_grad:
+        if torch.is_grad_enabled():
+            # With LoRA on the head alone, filler has no gradient. It must still join its peers' backward collectives.
+            total.requires_grad_()
             total.register_hook(partial(_fill_gradients, list(map(self.get_parameter, self._trained_in_root))))
         return total
 

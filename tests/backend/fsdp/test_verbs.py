@@ -249,6 +249,24 @@ def test_an_adapters_gradient_and_merged_model_match_peft(architecture, tmp_path
     architectures.assert_whole_close(gradient, peft_gradient(model, SAMPLES))
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_an_adapter_on_the_head_alone_trains_beside_a_rank_with_only_filler(architecture, tmp_path):
+    path = architecture("mistral")
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        lora = LoraConfig(r=3, init_lora_weights=False, target_modules=["lm_head"])
+        model = get_peft_model(architectures.load(path), lora)
+    saved_by_peft(model, tmp_path)
+
+    def run():
+        with MegatronWorker(sharded(path, lora=tmp_path)) as worker:
+            before = factors(worker)
+            worker.train_step(SAMPLES[:1], GRPOLoss())
+            return {key: (before[key] - after) / PROBE_LR for key, after in factors(worker).items()}
+
+    architectures.assert_whole_close(on_ranks(2, run)[0], peft_gradient(model, SAMPLES[:1]))
+
+
 def _without_prefix(tensors):
     return {name.removeprefix("transformer."): one for name, one in tensors.items()} | {"h.0.attn.bias": torch.ones(3)}
 
