@@ -1,6 +1,7 @@
 """Count a model that the FSDP backend trains, from the shapes of its parameters alone."""
 
-from collections import Counter
+from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
@@ -21,17 +22,17 @@ class ShardedParameters:
     def __init__(self, family: AutoFamily, lora: dict[str, Any] | str | None = None) -> None:
         self.family, model = family, family.model
         self.output_layer = model.get_output_embeddings().weight.numel()
-        self._kinds: Counter[tuple[bool, bool]] = Counter()  # by whether they are trained, and whether they are whole
+        self._kinds: dict[tuple[bool, bool], list[Tensor]] = defaultdict(list)  # by whether trained, and whether whole
         for name, weight in model.named_parameters():
-            self._kinds[family.is_trained(name), family.is_whole(name, weight)] += weight.numel()
-        self.total = self._kinds.total()
+            self._kinds[family.is_trained(name), family.is_whole(name, weight)].append(weight)
+        self.total = sum(weight.numel() for weight in model.parameters())
         targets = {} if lora is None else PeftTargets(lora, family).targets
         self.adapter = sum(max(one.experts, 1) * one.rank * (one.inputs + one.outputs) for one in targets.values())
         paths = {module: path for path, module in model.named_modules()}
         layers = [layer for stack in layer_stacks(model) for layer in stack]
         self._root = self.total - sum(weight.numel() for layer in layers for weight in layer.parameters())
         layers = [layer for layer in layers if family.is_trained(f"{paths[layer]}.")] or [model]
-        self._largest = max(sum(weight.numel() for weight in layer.parameters()) for layer in layers)
+        self._layers = [[weight for weight in layer.parameters() if weight.ndim] for layer in layers]
         self._widths = [sum(self._saved(*named) for named in layer.named_parameters()) for layer in layers]
 
     def _saved(self, name: str, weight: Tensor) -> int:
@@ -40,13 +41,17 @@ class ShardedParameters:
             return self.family.uses(name, weight) * sum(weight.shape[-2:])
         return 4 * weight.numel() * ("norm" in name or "ln_" in name)
 
+    def _largest(self, config: WorkerConfig) -> int:
+        """Return the entries of the largest layer as it is gathered, with the padding of every shard."""
+        return config.parallel.dp * max(_shard_entries(weights, config) for weights in self._layers)
+
     def held(self, config: WorkerConfig, *, only_trained: bool = False) -> tuple[int, int]:
-        """Return a rank's entries in shards, and those of the weights that it has whole."""
+        """Return the first rank's entries in shards, and those of the weights that it has whole."""
         kinds = [True] if only_trained else [True, False]
-        sharded, whole = (sum(self._kinds[is_trained, is_whole] for is_trained in kinds) for is_whole in (False, True))
+        sharded = sum(_shard_entries(self._kinds[is_trained, False], config) for is_trained in kinds)
         if config.model.head == "value" and not self.family.hf.tie_word_embeddings:
-            sharded -= self.output_layer
-        return sharded // config.parallel.dp, whole
+            sharded -= self.output_layer // config.parallel.dp
+        return sharded, sum(weight.numel() for is_trained in kinds for weight in self._kinds[is_trained, True])
 
     def frozen_bytes(self, config: WorkerConfig) -> int:
         """Of a reference, a teacher, or the base under an adapter."""
@@ -59,16 +64,21 @@ class ShardedParameters:
 
     def working_bytes(self, config: WorkerConfig) -> int:
         """The peak of a pass that keeps nothing. The root is whole, as are two layers and a buffer for a third."""
-        gathered = element_bytes(config) * (self._root + 3 * self._largest)
+        gathered = element_bytes(config) * (self._root + 3 * self._largest(config))
         return gathered + max(*self.layer_bytes(config), head_bytes(config, self.family, 0, distills=False))
 
     def training_bytes(self, config: WorkerConfig, distills: bool) -> int:
-        size, each = element_bytes(config), self.layer_bytes(config)
+        size, each, largest = element_bytes(config), self.layer_bytes(config), self._largest(config)
         kept, backward = sum(each), max(each) // 2
         if config.model.recompute == "full":
             kept, backward = len(each) * size * config.packing.max_tokens * self.family.hf.hidden_size, 3 * backward
-        gathered, head = size * (self._root + 3 * self._largest), head_bytes(config, self.family, 0, distills)
+        gathered, head = size * (self._root + 3 * largest), head_bytes(config, self.family, 0, distills)
         if config.lora is None:  # whole gradients, and their fp32 copies on the way to being reduced
             gathered += size * self._root
-            backward, head = backward + (size + 8) * self._largest, head + (size + 4) * self.output_layer
+            backward, head = backward + (size + 8) * largest, head + (size + 4) * self.output_layer
         return gathered + max(kept + max(backward, head), 4 * self._root * (config.lora is None))
+
+
+def _shard_entries(weights: Iterable[Tensor], config: WorkerConfig) -> int:
+    """FSDP cuts the first axis, and pads the shards. With fewer experts than ranks, each rank has room for one."""
+    return sum(-(-len(weight) // config.parallel.dp) * weight.shape[1:].numel() for weight in weights)

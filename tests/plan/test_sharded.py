@@ -27,6 +27,7 @@ def test_each_rank_holds_what_the_plan_says(architecture):
     runs = [
         run_config(architecture("gemma3"), parallel={"dp": 2}, **teaching),
         run_config(architecture("nemotron_h"), parallel={"dp": 2}, lora={"r": 4, "target_modules": ["up_proj"]}),
+        run_config(architecture("olmoe", num_experts=1, num_experts_per_tok=1), parallel={"dp": 2}),  # fewer than ranks
     ]
 
     def size(tensors):
