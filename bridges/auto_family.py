@@ -10,6 +10,8 @@ from megatron_rl.bridges.family import Family
 from megatron_rl.bridges.places import meta_model
 from megatron_rl.errors import InputError
 
+_TOP_K = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_top_k")  # families differ in the name
+
 
 class AutoFamily(Family):
     """It has no layer specs and no weight rules. Its experts count as weights like any other, so it has no routes.
@@ -69,8 +71,8 @@ class AutoFamily(Family):
         """Return how many of a parameter's matrices one token passes through."""
         if not _is_stacked(name, weight):
             return 1
-        top_k = getattr(self.hf, "num_experts_per_tok", None)
-        return top_k if isinstance(top_k, int) else len(weight)
+        given = (getattr(self.hf, option, None) for option in _TOP_K)
+        return next((top_k for top_k in given if isinstance(top_k, int)), len(weight))
 
     def is_trained(self, name: str) -> bool:
         """Of a multimodal model's parameters, only those of the language model are."""

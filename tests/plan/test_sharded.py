@@ -8,6 +8,7 @@ import transformers
 
 from megatron_rl import MegatronWorker, Sample
 from megatron_rl.backend.fsdp.shards import local
+from megatron_rl.bridges.auto_family import AutoFamily
 from megatron_rl.losses import SFTLoss
 from megatron_rl.plan.groups import read_groups
 from megatron_rl.plan.job import Hardware
@@ -62,6 +63,12 @@ def test_the_activation_estimate_is_near_what_autograd_saves(architecture, name)
         worker.forward_backward([Sample(prompt=[2] * 127, response=[3])], SFTLoss())
     print(sum(read_groups(run)[0].model.layer_bytes(run)) / sum(saved.values()))
     assert sum(read_groups(run)[0].model.layer_bytes(run)) == pytest.approx(sum(saved.values()), rel=0.3)
+
+
+def test_gemma_4_counts_only_the_experts_that_a_token_uses():
+    sizes = {"num_hidden_layers": 2, "enable_moe_block": True, "num_experts": 8, "moe_intermediate_size": 16}
+    few, more = (AutoFamily(transformers.Gemma4TextConfig(**sizes, top_k_experts=k)) for k in (2, 3))
+    assert more.active_parameters - few.active_parameters == 2 * 3 * 16 * few.hf.hidden_size
 
 
 @pytest.mark.parametrize("name", ["gpt_oss", "mamba2", "qwen3_5"])
