@@ -77,7 +77,8 @@ class _Twin:
                 generator = torch.Generator(self._device.place).manual_seed(len(self._pools))
                 pool = torch.randn(old.numel() + 64 * len(numbers), generator=generator, device=self._device.place)
                 self._pools[shape] = pool.mul_(shape[-1] ** -0.5) if old.ndim > 1 else pool.mul_(0.3).add_(0.7)
-            return nn.Parameter(self._pools[shape].narrow(0, 64 * numbers[name], old.numel()).view(shape), False)
+            values = self._pools[shape].narrow(0, 64 * numbers[name], old.numel()).view(shape)
+            return nn.Parameter(values * shape[-1] ** -0.5 if _scales_scores(model, name) else values, False)
 
         replace_parameters(model, random)
         return model
@@ -139,6 +140,12 @@ class _Twin:
                     return f"the log-probs differ by {min(errors):.2g}{note}"
                 errors.append(error(len(errors), filler))
         return None
+
+
+def _scales_scores(model: nn.Module, name: str) -> bool:
+    """Gemma 4 leaves the scale of its scores to the keys' norm. Scores that are too large would magnify rounding."""
+    attention, is_key_norm, _ = name.rpartition(".k_norm.weight")
+    return bool(is_key_norm) and getattr(model.get_submodule(attention), "scaling", None) == 1
 
 
 def _kind(layer: nn.Module, index: int, options: dict[str, Any], count: int) -> str:

@@ -2,13 +2,15 @@
 
 import pytest
 import torch
+from transformers import Gemma4TextConfig
 from transformers.models.llama import modeling_llama
 
 from megatron_rl import InputError, MegatronWorker, Sample, WorkerConfig
 from megatron_rl.backend.fsdp import attention
 from megatron_rl.backend.fsdp.packed import Packed
-from megatron_rl.backend.fsdp.probe import probe
+from megatron_rl.backend.fsdp.probe import _TOLERANCES, probe
 from megatron_rl.bridges import read_family
+from megatron_rl.bridges.auto_family import AutoFamily
 from megatron_rl.device import select_device
 from megatron_rl.losses import GRPOLoss
 from tests.support import architectures
@@ -65,6 +67,15 @@ def test_layers_that_share_keys_are_packed(tmp_path):
     _, gradient = train_once(sharded(path, 1, model={"recompute": "full"}), SAMPLES, GRPOLoss())
     own, exact = (architectures.gradient(architectures.load(path, x), SAMPLES) for x in (torch.float32, torch.float64))
     architectures.assert_whole_close(gradient, exact, 2 * architectures.assert_whole_close(own, exact, 1e-4))
+
+
+def test_rounding_in_a_deep_gemma_4_stays_far_below_the_tolerance(monkeypatch):
+    """It has the layers and heads of E4B. Its full width, and a GPU's order of sums, need the margin."""
+    sizes = {"hidden_size": 128, "intermediate_size": 32, "vocab_size": 64, "hidden_size_per_layer_input": 0}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 256}
+    deep = Gemma4TextConfig(num_hidden_layers=42, num_kv_shared_layers=18, **sizes, **heads)
+    monkeypatch.setitem(_TOLERANCES, "cpu", _TOLERANCES["cpu"] / 10)
+    assert probe(AutoFamily(deep), select_device("cpu"), 8)[0].form == "packed"
 
 
 def test_a_model_whose_results_depend_on_the_longest_sample_is_refused(tmp_path):
