@@ -8,6 +8,7 @@ import transformers
 
 from megatron_rl import MegatronWorker, Sample
 from megatron_rl.backend.fsdp.shards import local
+from megatron_rl.bridges.auto_family import AutoFamily
 from megatron_rl.losses import SFTLoss
 from megatron_rl.plan.groups import read_groups
 from megatron_rl.plan.job import Hardware
@@ -27,6 +28,7 @@ def test_each_rank_holds_what_the_plan_says(architecture):
     runs = [
         run_config(architecture("gemma3"), parallel={"dp": 2}, **teaching),
         run_config(architecture("nemotron_h"), parallel={"dp": 2}, lora={"r": 4, "target_modules": ["up_proj"]}),
+        run_config(architecture("olmoe", num_experts=1, num_experts_per_tok=1), parallel={"dp": 2}),  # fewer than ranks
     ]
 
     def size(tensors):
@@ -61,6 +63,12 @@ def test_the_activation_estimate_is_near_what_autograd_saves(architecture, name)
         worker.forward_backward([Sample(prompt=[2] * 127, response=[3])], SFTLoss())
     print(sum(read_groups(run)[0].model.layer_bytes(run)) / sum(saved.values()))
     assert sum(read_groups(run)[0].model.layer_bytes(run)) == pytest.approx(sum(saved.values()), rel=0.3)
+
+
+def test_gemma_4_counts_only_the_experts_that_a_token_uses():
+    sizes = {"num_hidden_layers": 2, "enable_moe_block": True, "num_experts": 8, "moe_intermediate_size": 16}
+    few, more = (AutoFamily(transformers.Gemma4TextConfig(**sizes, top_k_experts=k)) for k in (2, 3))
+    assert more.active_parameters - few.active_parameters == 2 * 3 * 16 * few.hf.hidden_size
 
 
 @pytest.mark.parametrize("name", ["gpt_oss", "mamba2", "qwen3_5"])
