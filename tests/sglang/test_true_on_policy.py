@@ -118,6 +118,11 @@ def test_with_the_mode_off_most_logprobs_differ_and_that_server_is_refused(tiny,
         assert not Path("out").exists()
 
 
+def test_a_server_skips_the_tuning_that_would_end_it_on_blackwell(exact):
+    flags = client(exact("llama3-tied").url).call("/server_info", admin=False)
+    assert flags["disable_flashinfer_autotune"] is True
+
+
 def test_the_routes_are_the_trainers_own(exact):
     server = exact("moe")
     with MegatronWorker(exact_config(server.model)) as worker, engine(server.url, true_on_policy=True) as sampler:

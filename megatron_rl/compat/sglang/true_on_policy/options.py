@@ -16,6 +16,7 @@ FIXED_FLAGS = {
     "enable_fp32_lm_head": True,  # TP ranks would otherwise gather the logits through a bf16 buffer
     "disable_prefill_cuda_graph": True,  # no GPU has yet proven the kernels under capture
     "disable_decode_cuda_graph": True,
+    "disable_flashinfer_autotune": True,  # on Blackwell it would run at the start, and it fails on torch_native
 }
 FIXED_ENVIRONMENT = {
     "SGLANG_USE_HND_KVCACHE": "0",
