@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from sglang.srt.layers.attention.base_attn_backend import SharedReadEnds
 from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
 from torch import Tensor
 
@@ -23,10 +22,6 @@ class ExactAttention(TorchNativeAttnBackend):
             edges = torch.nn.functional.pad(batch.extend_seq_lens.cumsum(0), (1, 0))
         starts = batch.req_pool_indices.long() * table.shape[1]
         self.forward_metadata = Sequences(edges, starts, lengths.contiguous(), table.view(-1))
-
-    def shared_read_ends(self, mode: Any) -> Any:
-        """Every layer reads the scheduler's table of slots, so the overlap scheduler must wait for the whole pass."""
-        return SharedReadEnds.UNKNOWN
 
     def _attend(
         self, query: Tensor, output: Tensor, keys: Tensor, values: Tensor, *_: Any, scaling: float, **__: Any
