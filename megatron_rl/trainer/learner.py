@@ -117,8 +117,10 @@ class Learner:
         config, samples, current = self._config, given, None
         metrics: dict[str, float] = {}
         self._rollouts += 1
-        if must_be_equal(config, samples, self.actor.weight_version):
-            check_equal(samples, current := self.actor.compute_logps(samples))
+        version = self.actor.weight_version
+        if fresh := [at for at, sample in enumerate(samples) if must_be_equal(config, sample, version)]:
+            current = self.actor.compute_logps(samples)
+            check_equal([samples[at] for at in fresh], [current[at] for at in fresh])
         if config.updates_per_rollout > 1 or self._penalty.coef or (config.teacher and config.teacher.advantage_coef):
             samples = _fill(samples, "old_logprobs", current := current or self.actor.compute_logps(samples))
         if wants_advantages(self._loss):

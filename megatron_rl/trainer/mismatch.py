@@ -27,12 +27,11 @@ def gap_metrics(samples: Sequence[Sample], logprobs: Sequence[Tensor]) -> dict[s
     return {f"logprob_gap/{name}": float(value) for name, value in values.items()}
 
 
-def must_be_equal(config: RunConfig, samples: Sequence[Sample], version: int) -> bool:
-    """Whether True On-Policy mode promises equal log-probs: some were sampled, and all by the weights of `version`."""
-    # A rollout function may leave the versions out, and its samples are then as old as the schedule allows.
-    versions = [sample.weight_version for sample in samples if sample.weight_version is not None]
-    is_fresh = min(versions, default=version - config.rollout.max_staleness) == version
-    return config.true_on_policy and is_fresh and any(sample.rollout_logprobs is not None for sample in samples)
+def must_be_equal(config: RunConfig, sample: Sample, version: int) -> bool:
+    """Whether True On-Policy mode promises equal log-probs: the weights of `version` drew the sample."""
+    # A rollout function may leave the version out, and its sample is then as old as the schedule allows.
+    age = config.rollout.max_staleness if sample.weight_version is None else version - sample.weight_version
+    return config.true_on_policy and not age and sample.rollout_logprobs is not None
 
 
 def check_equal(samples: Sequence[Sample], logprobs: Sequence[Tensor]) -> None:

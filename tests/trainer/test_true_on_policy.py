@@ -82,22 +82,30 @@ def test_a_moe_has_no_gap_and_replays_its_routes_only_on_megatron(backend, misma
 
 
 @pytest.mark.parametrize(
-    ("staleness", "versions", "wanted"),
-    [
-        (0, [5, 5], True),
-        (1, [5, 5], True),
-        (1, [4, 4], False),
-        (0, [5, 2], False),
-        (0, [None], True),
-        (1, [None], False),
-    ],
+    ("staleness", "version", "wanted"),
+    [(0, 5, True), (1, 5, True), (1, 4, False), (0, 2, False), (0, None, True), (1, None, False)],
 )
-def test_equality_is_demanded_of_samples_that_the_current_weights_drew(staleness, versions, wanted):
+def test_equality_is_demanded_of_samples_that_the_current_weights_drew(staleness, version, wanted):
     config = read_config(Path("run.yaml"), [*EXACT, f"rollout.max_staleness={staleness}"])
     ready_made = Sample(prompt=[3], response=[4])
-    samples = [ready_made.replace(rollout_logprobs=[-1.0], weight_version=version) for version in versions]
-    assert must_be_equal(config, [ready_made, *samples], 5) == wanted
-    assert not must_be_equal(config, [ready_made], 5)
+    assert must_be_equal(config, ready_made.replace(rollout_logprobs=[-1.0], weight_version=version), 5) == wanted
+    assert not must_be_equal(config, ready_made, 5)
+
+
+def test_an_older_sample_in_a_rollout_is_not_compared_and_the_fresh_ones_still_are(monkeypatch):
+    generate = EmbeddedEngine.generate
+
+    def one_old_and_one_wrong(*call, **options):
+        groups = generate(*call, **options)
+        if groups[0][0].weight_version == 1:
+            for at, (version, gap) in enumerate([(0, 2), (1, 0.5)]):
+                one = groups[0][at]
+                groups[0][at] = replace(one, weight_version=version, logprobs=[value - gap for value in one.logprobs])
+        return groups
+
+    monkeypatch.setattr(EmbeddedEngine, "generate", one_old_and_one_wrong)
+    with pytest.raises(InputError, match=r"by up to 0\.5\. Nothing was trained"):
+        train_here(*EXACT)
 
 
 def test_a_gap_that_only_the_training_pass_has_stops_the_run_without_saving_that_update(monkeypatch):
