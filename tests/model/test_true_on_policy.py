@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from megatron_rl import InputError, MegatronWorker
-from megatron_rl.losses import GRPOLoss
+from megatron_rl.losses import GKDLoss, GRPOLoss
 from megatron_rl.ranks import on_first_rank
 from megatron_rl.rollout import EmbeddedEngine
 from tests.support import reference
@@ -125,6 +125,20 @@ def test_in_fp32_no_logprob_differs_and_the_gradient_matches_transformers(tiny, 
     assert found == (0, 64)
     wanted = reference.gradient(tiny(name), make_samples(), temperature=TEMPERATURE)[1]
     reference.assert_close(gradient, wanted, GRADIENT_TOLERANCE)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("loss", [GRPOLoss(entropy_coef=0.3), GKDLoss(sft_coef=0.3), GKDLoss(top_k=5)])
+def test_the_balance_loss_the_entropy_and_a_teacher_give_the_ordinary_gradient(tiny, loss):
+    sections = {"moe": {"aux_loss_coef": 0.5}, "packing": {"max_tokens": 64, "head_chunk_logits": 500}, **RECOMPUTE}
+
+    def gradient(mode):
+        options = config(tiny("moe-mixed"), true_on_policy=mode, temperature=TEMPERATURE, **sections)
+        with MegatronWorker(options) as worker:
+            worker.init_teacher_model(tiny("qwen2"))
+            return step_gradient(worker, lambda: worker.train_step(make_samples(), loss))[1]
+
+    reference.assert_close(gradient(True), gradient(False), GRADIENT_TOLERANCE)
 
 
 def test_a_teacher_and_a_critic_of_another_family_keep_the_ordinary_kernels(tiny):
