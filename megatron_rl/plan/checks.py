@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 from megatron_rl.bridges.layout import check_layout
 from megatron_rl.config import MoEConfig
 from megatron_rl.errors import InputError, RolloutError
+from megatron_rl.kernels.exact_coverage import check_coverage
 from megatron_rl.plan.groups import Group
 from megatron_rl.plan.job import GIB, Job
 from megatron_rl.trainer.config import RunConfig
@@ -35,6 +36,8 @@ def problems(job: Job) -> Iterator[str]:
 def layout_problems(job: Job, group: Group) -> Iterator[str]:
     parallel, per_node = group.config.parallel, job.hardware.gpus_per_node
     found = _lines(lambda: check_layout(parallel, group.model.family))
+    if group.config.needs_exact_kernels:
+        found += _lines(lambda: check_coverage(group.model.family.whole_config, group.config))
     if group.config.device != "cpu" and job.nodes > 1:
         found += [
             f"parallel.{option}={size} does not divide the {per_node} GPUs of a node, so a group would span two."

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from megatron_rl import MegatronWorker, Sample
+from megatron_rl import InputError, MegatronWorker, Sample
 from megatron_rl.backend.fsdp.shards import local
 from megatron_rl.bridges.auto_family import AutoFamily
 from megatron_rl.losses import SFTLoss
@@ -81,3 +81,8 @@ def test_a_model_of_real_size_is_offered_only_more_ranks_and_savings(tmp_path, c
         "parallel.dp",
         "model.recompute",
     }
+
+
+def test_true_on_policy_mode_is_refused_where_a_worker_would_refuse_it(architecture):
+    with pytest.raises(InputError, match="true_on_policy does not cover model_type='gpt_oss'"):
+        print_plan(run_config(architecture("gpt_oss"), true_on_policy=True), Hardware(80, 8, None))

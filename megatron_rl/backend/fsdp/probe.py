@@ -41,6 +41,11 @@ def probe(family: AutoFamily, device: Device, budget: int) -> tuple[Recipe, dict
         for form in get_args(Form):
             try:
                 fault = twin.fault(form)
+            except torch.OutOfMemoryError as error:  # which says nothing about the form
+                raise InputError(
+                    f"Running {family.architecture} on {budget} tokens in fp32, to prove how it can be batched, took "
+                    "more than the GPU's memory. Lower packing.max_tokens."
+                ) from error
             except Exception as error:
                 fault = f"{type(error).__name__}: {error!s:.200}"
             if fault is None:

@@ -200,7 +200,7 @@ class SGLangEngine(RolloutEngine, WeightReceiver):
         known_routes: int = 0,
     ) -> list[Ask[list[Completion]]]:
         """Check everything first: an id outside the vocabulary kills a server."""
-        config, servers = self._model.config, self._replicas.servers
+        config, servers = self._model.text_config, self._replicas.servers
         stops = list(map(int, self.stop_token_ids if stop_token_ids is None else stop_token_ids))
         temperature = self._or_default(temperature)
         limits = check_request(prompts, config.vocab_size, count, max_new_tokens, temperature)

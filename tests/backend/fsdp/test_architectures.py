@@ -52,7 +52,7 @@ def test_gradients_match_transformers(architecture, name):
 
 @pytest.mark.slow
 def test_gemma_4_is_about_as_near_to_the_fp64_gradient_as_transformers_is_in_fp32(architecture):
-    """Its attention scores are not scaled down, so in a random model fp32's own rounding exceeds the usual tolerance."""
+    """Its attention scores are not scaled down, so in a random model fp32's own rounding exceeds the tolerance."""
     path = architecture("gemma4_text")
     options = sharded(path, model={"recompute": "full"})
     found = on_ranks(2, lambda: train_once(options, SAMPLES, GRPOLoss()))[0][1]

@@ -1,5 +1,7 @@
 """The probe finds a form of batching that is right, or refuses the model."""
 
+from unittest import mock
+
 import pytest
 import torch
 from transformers import Gemma4TextConfig
@@ -85,6 +87,12 @@ def test_a_model_whose_results_depend_on_the_longest_sample_is_refused(tmp_path)
     assert probed(path, 48)[0].form == "packed"
     with pytest.raises(InputError, match=r"No way of batching gives Phi3ForCausalLM .* packing.max_tokens below 64"):
         MegatronWorker(sharded(path, 1))
+
+
+def test_running_out_of_memory_is_no_reason_to_try_another_form(architecture, monkeypatch):
+    monkeypatch.setattr(Packed, "hidden", mock.Mock(side_effect=torch.OutOfMemoryError))
+    with pytest.raises(InputError, match="more than the GPU's memory"):
+        probed(architecture("mistral"))
 
 
 def test_a_model_that_is_not_causal_is_refused(architecture):
