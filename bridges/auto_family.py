@@ -87,6 +87,11 @@ class AutoFamily(Family):
         """Whether transformers keeps this parameter or buffer in fp32 in a bf16 model, as it does some routers."""
         return any(part in name for part in self.model._keep_in_fp32_modules_strict or ())
 
+    def scales_scores(self, name: str) -> bool:
+        """Whether this is the weight of a keys' norm to which the attention leaves its scale, as in Gemma 4."""
+        attention, is_key_norm, _ = name.rpartition(".k_norm.weight")
+        return bool(is_key_norm) and getattr(self.model.get_submodule(attention), "scaling", None) == 1
+
     def is_whole(self, name: str, weight: Tensor) -> bool:
         """Whether every rank holds all of this parameter. FSDP cuts no scalar, and gathers in one dtype."""
         return not weight.ndim or self.stays_fp32(name)

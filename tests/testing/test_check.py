@@ -49,7 +49,7 @@ def test_every_shipped_loss_passes(name):
 def test_the_command_passes_the_example_and_prints_a_table(monkeypatch):
     monkeypatch.chdir(Path(__file__).parents[2])
     result = CliRunner().invoke(app, ["check-loss", "examples.custom_loss:SoftGateLoss", "tau=0.5"])
-    assert (result.exit_code, result.output.count(" ok\n")) == (0, 8)
+    assert (result.exit_code, result.output.count(" ok\n")) == (0, 9)
     assert len(Path("examples/custom_loss.py").read_text().splitlines()) <= 20
 
 

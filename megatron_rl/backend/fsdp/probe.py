@@ -83,7 +83,9 @@ class _Twin:
                 pool = torch.randn(old.numel() + 64 * len(numbers), generator=generator, device=self._device.place)
                 self._pools[shape] = pool.mul_(shape[-1] ** -0.5) if old.ndim > 1 else pool.mul_(0.3).add_(0.7)
             values = self._pools[shape].narrow(0, 64 * numbers[name], old.numel()).view(shape)
-            return nn.Parameter(values * shape[-1] ** -0.5 if _scales_scores(model, name) else values, False)
+            if self._family.scales_scores(name):  # scores that are too large would magnify rounding
+                values = values * shape[-1] ** -0.5
+            return nn.Parameter(values, False)
 
         replace_parameters(model, random)
         return model
@@ -145,12 +147,6 @@ class _Twin:
                     return f"the log-probs differ by {min(errors):.2g}{note}"
                 errors.append(error(len(errors), filler))
         return None
-
-
-def _scales_scores(model: nn.Module, name: str) -> bool:
-    """Gemma 4 leaves the scale of its scores to the keys' norm. Scores that are too large would magnify rounding."""
-    attention, is_key_norm, _ = name.rpartition(".k_norm.weight")
-    return bool(is_key_norm) and getattr(model.get_submodule(attention), "scaling", None) == 1
 
 
 def _kind(layer: nn.Module, index: int, options: dict[str, Any], count: int) -> str:
