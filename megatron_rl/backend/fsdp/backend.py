@@ -127,6 +127,11 @@ class FSDPBackend(Backend):
     def _run(self, batch: RankBatch, on_output: OnOutput, *, backward: bool) -> None:
         """Every rank runs equally many micro-batches, which FSDP's collectives depend on."""
         self.finish_step()
+        if self._was_interrupted:
+            raise WorkerError(
+                f"In torch {torch.__version__}, FSDP cannot run after a failed pass. The weights are intact, so save a "
+                "checkpoint, and resume from it in a new worker."
+            )
         batch = batch if self._is_packed else cut_for_rows(batch, self.config.packing.max_tokens)
         share = self.config.packing.share_prefixes and self.shares_prefixes
         self._was_interrupted = True
@@ -146,10 +151,7 @@ class FSDPBackend(Backend):
 
     def finish_step(self) -> None:
         """A step leaves nothing to wait for. But a failed pass may have left layers whole, with gradients."""
-        if self._was_interrupted:
-            root = self._model.units[-1]
-            if not hasattr(root, "reset_iter_state"):
-                raise WorkerError(f"In torch {torch.__version__}, FSDP cannot go on after a failed pass. Start again.")
+        if self._was_interrupted and hasattr(root := self._model.units[-1], "reset_iter_state"):  # torch 2.11 lacks it
             for whole in set(self._model.parameters()).difference(self._weights):
                 whole.grad = None
             root.reset_iter_state()

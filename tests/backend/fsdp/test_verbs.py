@@ -5,11 +5,12 @@ import math
 
 import pytest
 import torch
+import torch.distributed.fsdp
 import transformers
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 
-from megatron_rl import InputError, LossError, MegatronWorker, Sample
+from megatron_rl import InputError, LossError, MegatronWorker, Sample, WorkerError
 from megatron_rl.bridges.reader import CheckpointReader
 from megatron_rl.losses import GKDLoss, GRPOLoss, SFTLoss, ValueLoss
 from megatron_rl.rollout import EmbeddedEngine
@@ -366,3 +367,20 @@ def test_failed_calls_and_offloading_leave_the_next_step_right(architecture):
             return step_gradient(worker, step)[1]
 
     architectures.assert_whole_close(on_ranks(2, run)[0], architectures.gradient(architectures.load(path), SAMPLES))
+
+
+def test_where_torch_cannot_recover_from_a_failed_pass_the_weights_can_still_be_saved(
+    architecture, tmp_path, monkeypatch
+):
+    monkeypatch.delattr(torch.distributed.fsdp.FSDPModule, "reset_iter_state", raising=False)
+    options = sharded(architecture("olmoe"), 1, optimizer=ADAM)
+    with MegatronWorker(options) as worker, MegatronWorker(options) as later:
+        worker.train_step(SAMPLES, GRPOLoss())
+        trained, layer = weights(worker), worker.model_chunks[0].hf.model.layers[2]
+        with layer.mlp.register_forward_hook(lambda *unused: 1 // 0), pytest.raises(ZeroDivisionError):
+            worker.train_step(SAMPLES, GRPOLoss())
+        with pytest.raises(WorkerError, match="cannot run after a failed pass"):
+            worker.compute_logps(SAMPLES)
+        worker.save_checkpoint(tmp_path / "saved")
+        later.load_checkpoint(tmp_path / "saved")
+        assert_equal(weights(later), trained)
