@@ -61,7 +61,6 @@ def test_the_activation_estimate_is_near_what_autograd_saves(architecture, name)
 
     with MegatronWorker(run.worker_config()) as worker, torch.autograd.graph.saved_tensors_hooks(note, lambda one: one):
         worker.forward_backward([Sample(prompt=[2] * 127, response=[3])], SFTLoss())
-    print(sum(read_groups(run)[0].model.layer_bytes(run)) / sum(saved.values()))
     assert sum(read_groups(run)[0].model.layer_bytes(run)) == pytest.approx(sum(saved.values()), rel=0.3)
 
 

@@ -70,7 +70,6 @@ def test_fsdp_is_as_near_to_the_fp32_gradient_as_transformers_is_in_bf16(archite
     sections = {"backend": "fsdp", "parallel": {"dp": 2}, **RECOMPUTE}
     found = on_pretend_gpus(2, lambda gpu: training.worker_gradient(path, samples, "cuda", "bfloat16", **sections))
     ours, theirs = architectures.bf16_errors(path, samples, found[0])
-    print(ours, theirs)
     assert ours <= 1.5 * theirs
 
 

@@ -323,6 +323,5 @@ def test_fsdp_updates_a_server_of_a_family_that_megatron_lacks(architecture, tmp
     with contextlib.closing(servers.start(path)) as process:
         lora = {"r": 2, "target_modules": "all-linear", "init_lora_weights": False}
         [(before, after)] = _fsdp_gaps(process.wait(240), path, tmp_path, TRANSPORTS[:1], lora=lora)
-    print(after)
     assert before > 0.05
     assert after < 1e-4
