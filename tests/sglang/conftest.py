@@ -38,7 +38,9 @@ def restored(served):
     def get(name):
         server = served(name)
         client = servers.client(server.url)
-        client.call("/update_weights_from_disk", {"model_path": server.model, "weight_version": "default"})
+        body = {"model_path": server.model, "weight_version": "default", "flush_cache": False}
+        client.call("/update_weights_from_disk", body)
+        client.flush_cache()  # which waits for the last test's requests to leave the queue, as the call above does not
         client.unpause()
         return server
 
