@@ -29,7 +29,11 @@ _SIZES = {
 }
 _SIZE_OF = {name: size for size, names in _SIZES.items() for name in names.split()}
 _ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"] * 2}
+# In random weights, some head of Gated DeltaNet gives nearly zero, and the norm after it magnifies the rounding. At the
+# usual epsilon, transformers' own fp32 gradient may be further from the fp64 one than the tolerance.
+_GATED_DELTA_NET = {"rms_norm_eps": 1e-2}
 _CHANGES = {
+    **dict.fromkeys(("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"), _GATED_DELTA_NET),
     "gemma3_text": _ALTERNATING,
     "llama4_text": {"floor_scale": 32},
     "lfm2": {"full_attn_idxs": [1, 3]},
@@ -58,6 +62,15 @@ def _class(name):
     return transformers.AutoModelForImageTextToText if name in _TOWERS else transformers.AutoModelForCausalLM
 
 
+def _as_if_trained(model):
+    """Move the weights whose first values would magnify fp32's rounding past the tolerance, in transformers too."""
+    for name, parameter in model.named_parameters():
+        if name.endswith("linear_attn.dt_bias"):  # or else the state is forgotten within a token, and goes untested
+            parameter -= 5
+        if name.endswith("q_norm.weight") and model.config.model_type == "gemma4_text":
+            parameter *= len(parameter) ** -0.5  # nothing else scales its attention scores
+
+
 def save_architecture(folder, name, seed=0, save=None, **changes):
     """`name` is a `model_type`. `save` has arguments for `save_pretrained`."""
     if name in _TOWERS:
@@ -74,6 +87,7 @@ def save_architecture(folder, name, seed=0, save=None, **changes):
         model = _class(name).from_config(config, dtype=torch.float32)
         for parameter in model.parameters():  # so that no bias, sink or norm weight has a value that hides a mistake
             parameter += 0.05 * torch.randn_like(parameter)
+        _as_if_trained(model)
     model.save_pretrained(folder, **save or {})
     return str(folder)
 

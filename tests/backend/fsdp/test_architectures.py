@@ -10,11 +10,12 @@ from megatron_rl import MegatronWorker
 from megatron_rl.losses import GRPOLoss
 from tests.support import architectures, reference
 from tests.support.ranks import on_ranks
-from tests.support.workers import sharded, step_gradient, train_once, weights
+from tests.support.workers import sharded, step_gradient, weights
 
 SAMPLES = architectures.forked_samples()
 QUICK = ["gemma3_text", "gpt_oss", "qwen3_5_text", "nemotron_h", "bloom"]
 SLOW = ["gemma3", "qwen3_5", "gemma2", "qwen3_5_moe_text", "mamba2", "llama4_text", "gpt2", "granite", "deepseek_v3"]
+SLOW += ["gemma4_text"]
 BEYOND_CI = ["qwen3_next", "lfm2", "falcon", "mpt", "phi", "opt", "apertus", "llama", "mistral", "olmo2", "olmo3"]
 BEYOND_CI += ["olmoe", "phi3", "phimoe", "cohere2", "smollm3", "gpt_neox", "starcoder2", "glm4", "minimax_m2"]
 IN_ROWS = {"bloom", "mpt", "llama4_text"}
@@ -48,17 +49,3 @@ def test_gradients_match_transformers(architecture, name):
     assert any("padded row" in message for message in said) == (name in IN_ROWS)
     unshared = sum(len(sample.prompt) + len(sample.response) - 1 for sample in SAMPLES)
     assert (found[0][0]["tokens/computed"] < 0.7 * unshared) == (name not in IN_ROWS)
-
-
-@pytest.mark.slow
-def test_gemma_4_is_about_as_near_to_the_fp64_gradient_as_transformers_is_in_fp32(architecture):
-    """Its attention scores are not scaled down, so in a random model fp32's own rounding exceeds the tolerance."""
-    path = architecture("gemma4_text")
-    options = sharded(path, model={"recompute": "full"})
-    found = on_ranks(2, lambda: train_once(options, SAMPLES, GRPOLoss()))[0][1]
-    wanted, own = (
-        architectures.gradient(architectures.load(path, one), SAMPLES) for one in (torch.float64, torch.float32)
-    )
-    ours, theirs = (reference.norm({name: one[name] - want for name, want in wanted.items()}) for one in (found, own))
-    print(ours / reference.norm(wanted), theirs / reference.norm(wanted))
-    assert ours <= 2 * theirs

@@ -63,12 +63,11 @@ def test_a_fault_in_a_late_layer_is_found(architecture, monkeypatch):
 
 @pytest.mark.filterwarnings("error:.*cannot be packed")
 def test_layers_that_share_keys_are_packed(tmp_path):
-    """The small Gemma 4 models have them. In fp32, transformers' own gradient is 5e-5 from the exact one."""
+    """The small Gemma 4 models have them."""
     kinds = ["sliding_attention", "full_attention"] * 2
     path = architectures.save_architecture(tmp_path, "gemma4_text", layer_types=kinds, num_kv_shared_layers=2)
     _, gradient = train_once(sharded(path, 1, model={"recompute": "full"}), SAMPLES, GRPOLoss())
-    own, exact = (architectures.gradient(architectures.load(path, x), SAMPLES) for x in (torch.float32, torch.float64))
-    architectures.assert_whole_close(gradient, exact, 2 * architectures.assert_whole_close(own, exact, 1e-4))
+    architectures.assert_whole_close(gradient, architectures.gradient(architectures.load(path), SAMPLES))
 
 
 def test_rounding_in_a_deep_gemma_4_stays_far_below_the_tolerance(monkeypatch):
