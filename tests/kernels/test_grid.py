@@ -2,14 +2,18 @@
 
 import pytest
 import torch
+import torch.distributed as dist
 import transformers
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from benchmarks.gpu_check.exact_kernels import SMALL, findings, random_maker, sequences_of
 from megatron_rl.kernels.exact.experts import choose_experts
+from megatron_rl.kernels.exact.grid import _OUTPUT_BLOCK
 from megatron_rl.kernels.exact.grid import GRID_KERNELS as KERNELS
+from megatron_rl.kernels.exact.interface import Split
 from megatron_rl.kernels.exact.logprobs import log_softmax
 from megatron_rl.kernels.exact.rope import rope_frequencies
+from tests.support.ranks import on_ranks
 
 # Half a unit in the last place is 4e-3 in bf16, and an expert rounds three times.
 TOLERANCES = {"float32": 2e-6, "bfloat16": 6e-3}
@@ -40,6 +44,21 @@ def test_an_outlier_costs_the_other_activations_little_precision():
     rows[:, 0], weight[:, 0] = 1000, 0
     wanted = rows.double() @ weight.double().T
     assert (KERNELS.linear(rows, weight) - wanted).norm() < 2e-6 * wanted.norm()
+
+
+def test_a_product_of_several_blocks_has_the_same_bits_in_parts_and_on_two_ranks():
+    make, outputs = random_maker("cpu", "float32"), 2 * _OUTPUT_BLOCK + 5
+    rows, weight, bias = make(6, 32), make(outputs, 32), make(outputs)
+
+    def on_a_rank():
+        halves = [one.chunk(2, 1)[dist.get_rank()] for one in (rows, weight)]
+        return KERNELS.linear(*halves, bias, split=Split(dist.group.WORLD, scatter=True))
+
+    whole, wanted = KERNELS.linear(rows, weight, bias), rows.double() @ weight.double().T + bias
+    assert (whole - wanted).norm() < 2e-6 * wanted.norm()
+    parts = [KERNELS.linear(rows, *part) for part in zip(weight.split(100), bias.split(100), strict=True)]
+    assert torch.equal(torch.cat(parts, 1), whole)
+    assert torch.equal(torch.cat(on_ranks(2, on_a_rank)), whole)
 
 
 def test_a_certain_token_gets_no_logprob_above_zero():

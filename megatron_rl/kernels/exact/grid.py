@@ -22,7 +22,8 @@ from megatron_rl.kernels.exact.interface import ExactKernels, Sequences, Split
 _TERM_BITS = 20  # no sum has over 2^20 terms, which bounds a sequence and a vocabulary
 _LEFT_BITS, _RIGHT_BITS = 30, 22  # of a product's operands; the last of the 53 is for what rounding adds to the left
 _BLOCK = 1 << 17  # so many entries stay in the cache through a polynomial's passes
-_QUERY_BLOCK = 64
+_QUERY_BLOCK = 128
+_OUTPUT_BLOCK = 768  # a product never holds more of its weight's rows, or of its result's columns, in float64
 
 _EXP2 = [math.log(2) ** n / math.factorial(n) for n in range(7)]
 _COS, _SIN = ([(-1) ** n / math.factorial(2 * n + odd) for n in range(13)] for odd in (0, 1))
@@ -100,11 +101,14 @@ def linear(
     dtype: torch.dtype | None = None,
 ) -> Tensor:
     split = split or Split()
-    left, right = _left(rows, split.group), _right(weight, split.group)
-    total = _over_ranks(left @ right.T, split.group, dist.ReduceOp.SUM)
+    left, output = _left(rows, split.group), rows.new_empty((len(rows), len(weight)), dtype=dtype)
+    for first in range(0, len(weight), _OUTPUT_BLOCK):
+        block = slice(first, first + _OUTPUT_BLOCK)
+        total = _over_ranks(left @ _right(weight[block], split.group).T, split.group, dist.ReduceOp.SUM)
+        output[:, block] = (total if bias is None else total.add_(bias[block])).float()
     if split.scatter and split.group is not None:
-        total = total.tensor_split(split.ranks)[split.group.rank()]
-    return (total if bias is None else total.add_(bias)).float().to(dtype or rows.dtype)
+        return output.tensor_split(split.ranks)[split.group.rank()].clone()
+    return output
 
 
 def grouped_linear(rows: Tensor, weights: Tensor, ends: Tensor, *, split: Split | None = None) -> Tensor:
