@@ -10,18 +10,6 @@ class DeepSeekV3(SigmoidMoE):
     model_type = "deepseek_v3"
     architecture = "DeepseekV3ForCausalLM"
 
-    @property
-    def attention_parameters(self) -> int:
-        hf, heads = self.hf, self.hf.num_attention_heads
-        down = hf.hidden_size * ((hf.q_lora_rank or 0) + hf.kv_lora_rank + hf.qk_rope_head_dim)
-        query = (hf.q_lora_rank or hf.hidden_size) * hf.qk_head_dim
-        key_value = hf.kv_lora_rank * (hf.qk_nope_head_dim + hf.v_head_dim)
-        return down + heads * (query + key_value + hf.v_head_dim * hf.hidden_size)
-
-    @property
-    def attention_width(self) -> int:
-        return self.hf.num_attention_heads * (self.hf.qk_head_dim + self.hf.v_head_dim)
-
     def supported(self) -> dict[str, tuple[Any, ...]]:
         return super().supported() | {"num_key_value_heads": (self.hf.num_attention_heads,)}
 

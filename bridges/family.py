@@ -2,8 +2,11 @@
 
 from typing import Any, ClassVar, NamedTuple
 
-from megatron_rl.bridges.layer_specs import BRIDGE_NAMES, GroupedQuerySpec, LatentSpec, LayerSpec
+from megatron_rl.bridges.layer_specs import LayerSpec
 from megatron_rl.bridges.rules import WeightRule, common_rules, renamed
+from megatron_rl.bridges.specs.grouped_query import GroupedQuerySpec
+from megatron_rl.bridges.specs.latent import LatentSpec
+from megatron_rl.bridges.specs.mlp import BRIDGE_NAMES, MLPSpec
 
 
 class Multipliers(NamedTuple):
@@ -83,21 +86,33 @@ class Family:
         return [False] * self.hf.num_hidden_layers
 
     @property
+    def mlp_spec(self) -> MLPSpec:
+        return MLPSpec()
+
+    @property
+    def logit_cap(self) -> float | None:
+        """The bound that a tanh puts on the logits, if there is one."""
+        return None
+
+    @property
     def attention_parameters(self) -> int:
-        """In one layer."""
-        return 2 * self.hf.hidden_size * (self.hf.num_attention_heads + self.hf.num_key_value_heads) * self.head_dim
+        """In one layer, on average."""
+        return sum(spec.attention.costs(self.hf).token for spec in self.layer_specs) // self.hf.num_hidden_layers
 
     @property
     def attention_width(self) -> int:
-        """The multiplications for one query and one key, in one layer."""
-        return 2 * self.hf.num_attention_heads * self.head_dim
+        """The multiplications for one query and one key, in one layer, on average."""
+        return sum(spec.attention.costs(self.hf).pair for spec in self.layer_specs) // self.hf.num_hidden_layers
 
     @property
     def active_parameters(self) -> int:
         """Those that one token passes through, in all the layers."""
-        sparse = self.top_k * self.expert_width + self.shared_width
-        widths = [sparse if has_experts else self.hf.intermediate_size for has_experts in self.sparse_layers]
-        return sum(self.attention_parameters + 3 * self.hf.hidden_size * width for width in widths)
+        hidden, mlp = self.hf.hidden_size, self.mlp_spec
+        routed = mlp.matrices * self.top_k * self.expert_width * (mlp.latent or hidden) + 2 * hidden * (mlp.latent or 0)
+        sparse = routed + mlp.matrices * hidden * self.shared_width
+        kinds = [spec.mlp for spec in self.layer_specs]
+        dense = mlp.matrices * hidden * self.hf.intermediate_size if "dense" in kinds else 0
+        return len(kinds) * self.attention_parameters + kinds.count("experts") * sparse + kinds.count("dense") * dense
 
     def layer(self, index: int) -> LayerSpec:
         is_latent = (self.bridge or self.model_type) == "deepseek_v3"
@@ -114,9 +129,17 @@ class Family:
 
     def weight_rules(self) -> list[WeightRule]:
         """A rule that no weight of the model fits is ignored."""
-        rules = {rule.name: rule for spec in dict.fromkeys(self.layer_specs) for rule in spec.weight_rules(self.hf)}
+        specs, rules = self.layer_specs, dict[str, WeightRule]()
+        for has_experts in dict.fromkeys(spec.mlp == "experts" for spec in specs):
+            rules |= {rule.name: rule for rule in self.mlp_spec.weight_rules(has_experts)}
+        narrower = []  # where two kinds of attention have a weight of one name, the later kind's rule names its layers
+        for kind in dict.fromkeys(spec.attention for spec in specs):
+            layers = tuple(index for index, spec in enumerate(specs) if spec.attention == kind)
+            own = kind.weight_rules(self.hf)
+            narrower += [rule._replace(layers=layers) for rule in own if rules.setdefault(rule.name, rule) != rule]
         of_bridge = BRIDGE_NAMES.get(self.bridge or self.model_type, {})
-        return renamed(renamed([*common_rules(self.hf.vocab_size), *rules.values()], of_bridge), self.weight_names)
+        every = [*common_rules(self.hf.vocab_size), *rules.values(), *narrower]
+        return renamed(renamed(every, of_bridge), self.weight_names)
 
     def supported(self) -> dict[str, tuple[Any, ...]]:
         """For each option of config.json that changes the model, the values that are implemented."""

@@ -17,12 +17,10 @@ def check_layout(parallel: ParallelConfig, family: Family) -> None:
             fitting = " or ".join(f"{option}={n}" for n in range(1, min(count, 16) + 1) if count % n == 0)
             problems.append(f"parallel.{option}={size} does not divide the model's {count} {what}. Use {fitting}.")
 
-    must_divide("tp", hf.num_attention_heads, "attention heads")
-    if parallel.tp % hf.num_key_value_heads:  # several ranks may share one key-value head
-        must_divide("tp", hf.num_key_value_heads, "key-value heads")
-    else:
-        must_divide("tp", (hf.num_attention_heads + 2 * hf.num_key_value_heads) * family.head_dim, "QKV rows")
-    if not all(family.sparse_layers):
+    kinds = dict.fromkeys(spec.attention for spec in family.layer_specs)
+    for what, count in dict.fromkeys(item for kind in kinds for item in kind.divided_by_tp(hf, parallel.tp).items()):
+        must_divide("tp", count, what)
+    if any(spec.mlp == "dense" for spec in family.layer_specs):
         must_divide("tp", hf.intermediate_size, "feed-forward units")
     if parallel.pp * parallel.vpp > hf.num_hidden_layers:
         problems.append(
@@ -51,6 +49,11 @@ def check_layout(parallel: ParallelConfig, family: Family) -> None:
         )
     if problems:
         raise InputError("\n".join(problems))
+
+
+def chunk_layers(family: Family, chunks: int) -> list[int]:
+    """Return how many of the model's layers each pipeline chunk has."""
+    return split_layers(family.hf.num_hidden_layers, chunks)
 
 
 def split_layers(layers: int, chunks: int) -> list[int]:

@@ -7,18 +7,34 @@ from megatron_rl.bridges.architectures import check_architecture, check_head
 from megatron_rl.bridges.auto_family import AutoFamily
 from megatron_rl.bridges.checkpoint import fp8_block, locate, read_json
 from megatron_rl.bridges.deepseek_v3 import DeepSeekV3
+from megatron_rl.bridges.deepseek_v32 import DeepSeekV32
 from megatron_rl.bridges.family import Family
+from megatron_rl.bridges.gemma3 import Gemma3, Gemma3Text
+from megatron_rl.bridges.gemma4 import Gemma4, Gemma4Text
 from megatron_rl.bridges.glm4_moe import GLM4MoE
+from megatron_rl.bridges.glm4_moe_lite import GLM4MoELite
+from megatron_rl.bridges.glm_moe_dsa import GLMMoEDSA
+from megatron_rl.bridges.gpt_oss import GptOss
 from megatron_rl.bridges.granite_moe import GraniteMoE
+from megatron_rl.bridges.kimi import KimiK2, KimiK25
 from megatron_rl.bridges.llama import Llama
+from megatron_rl.bridges.minimax_m2 import MiniMaxM2
+from megatron_rl.bridges.mistral import Mistral
 from megatron_rl.bridges.mixtral import Mixtral
+from megatron_rl.bridges.nemotron_h import NemotronH
 from megatron_rl.bridges.qwen import Qwen2, Qwen3
+from megatron_rl.bridges.qwen3_5 import Qwen35, Qwen35MoE, Qwen35MoEText, Qwen35Text
+from megatron_rl.bridges.qwen3_next import Qwen3Next
 from megatron_rl.bridges.qwen_moe import Qwen2MoE, Qwen3MoE
 from megatron_rl.bridges.rope import ROPE_TYPES
 from megatron_rl.errors import InputError
 
 # The tests compare these with transformers. A worker does that for any other when it loads one.
-SHIPPED = (Llama, Qwen2, Qwen3, Qwen2MoE, Qwen3MoE, Mixtral, GraniteMoE, GLM4MoE, DeepSeekV3)
+SHIPPED = (
+    *(Llama, Mistral, Mixtral, GraniteMoE, GptOss, MiniMaxM2, NemotronH, Gemma3, Gemma3Text, Gemma4, Gemma4Text),
+    *(Qwen2, Qwen2MoE, Qwen3, Qwen3MoE, Qwen3Next, Qwen35, Qwen35Text, Qwen35MoE, Qwen35MoEText),
+    *(DeepSeekV3, DeepSeekV32, KimiK2, KimiK25, GLM4MoE, GLM4MoELite, GLMMoEDSA),
+)
 FAMILIES: dict[str, type[Family]] = {family.model_type: family for family in SHIPPED}
 _USE_FSDP = "With `backend: fsdp`, any model that transformers has is trained as it is."
 FamilyType = TypeVar("FamilyType", bound=type[Family])

@@ -22,10 +22,14 @@ class RuleTable:
         self._shared_names = _FUSED_NORMS | ({OUTPUT_LAYER: EMBEDDING} if family.hf.tie_word_embeddings else {})
         self._rules = rules[::-1]
         self.aliases = {alias: rule for rule in rules for alias in rule.aliases}
-        self._by_tensor = self.aliases | {_in_block(name): rule for rule in rules for name in rule.hf_names}
+        self._by_tensor: dict[str, list[WeightRule]] = {}
+        for rule in self._rules:
+            for name in map(_in_block, rule.hf_names):
+                self._by_tensor.setdefault(name, []).append(rule)
+        self._by_tensor = {alias: [rule] for alias, rule in self.aliases.items()} | self._by_tensor
 
-    def get(self, name: str) -> WeightRule | None:
-        return next((rule for rule in self._rules if _ends_with(name, rule.name)), None)
+    def get(self, name: str, layer: int | None = None) -> WeightRule | None:
+        return next((rule for rule in self._rules if _ends_with(name, rule.name) and rule.applies_to(layer)), None)
 
     def of_parameter(self, name: str, layer: int | None) -> tuple[WeightRule, str, Factor, int | None]:
         """Take a Megatron name, within `layer` if it is in one.
@@ -41,15 +45,16 @@ class RuleTable:
             name, local = match[1], int(match[2])
         module, _, leaf = name.partition(".lora.")
         factor: Factor = "a" if leaf == "a" else "b" if leaf else None
-        adapted = (rule for rule in self._rules if rule.lora and _ends_with(module, rule.name.rpartition(".")[0]))
-        rule = self._checked(next(adapted, None) if factor else self.get(name), name)
+        linear = (rule for rule in self._rules if rule.lora and rule.applies_to(layer))
+        adapted = (rule for rule in linear if _ends_with(module, rule.name.rpartition(".")[0]))
+        rule = self._checked(next(adapted, None) if factor else self.get(name, layer), name)
         return rule, name if layer is None else f"decoder.layers.{layer}.{name}", factor, local
 
     def of_tensor(self, name: str) -> tuple[WeightRule, int | None]:
         """Take a full name in a checkpoint or in transformers' model. Return the rule, and the layer if it has one."""
         match = re.fullmatch(r"model\.layers\.(\d+)\.(.+)", name)
-        rule = self._by_tensor.get(_in_block(match[2] if match else name))
-        return self._checked(rule, name), int(match[1]) if match else None
+        layer, known = int(match[1]) if match else None, self._by_tensor.get(_in_block(match[2] if match else name), [])
+        return self._checked(next((rule for rule in known if rule.applies_to(layer)), None), name), layer
 
     def _checked(self, rule: WeightRule | None, name: str) -> WeightRule:
         if rule is None:

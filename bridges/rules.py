@@ -18,6 +18,7 @@ class WeightRule(NamedTuple):
     lora: What LoRA adapts it as, if it can: a linear layer, a router, or a shared expert's gate.
     bucket_mate: The `name` of a weight of the same layer that must reach a server in the same bucket.
     aliases: Its other names within a MoE block, in transformers' own modules and so in peft.
+    layers: The layers that it applies to, if not all.
     """
 
     name: str
@@ -30,6 +31,10 @@ class WeightRule(NamedTuple):
     bucket_mate: str | None = None
     aliases: Sequence[str] = ()
     place: Literal["embedding", "layer", "final_norm", "head"] = "layer"
+    layers: Sequence[int] | None = None
+
+    def applies_to(self, layer: int | None) -> bool:
+        return self.layers is None or layer is None or layer in self.layers
 
     @property
     def per_expert(self) -> bool:

@@ -20,6 +20,8 @@ from megatron_rl.kernels.grouped import grouped_linear
 from megatron_rl.kernels.layer_passes import TORCH_LAYER_PASSES, LayerPasses
 from megatron_rl.kernels.passes import TORCH_PASSES, Passes
 from megatron_rl.kernels.products import add_product, add_upcast_product
+from megatron_rl.kernels.sparse_attention import TORCH_SPARSE, SparseKernels, cuda_sparse
+from megatron_rl.kernels.state_space import TORCH_STATE_SPACE, StateSpaceKernels, cuda_state_space
 from megatron_rl.kernels.varlen_attention import varlen_attention
 
 
@@ -45,6 +47,8 @@ class KernelSet(NamedTuple):
     shares_prefixes: bool = True
     enough_tokens: float = math.inf
     exact: ExactKernels | None = None
+    sparse: SparseKernels = TORCH_SPARSE
+    state_space: StateSpaceKernels = TORCH_STATE_SPACE
 
 
 CPU_KERNELS = KernelSet(
@@ -80,7 +84,8 @@ def _ordinary_kernels(place: torch.device) -> KernelSet:
     # On Blackwell, an expert without tokens may get stale memory as its gradient: pytorch/pytorch#172439.
     grouped = partial(grouped_linear, clear_idle=generation >= 10)
     attention = partial(varlen_attention, passes=TRITON_LAYER_PASSES)
-    return KernelSet(attention, TRITON_LAYER_PASSES, add_product, grouped, TRITON_PASSES)
+    kernels = KernelSet(attention, TRITON_LAYER_PASSES, add_product, grouped, TRITON_PASSES)
+    return kernels._replace(sparse=cuda_sparse(), state_space=cuda_state_space())
 
 
 def _use_flash_attention_3() -> None:

@@ -12,16 +12,12 @@ from torch import Tensor
 from megatron_rl.bridges.family import Family, Multipliers
 from megatron_rl.bridges.mbridge_mapping import megatron_config
 from megatron_rl.bridges.pieces import Piece, Slot
-from megatron_rl.bridges.rope import rope_frequencies
 from megatron_rl.compat.linear import accumulate_in_place
 from megatron_rl.compat.megatron import mark_parameter, quiet
 from megatron_rl.compat.moe import free_routing_weights
 from megatron_rl.compat.scope import megatron_scope
 from megatron_rl.config import WorkerConfig
 from megatron_rl.device import Device
-from megatron_rl.kernels.exact import rope as exact_rope
-from megatron_rl.kernels.layer_passes import Rope
-from megatron_rl.kernels.norm_rope import rope_tables
 from megatron_rl.kernels.sets import KernelSet
 from megatron_rl.kernels.varlen_attention import IndexedSpans
 from megatron_rl.model.attention.core import AttentionInputs
@@ -31,6 +27,7 @@ from megatron_rl.model.head import OnOutput, OutputLayer, TrainedRows, ValueHead
 from megatron_rl.model.layers import block_spec
 from megatron_rl.model.options import choose_layers, megatron_options
 from megatron_rl.model.pieces import find_pieces
+from megatron_rl.model.rotary import Rotary
 from megatron_rl.packing.pack import Pack, build_pack
 from megatron_rl.sample import Sample
 
@@ -73,14 +70,12 @@ class Model:
         self._shard_rows = rows = -(-family.hf.vocab_size // config.parallel.tp)
         first = rows * mpu.get_tensor_model_parallel_rank()
         self.output_rows = range(first, first + rows) if mpu.is_pipeline_last_stage(ignore_virtual=True) else None
-        frequencies, self._rope_factor = rope_frequencies(family)
-        if kernels.exact:
-            frequencies = exact_rope.rope_frequencies(family.hf.rope_parameters, family.head_dim)
-        self._frequencies = frequencies.to(device.place)
+        self._rotary = Rotary(family, kernels, device.place, self.dtype)
         with quiet(), self.scope():
             options = megatron_options(config, family, self.layer_options)
             self.megatron_config = megatron_config(family, self.dtype, options)
-            self.megatron_config.kernels = kernels  # Megatron hands each module only its config
+            # Megatron hands each module only its config.
+            vars(self.megatron_config).update(kernels=kernels, hf=family.hf, mlp_spec=family.mlp_spec)
             if config.moe.dispatcher == "allgather":
                 # Megatron's own check refuses this with packs of varying length. Ours has made sure that the ranks
                 # which gather from each other share a micro-batch, and so have equally many tokens.
@@ -125,13 +120,9 @@ class Model:
         )
 
     def inputs(self, pack: Pack) -> tuple[Tensor, AttentionInputs]:
-        positions = self.device.take(pack.positions)
-        if self.kernels.exact:
-            rope = Rope(*self.kernels.exact.rope_tables(positions, self._frequencies))
-        else:
-            rope = rope_tables(positions, self._frequencies, self._rope_factor, self.dtype)
+        ropes = self._rotary.tables(self.device.take(pack.positions))
         spans, key_order = IndexedSpans(pack.spans), self.device.take(pack.key_order)
-        inputs = AttentionInputs(pack=pack, spans=spans, key_order=key_order, rope=rope)
+        inputs = AttentionInputs(pack=pack, spans=spans, key_order=key_order, ropes=ropes, device=self.device)
         inputs.qkv_format = "thd"
         if self.layer_options.ring:  # padding follows each sequence, so causal attention may take it for tokens
             edges, longest = self.device.take(pack.edges), int(pack.edges.diff().max())

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from megatron_rl.bridges.family import Family
-from megatron_rl.bridges.layout import split_layers
+from megatron_rl.bridges.layout import chunk_layers
 from megatron_rl.config import MoEConfig, WorkerConfig
 from megatron_rl.errors import InputError
 
@@ -83,7 +83,7 @@ def megatron_options(config: WorkerConfig, family: Family, layer_options: LayerO
     if config.model.recompute == "full":
         options.update(recompute_granularity="full", recompute_method="uniform", recompute_num_layers=1)
     if parallel.pp > 1:
-        counts = split_layers(family.hf.num_hidden_layers, parallel.pp * parallel.vpp)
+        counts = chunk_layers(family, parallel.pp * parallel.vpp)
         layout = [["decoder"] * count for count in counts]
         layout[0].insert(0, "embedding")
         layout[-1].append("loss")

@@ -8,7 +8,7 @@ from collections import Counter
 from typing import Any, NamedTuple
 
 from megatron_rl.bridges.family import Family
-from megatron_rl.bridges.layout import split_layers
+from megatron_rl.bridges.layout import chunk_layers
 from megatron_rl.bridges.peft_targets import PeftTargets, Target
 from megatron_rl.bridges.places import meta_model
 from megatron_rl.bridges.rule_table import RuleTable
@@ -66,7 +66,7 @@ class Parameters:
         return [(True, True) in self._base[number] for number in self._numbers(parallel, stage)]
 
     def _numbers(self, parallel: ParallelConfig, stage: int) -> list[int]:
-        counts = split_layers(len(self._base), parallel.pp * parallel.vpp)
+        counts = chunk_layers(self.family, parallel.pp * parallel.vpp)
         chunks = [chunk for chunk, count in enumerate(counts) for _ in range(count)]
         return [layer for layer, chunk in enumerate(chunks) if chunk % parallel.pp == stage]
 

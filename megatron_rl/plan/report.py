@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from megatron_rl.bridges.layout import split_layers
+from megatron_rl.bridges.layout import chunk_layers
 from megatron_rl.errors import InputError
 from megatron_rl.plan.checks import problems
 from megatron_rl.plan.groups import Group, RankMemory, read_groups
@@ -37,7 +37,7 @@ def _group(group: Group) -> Iterator[str]:
     parallel = group.config.parallel
     sizes = " x ".join(f"{axis}={getattr(parallel, axis)}" for axis in ("tp", "pp", "cp", "dp"))
     experts = f", with ep={parallel.ep} and etp={parallel.etp}" if group.model.family.experts else ""
-    chunks = split_layers(len(group.model.family.sparse_layers), parallel.pp * parallel.vpp)
+    chunks = chunk_layers(group.model.family, parallel.pp * parallel.vpp)
     yield f"The {group.name}, {group.config.model.path}, has {_size(group.model)}."
     if group.teacher and group.teacher_layers != "nowhere":
         yield f"The teacher shares its ranks, and has {_size(group.teacher)}."

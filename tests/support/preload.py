@@ -8,7 +8,7 @@ import transformers.modeling_rope_utils
 
 from megatron_rl.bridges.registry import FAMILIES
 
-for model_type in FAMILIES:
+for model_type in FAMILIES.keys() & transformers.CONFIG_MAPPING.keys():
     transformers.AutoConfig.for_model(model_type)
 
 gc.freeze()  # a collection in a forked rank would copy every page of these modules

@@ -1,18 +1,21 @@
 """Attention over a pack, as Megatron modules: RoPE by explicit position, shared prefixes, and context parallelism."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import torch
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from torch import Tensor
 
+from megatron_rl.device import Device
 from megatron_rl.kernels.copies import reorder
 from megatron_rl.kernels.layer_passes import Rope
 from megatron_rl.kernels.norm_rope import rotate
 from megatron_rl.packing.pack import Pack, Span
+
+Index = TypeVar("Index")
 
 
 @dataclass(kw_only=True)
@@ -22,7 +25,15 @@ class AttentionInputs(PackedSeqParams):
     pack: Pack
     spans: Sequence[Span]  # the pack's, where the kernel keeps its index between layers
     key_order: Tensor
-    rope: Rope
+    ropes: Mapping[str | None, Rope]  # by a layer's `rope_key`
+    device: Device
+    derived: dict[Hashable, Any] = field(default_factory=dict)
+
+    def once(self, build: Callable[[Pack, Device], Index]) -> Index:
+        """Return a further index of the pack, which the first layer that needs it builds."""
+        if build not in self.derived:
+            self.derived[build] = build(self.pack, self.device)
+        return self.derived[build]
 
 
 class PackedAttention(torch.nn.Module):
@@ -37,7 +48,7 @@ class PackedAttention(torch.nn.Module):
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, mask: None, packed_seq_params: AttentionInputs, **unused: Any
     ) -> Tensor:
-        query, key = (rotate(heads, packed_seq_params.rope, self.passes) for heads in (query, key))
+        query, key = (rotate(heads, packed_seq_params.ropes[None], self.passes) for heads in (query, key))
         return self.attend(query, key, value, packed_seq_params)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, inputs: AttentionInputs) -> Tensor:

@@ -7,8 +7,7 @@ from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.spec_utils import ModuleSpec
 from torch import Tensor
 
-from megatron_rl.bridges.layer_specs import GroupedQuerySpec
-from megatron_rl.kernels.layer_passes import Norm
+from megatron_rl.bridges.specs.grouped_query import GroupedQuerySpec
 from megatron_rl.kernels.norm_rope import split_heads
 from megatron_rl.model.attention.core import AttentionInputs
 
@@ -25,9 +24,8 @@ class FusedSelfAttention(SelfAttention):
     def forward(self, hidden: Tensor, packed_seq_params: AttentionInputs, **unused: Any) -> tuple[Tensor, None]:
         core, norms = self.core_attention, None
         if self.config.qk_layernorm:
-            query, key = self.q_layernorm, self.k_layernorm
-            norms = Norm(query.weight, query.eps), Norm(key.weight, key.eps)
+            norms = self.q_layernorm.norm, self.k_layernorm.norm
         mixed = self.linear_qkv(hidden)[0]
         mixed = mixed.view(len(mixed), self.num_query_groups_per_partition, -1, self.hidden_size_per_attention_head)
-        heads = split_heads(mixed, norms, packed_seq_params.rope, core.passes)
+        heads = split_heads(mixed, norms, packed_seq_params.ropes[None], core.passes)
         return self.linear_proj(core.attend(*heads, packed_seq_params)[:, None])

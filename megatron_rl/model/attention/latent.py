@@ -11,7 +11,7 @@ from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from megatron.core.transformer.spec_utils import ModuleSpec
 from torch import Tensor
 
-from megatron_rl.bridges.layer_specs import LatentSpec
+from megatron_rl.bridges.specs.latent import LatentSpec
 from megatron_rl.model.attention.core import AttentionInputs
 
 _LATENT_EPS = 1e-6  # transformers uses this for the two latent norms, whatever rms_norm_eps is

@@ -1,0 +1,7 @@
+"""DRAFT."""
+
+from megatron_rl.bridges.family import Family
+
+
+class DeepSeekV32(Family):
+    model_type = "deepseek_v32"

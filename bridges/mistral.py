@@ -1,0 +1,7 @@
+"""DRAFT."""
+
+from megatron_rl.bridges.family import Family
+
+
+class Mistral(Family):
+    model_type = "mistral"
