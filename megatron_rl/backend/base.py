@@ -98,7 +98,7 @@ class Backend(ABC):
 
     def logit_transform(self, family: Family) -> tuple[float, float]:
         """Return what a model multiplies its logits by, and its soft cap on them or 0."""
-        return family.multipliers.logits, 0.0
+        return family.multipliers.logits, family.logit_cap or 0.0
 
     @abstractmethod
     def tensors(self) -> list[Tensor]:

@@ -176,6 +176,7 @@ class Model:
                 temperature=self.config.temperature,
                 chunk_tokens=max(1, self.config.packing.chunk_logits(self.device.place.type) // self._shard_rows),
                 group=mpu.get_tensor_model_parallel_group(),
+                cap=self.family.logit_cap or 0.0,
                 kernels=self.kernels,
             )
         if self.kernels.exact:
