@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.attention import activate_flash_attention_impl, current_flash_attention_impl
 
 from megatron_rl.errors import InputError
+from megatron_rl.kernels.convolution import TORCH_CONVOLUTION, ConvolutionPasses
 from megatron_rl.kernels.cpu_attention import blockwise_cpu_attention
 from megatron_rl.kernels.exact.choice import choose_exact_kernels
 from megatron_rl.kernels.exact.interface import ExactKernels
@@ -47,6 +48,7 @@ class KernelSet(NamedTuple):
     shares_prefixes: bool = True
     enough_tokens: float = math.inf
     exact: ExactKernels | None = None
+    convolution: ConvolutionPasses = TORCH_CONVOLUTION
     sparse: SparseKernels = TORCH_SPARSE
     state_space: StateSpaceKernels = TORCH_STATE_SPACE
 
@@ -76,6 +78,7 @@ def _ordinary_kernels(place: torch.device) -> KernelSet:
         return CPU_KERNELS
     # torch brings Triton only where it is built for CUDA.
     from megatron_rl.kernels.fused import TRITON_LAYER_PASSES
+    from megatron_rl.kernels.fused.convolution import TRITON_CONVOLUTION
     from megatron_rl.kernels.triton_passes import TRITON_PASSES
 
     generation = torch.cuda.get_device_capability(place)[0]
@@ -85,7 +88,7 @@ def _ordinary_kernels(place: torch.device) -> KernelSet:
     grouped = partial(grouped_linear, clear_idle=generation >= 10)
     attention = partial(varlen_attention, passes=TRITON_LAYER_PASSES)
     kernels = KernelSet(attention, TRITON_LAYER_PASSES, add_product, grouped, TRITON_PASSES)
-    return kernels._replace(sparse=cuda_sparse(), state_space=cuda_state_space())
+    return kernels._replace(convolution=TRITON_CONVOLUTION, sparse=cuda_sparse(), state_space=cuda_state_space())
 
 
 def _use_flash_attention_3() -> None:

@@ -41,6 +41,7 @@ class Pack:
         places: Where this rank's tokens are in the whole pack.
         real: Which of them are not padding.
         edges: Where the segments start in the whole pack, and then its length.
+        parents: For each segment, the earlier one that it continues, or -1.
         histories: Where the tokens that are read of each sample are in the whole pack, in order.
         key_order: Puts the ranks' concatenated tokens back in pack order.
         sources: For each trained token that this rank predicts, the place in `tokens` that predicts it. A shared
@@ -57,6 +58,7 @@ class Pack:
     places: Tensor
     real: Tensor
     edges: Tensor
+    parents: list[int]
     histories: list[tuple[slice, ...]]
     key_order: Tensor
     sources: Tensor
@@ -124,6 +126,7 @@ def build_pack(
         positions.append(torch.arange(start, stop) - segment.start + before)
         offset += stop - start
 
+    numbers = {segment.start: number for number, segment in enumerate(segments)}
     nothing = torch.zeros(0, dtype=torch.long)
     sources = key_order[torch.cat([nothing, *predictors])]
     targets = torch.cat([nothing, *(sample.response[sample.trained] for sample in samples)])
@@ -135,6 +138,7 @@ def build_pack(
         places=held[cp_rank],
         real=real[held[cp_rank]],
         edges=torch.tensor([*(segment.start for segment in segments), len(real)], dtype=torch.int32),
+        parents=[numbers[segment.prefixes[-1].start] if segment.prefixes else -1 for segment in segments],
         histories=histories,
         key_order=key_order,
         sources=sources[slots] % offset,
