@@ -5,7 +5,6 @@ import functools
 import pytest
 import torch
 
-from megatron_rl.bridges import read_family
 from megatron_rl.losses import GRPOLoss
 from tests.support import recent, reference
 from tests.support.ranks import on_ranks
@@ -34,9 +33,8 @@ def expected(name, path):
 )
 @pytest.mark.parametrize("name", recent.cases())
 def test_gradients_match_transformers(saved, name, layout):
-    path, parallel = saved(name), LAYOUTS[layout]
-    if not read_family(path).experts:
-        parallel = {option: size for option, size in parallel.items() if option not in ("ep", "etp")}
+    path = saved(name)
+    parallel = recent.fitted(path, **LAYOUTS[layout])
     sections = {"parallel": parallel, "model": {"recompute": "full" if "pp" in parallel else "none"}}
     options = config(path, packing={"max_tokens": 128 // parallel.get("cp", 1)}, **sections)
 

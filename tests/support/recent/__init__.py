@@ -8,6 +8,7 @@ import importlib
 import pkgutil
 import random
 import tempfile
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -18,6 +19,7 @@ from safetensors.torch import load_file
 from torch.overrides import TorchFunctionMode
 
 from megatron_rl import Sample
+from megatron_rl.bridges import read_family
 from tests.support import reference
 from tests.support.models import VOCAB, make_samples
 
@@ -55,6 +57,13 @@ class Case(NamedTuple):
 def cases():
     modules = [importlib.import_module(f"{__name__}.{one.name}") for one in pkgutil.iter_modules(__path__)]
     return {name: case for module in modules for name, case in module.CASES.items()}
+
+
+def fitted(path, **parallel):
+    """Return the layout, without its sizes for experts if the model has none."""
+    return {
+        option: size for option, size in parallel.items() if read_family(path).experts or option not in ("ep", "etp")
+    }
 
 
 def _class(config):
@@ -103,6 +112,45 @@ class _InDouble(TorchFunctionMode):
         return function(*map(wide, args), **{key: wide(value) for key, value in (kwargs or {}).items()})
 
 
+class _Routed(TorchFunctionMode):
+    """Every router ends in a top-k over `[tokens, experts]`. This gives it the sample's routes, layer by layer."""
+
+    def __init__(self, sample, family):
+        super().__init__()
+        self._experts = family.experts
+        self.routes = [sample.routed_experts[:, at].long() for at, sparse in enumerate(family.sparse_layers) if sparse]
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if function not in (torch.topk, torch.Tensor.topk) or args[0].shape[1:] != (self._experts,):
+            return result
+        chosen = torch.cat([self.routes.pop(0), result.indices[-1:]])
+        return torch.return_types.topk((args[0].gather(1, chosen), chosen))
+
+
+def with_routes(samples, path):
+    """Give a MoE's samples random routes, which are the same where the tokens so far are."""
+    if not (family := read_family(path)).experts:
+        return samples
+
+    def draw(tokens):
+        generator = torch.Generator().manual_seed(zlib.crc32(bytes(tokens)))
+        return torch.rand(len(family.sparse_layers), family.experts, generator=generator).argsort()[:, : family.top_k]
+
+    rows = [[*sample.prompt.tolist(), *sample.response.tolist()] for sample in samples]
+    routes = [torch.stack([draw(row[:stop]) for stop in range(1, len(row))]) for row in rows]
+    return [sample.replace(routed_experts=own) for sample, own in zip(samples, routes, strict=True)]
+
+
+def _distribution(model, sample, family):
+    if sample.routed_experts is None:
+        return reference.distribution(model, sample)
+    with _Routed(sample, family) as mode:
+        logprobs = reference.distribution(model, sample)
+    assert not mode.routes
+    return logprobs
+
+
 def as_gradient(model):
     """Return the gradient under the checkpoint's names. It takes the place of the model's weights."""
     for parameter in model.parameters():
@@ -115,9 +163,9 @@ def as_gradient(model):
 
 
 def gradient(name, path, samples, dtype=torch.float32, token_loss=reference.clipped_surrogate):
-    model = load(name, path, dtype)
+    model, family = load(name, path, dtype), read_family(path)
     with _InDouble() if dtype == torch.float64 else contextlib.nullcontext():
-        losses = [token_loss(reference.distribution(model, sample), sample) for sample in samples]
+        losses = [token_loss(_distribution(model, sample, family), sample) for sample in samples]
         reference.reduce(losses, samples, "token_mean").backward()
     return as_gradient(model)
 
