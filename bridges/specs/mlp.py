@@ -23,13 +23,44 @@ class MLPSpec(NamedTuple):
     latent: int | None = None
 
     @property
+    def is_gated(self) -> bool:
+        return self.activation != "relu2"
+
+    @property
     def matrices(self) -> int:
-        return 2 if self.activation == "relu2" else 3
+        return 3 if self.is_gated else 2
+
+    @property
+    def needs_grouped_experts(self) -> bool:
+        """Whether Megatron's sequential experts cannot compute it."""
+        return self.bias or self.limit is not None
 
     def weight_rules(self, has_experts: bool) -> list[WeightRule]:
         """Both kinds of MLP have rules, since a bridge may choose the other. The layer's own come last, and count."""
-        dense = gated_rules("mlp", "mlp")
-        return dense + _EXPERTS if has_experts else _EXPERTS + dense
+        dense, sparse = self._projections("mlp", "mlp"), self._sparse_rules()
+        return dense + sparse if has_experts else sparse + dense
+
+    def _projections(self, module: str, hf_module: str) -> list[WeightRule]:
+        first, second = gated_rules(module, hf_module)
+        return [first if self.is_gated else first._replace(hf_names=first.hf_names[1:], parts=(1,)), second]
+
+    def _sparse_rules(self) -> list[WeightRule]:
+        first, second = self._projections("mlp.experts", "mlp.experts.{expert_id}")
+        rules = [
+            WeightRule(
+                "mlp.router.weight", ["mlp.gate.weight"], lora="router", aliases=["gate.weight", "router.weight"]
+            ),
+            WeightRule("mlp.router.expert_bias", ["mlp.gate.e_score_correction_bias"]),
+            first._replace(aliases=["experts.gate_up_proj" if self.is_gated else "experts.up_proj"]),
+            second._replace(aliases=["experts.down_proj"]),
+            *self._projections("mlp.shared_experts", "mlp.shared_expert"),
+            WeightRule("mlp.shared_experts.gate_weight", ["mlp.shared_expert_gate.weight"], lora="gate"),
+        ]
+        if self.latent:
+            rules += [linear_rule(name, None, name) for name in ("mlp.fc1_latent_proj", "mlp.fc2_latent_proj")]
+        if self.bias:
+            rules += [_bias_of(rules[0], None), _bias_of(first, 0), _bias_of(second, 0)]
+        return rules
 
 
 def gated_rules(module: str, hf_module: str) -> list[WeightRule]:
@@ -39,15 +70,12 @@ def gated_rules(module: str, hf_module: str) -> list[WeightRule]:
     ]
 
 
+def _bias_of(rule: WeightRule, dim: int | None) -> WeightRule:
+    name, *hf_names = (one.removesuffix("weight") + "bias" for one in (rule.name, *rule.hf_names))
+    return WeightRule(name, hf_names, dim, rule.parts)
+
+
 _GATE_UP, _DOWN = gated_rules("mlp.experts", "mlp.experts.{expert_id}")
-_EXPERTS = [
-    WeightRule("mlp.router.weight", ["mlp.gate.weight"], lora="router", aliases=["gate.weight", "router.weight"]),
-    WeightRule("mlp.router.expert_bias", ["mlp.gate.e_score_correction_bias"]),
-    _GATE_UP._replace(aliases=["experts.gate_up_proj"]),
-    _DOWN._replace(aliases=["experts.down_proj"]),
-    *gated_rules("mlp.shared_experts", "mlp.shared_expert"),
-    WeightRule("mlp.shared_experts.gate_weight", ["mlp.shared_expert_gate.weight"], lora="gate"),
-]
 _PLURAL = {rule.name: list(rule.hf_names) for rule in gated_rules("mlp.shared_experts", "mlp.shared_experts")}
 # The `weight_names` that come with one of mbridge's bridges.
 BRIDGE_NAMES = {

@@ -14,6 +14,20 @@ from megatron_rl.kernels.sets import KernelSet
 from megatron_rl.patching import patched
 
 
+class CopiedLinear(torch.nn.Module):
+    """A linear layer that every TP rank has whole. Megatron has one only in Transformer Engine's layers."""
+
+    def __init__(self, inputs: int, outputs: int, *, config: Any, bias: bool, **unused: Any) -> None:
+        super().__init__()
+        assert not bias
+        self.weight = torch.nn.Parameter(torch.empty(outputs, inputs, dtype=config.params_dtype))
+        self._forward_impl = partial(_linear, {})
+
+    def forward(self, hidden: Tensor) -> tuple[Tensor, None]:
+        alone = {"gradient_accumulation_fusion": False, "allreduce_dgrad": False, "sequence_parallel": False}
+        return self._forward_impl(input=hidden, weight=self.weight, bias=None, tp_group=None, **alone), None
+
+
 def without_apex(kernels: KernelSet) -> contextlib.AbstractContextManager[Any]:
     """Supply the one function of Apex that `gradient_accumulation_fusion` needs."""
     apex = SimpleNamespace(wgrad_gemm_accum_fp32=lambda hidden, grad, total: kernels.add_product(total, grad.T, hidden))
@@ -22,7 +36,7 @@ def without_apex(kernels: KernelSet) -> contextlib.AbstractContextManager[Any]:
 
 def accumulate_in_place(model: torch.nn.Module, buffers: Mapping[Tensor, Tensor]) -> None:
     for module in model.modules():
-        if isinstance(module, layers.ColumnParallelLinear | layers.RowParallelLinear):
+        if isinstance(module, layers.ColumnParallelLinear | layers.RowParallelLinear | CopiedLinear):
             module._forward_impl = partial(_linear, buffers)
 
 

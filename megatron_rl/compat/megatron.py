@@ -68,6 +68,7 @@ with quiet(), without_collections():
     from megatron.core import parallel_state
     from megatron.core.optimizer.cpu_offloading import HybridDeviceOptimizer
     from megatron.core.tensor_parallel import layers as layers
+    from megatron.core.transformer.moe import moe_layer as moe_layer
     from megatron.core.transformer.moe import moe_utils
     from megatron.core.transformer.moe import router as router
     from megatron.core.transformer.moe import token_dispatcher as token_dispatcher
@@ -107,7 +108,7 @@ def mark_parameter(parameter: torch.Tensor, *, dim: int | None, expert: bool, pa
         vars(parameter)["shared"] = parallel_state.get_expert_tensor_parallel_rank() > 0
 
 
-def replace_mlp(spec: Any, dense: Any, shared_experts: type, experts: type | None) -> Any:
+def replace_mlp(spec: Any, dense: Any, shared_experts: type, experts: type | None, router: type | None) -> Any:
     """Return a layer spec's MLP with these classes in place of Megatron's. The spec is a partial from 0.19 on."""
     is_partial = isinstance(spec, functools.partial)
     parts = spec.keywords["submodules"] if is_partial else spec.submodules
@@ -115,12 +116,19 @@ def replace_mlp(spec: Any, dense: Any, shared_experts: type, experts: type | Non
         if is_partial:
             return functools.partial(dense.as_mlp_submodule, **spec.keywords)
         return dataclasses.replace(spec, module=dense)
-    parts.experts = experts or parts.experts
+    parts.experts, parts.router = experts or parts.experts, router or parts.router
     if is_partial:
         parts.shared_experts = functools.partial(shared_experts, **parts.shared_experts.keywords)
     else:
         parts.shared_experts.module = shared_experts
     return spec
+
+
+def replace_moe_layer(spec: Any, layer: type) -> Any:
+    """Return a layer spec's MLP with a subclass of Megatron's MoE layer."""
+    if isinstance(spec, functools.partial):
+        return functools.partial(layer, **spec.keywords)
+    return dataclasses.replace(spec, module=layer)
 
 
 def free_gather_buffer() -> None:

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_rl.compat.megatron import moe_utils, router, token_dispatcher
+from megatron_rl.compat.linear import CopiedLinear
+from megatron_rl.compat.megatron import moe_layer, moe_utils, router, token_dispatcher
 from megatron_rl.kernels.copies import add_copies, index_copies, make_copies, reorder
 from megatron_rl.kernels.layer_passes import Copies, LayerPasses
 from megatron_rl.kernels.router import router_logits
@@ -66,12 +67,14 @@ def mended_moe(kernels: KernelSet) -> Iterator[None]:
 
     Megatron adds a token's expert outputs in bf16 with a GPU's atomics, in no fixed order. The rounding can change
     later layers' routes, and the same weights would then give other log-probs. It also sorts with an operator for each
-    expert and rank, and its router rounds fp32 to TF32 wherever Transformer Engine is installed.
+    expert and rank, and its router rounds fp32 to TF32 wherever Transformer Engine is installed. It builds the
+    projections around latent experts only from Transformer Engine's linear layer.
     """
     permute, unpermute = partial(_permute, kernels.layers), partial(_unpermute, kernels.layers)
     with (
         patched(token_dispatcher, permute=permute, unpermute=unpermute, sort_chunks_by_idxs=_sort_chunks),
         patched(router, router_gating_linear=partial(_router_logits, kernels)),
+        patched(moe_layer, create=True, HAVE_TE=True, TELinear=CopiedLinear),
     ):
         yield
 

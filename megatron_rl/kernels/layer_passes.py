@@ -4,7 +4,7 @@ None of them is differentiable. The autograd functions that call them are the sa
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -37,6 +37,19 @@ class Copies(NamedTuple):
     sources: Tensor
     order: Tensor
     edges: Tensor
+
+
+class Activation(NamedTuple):
+    """An MLP's activation other than plain SwiGLU. With a gate, its input is the gate and then the up projection.
+
+    Attributes:
+        kind: `gelu_tanh` is `gelu(gate) * up`, and `relu2` the square of ReLU, without a gate. `clamped` is
+            `gate * sigmoid(alpha * gate) * (up + 1)`, with `gate` at most `limit` and `up` within `limit` of zero.
+    """
+
+    kind: Literal["gelu_tanh", "relu2", "clamped"]
+    limit: float = 0.0
+    alpha: float = 1.0
 
 
 def _inverse_rms(values: Tensor, eps: float) -> Tensor:
@@ -101,6 +114,36 @@ def swiglu_gradient(grad: Tensor, both: Tensor, weights: Tensor | None) -> Tenso
     return weights_grad
 
 
+def activate(source: Tensor, weights: Tensor | None, activation: Activation) -> Tensor:
+    """Return the activation of `[rows, inputs]`, times any fp32 weight of each row. Round once."""
+    hidden = _with_slopes(source, activation)[0]
+    return (hidden if weights is None else hidden * weights[:, None]).to(source.dtype)
+
+
+def activate_gradient(grad: Tensor, source: Tensor, weights: Tensor | None, activation: Activation) -> Tensor | None:
+    """Overwrite `source` with its gradient, and return that of the weights."""
+    hidden, *slopes = _with_slopes(source, activation)
+    weighted = grad.float() if weights is None else grad * weights[:, None]
+    source.copy_(torch.cat([slope * weighted for slope in slopes], -1))
+    return None if weights is None else torch.linalg.vecdot(hidden, grad.float())
+
+
+def _with_slopes(source: Tensor, activation: Activation) -> tuple[Tensor, ...]:
+    """Return the activation in fp32, and then its derivative by each part of the source."""
+    kind, limit, alpha = activation
+    if kind == "relu2":
+        positive = source.float().relu()
+        return positive.square(), 2 * positive
+    gate, up = source.float().chunk(2, -1)
+    if kind == "gelu_tanh":
+        opened = F.gelu(gate, approximate="tanh")
+        return opened * up, torch.ops.aten.gelu_backward(up, gate, approximate="tanh"), opened
+    low, factor = gate.clamp(max=limit), up.clamp(-limit, limit) + 1
+    opening = torch.sigmoid(alpha * low)
+    slope = opening * (1 + alpha * low * (1 - opening))
+    return low * opening * factor, slope * factor * (gate <= limit), low * opening * (up.abs() <= limit)
+
+
 def sum_copies(values: Tensor, copies: Copies, total: Tensor | None) -> Tensor:
     """From `[copies, width]`, return the sum of each row's copies, or add it to the fp32 `total` and return that.
 
@@ -123,10 +166,19 @@ class LayerPasses(NamedTuple):
     norm_rope_gradient: Callable[[Tensor, Tensor | None, Norm | None, Rope | None, Tensor], Tensor | None]
     swiglu: Callable[[Tensor, Tensor | None], Tensor]
     swiglu_gradient: Callable[[Tensor, Tensor, Tensor | None], Tensor | None]
+    activate: Callable[[Tensor, Tensor | None, Activation], Tensor]
+    activate_gradient: Callable[[Tensor, Tensor, Tensor | None, Activation], Tensor | None]
     sum_copies: Callable[[Tensor, Copies, Tensor | None], Tensor]
     add_expert_gradients: Callable[[Tensor, Tensor, Tensor, Tensor], None]
 
 
 TORCH_LAYER_PASSES = LayerPasses(
-    norm_rope, norm_rope_gradient, swiglu, swiglu_gradient, sum_copies, add_expert_gradients
+    norm_rope,
+    norm_rope_gradient,
+    swiglu,
+    swiglu_gradient,
+    activate,
+    activate_gradient,
+    sum_copies,
+    add_expert_gradients,
 )

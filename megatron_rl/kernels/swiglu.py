@@ -1,11 +1,13 @@
-"""The gated activation of an MLP. It keeps only its input, whose memory then holds the gradient."""
+"""SwiGLU and an MLP's other activations. Each keeps only its input, whose memory then holds the gradient."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from megatron_rl.kernels.layer_passes import LayerPasses
+from megatron_rl.kernels.layer_passes import Activation, LayerPasses
 
 
 def swiglu(both: Tensor, passes: LayerPasses, weights: Tensor | None = None) -> Tensor:
@@ -14,20 +16,30 @@ def swiglu(both: Tensor, passes: LayerPasses, weights: Tensor | None = None) -> 
     Args:
         weights: An fp32 factor for each row, which for an expert is the router's weight.
     """
-    return _SwiGLU.apply(both.contiguous(), None if weights is None else weights.contiguous(), passes)
+    return activate(both, None, passes, weights)
 
 
-class _SwiGLU(torch.autograd.Function):
+def activate(
+    source: Tensor, activation: Activation | None, passes: LayerPasses, weights: Tensor | None = None
+) -> Tensor:
+    """Like `swiglu`, which it is without an `activation`."""
+    pair: tuple[Callable[..., Any], ...] = passes.swiglu, passes.swiglu_gradient
+    if activation is not None:
+        pair = tuple(partial(one, activation=activation) for one in (passes.activate, passes.activate_gradient))
+    return _Activation.apply(source.contiguous(), None if weights is None else weights.contiguous(), *pair)
+
+
+class _Activation(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, both: Tensor, weights: Tensor | None, passes: LayerPasses) -> Tensor:
-        ctx.save_for_backward(both, weights)
-        ctx.passes = passes
-        return passes.swiglu(both.flatten(0, -2), weights).unflatten(0, both.shape[:-1])
+    def forward(ctx: Any, source: Tensor, weights: Tensor | None, function: Any, gradient: Any) -> Tensor:
+        ctx.save_for_backward(source, weights)
+        ctx.gradient = gradient
+        return function(source.flatten(0, -2), weights).unflatten(0, source.shape[:-1])
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        both, weights = ctx.saved_tensors
-        weights_grad = ctx.passes.swiglu_gradient(grad.contiguous().flatten(0, -2), both.flatten(0, -2), weights)
+        source, weights = ctx.saved_tensors
+        weights_grad = ctx.gradient(grad.contiguous().flatten(0, -2), source.flatten(0, -2), weights)
         # autograd does not see a Triton kernel's writes, and would let a second backward pass read the gradient.
-        torch.autograd.graph.increment_version(both)
-        return both.detach(), weights_grad, None
+        torch.autograd.graph.increment_version(source)
+        return source.detach(), weights_grad, None, None

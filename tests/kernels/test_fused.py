@@ -64,6 +64,7 @@ def test_a_second_backward_pass_through_swiglu_is_an_error(interpret):
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 def test_every_kernel_compiles_for_sm_90_and_a_new_number_of_tokens_compiles_nothing(tmp_path, dtype):
     cases = *REAL_SIZES, "heads-partial", "swiglu", "swiglu-weighted", "copies", "experts"
+    cases += "gelu", "relu2-weighted", "clamped-weighted"
     with compiling_for_sm_90(tmp_path) as variants:
         counts = []
         for tokens in (37, 1, 16):

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from megatron_rl.kernels import copies, grouped, norm_rope, swiglu
-from megatron_rl.kernels.layer_passes import Norm, Rope
+from megatron_rl.kernels.layer_passes import Activation, Norm, Rope
 
 _EPS = 0.01
 
@@ -63,6 +63,22 @@ def _swiglu(passes, random, tokens, width, weighted):
 
     inputs = 4 * random(tokens, 1, 2 * width), *([random(tokens).float()] if weighted else [])
     return inputs, lambda both, weights=None: swiglu.swiglu(both.clone(), passes, weights), formula
+
+
+def _activation(passes, random, tokens, width, weighted, activation):
+    def formula(source, weights=None):
+        gate, up = source.chunk(2, -1)
+        if activation.kind == "relu2":
+            hidden = source.relu() ** 2
+        elif activation.kind == "gelu_tanh":
+            hidden = gate / 2 * (1 + (math.sqrt(2 / math.pi) * (gate + 0.044715 * gate**3)).tanh()) * up
+        else:
+            gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
+            hidden = gate * (activation.alpha * gate).sigmoid() * (up + 1)
+        return hidden * (weights[:, None, None] if weighted else 1)
+
+    inputs = 4 * random(tokens, 1, 2 * width), *([random(tokens).float()] if weighted else [])
+    return inputs, lambda source, weights=None: swiglu.activate(source.clone(), activation, passes, weights), formula
 
 
 def _copies(passes, random, tokens, width):
@@ -122,6 +138,9 @@ ELEMENTWISE = {
     "heads-without-norms": partial(_heads, groups=3, queries=1, width=64, pairs=32, norms=0),
     "swiglu": partial(_swiglu, width=1100, weighted=False),
     "swiglu-weighted": partial(_swiglu, width=776, weighted=True),
+    "gelu": partial(_activation, width=300, weighted=False, activation=Activation("gelu_tanh")),
+    "relu2-weighted": partial(_activation, width=150, weighted=True, activation=Activation("relu2")),
+    "clamped-weighted": partial(_activation, width=300, weighted=True, activation=Activation("clamped", 3, 1.702)),
     "copies": partial(_copies, width=1100),
     "copies-narrow": partial(_copies, width=24),
     "experts": partial(_experts, outputs=136, inputs=264),
