@@ -76,7 +76,7 @@ def count_step(job: str, overrides: Sequence[str] = ()) -> Counts:
                 "Add parallel.pp=1 and optimizer.offload=false."
             )
         family = read_family(folder)
-        samples, planned = _batch(config, family), training_bytes(config, family, family.sparse_layers, 0)
+        samples, planned = _batch(config, family), training_bytes(config, family, family.layer_specs, 0)
         gpu = HollowGpu().install()
         dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=config.parallel.world_size)
         worker = MegatronWorker(config)

@@ -29,6 +29,7 @@ class Bundler:
     sets: The samples of each atom.
     attention_pair: The cost of a query with a key, where that of a token is 1.
     head_token: The further cost of a trained token.
+    windows: The further cost of a query with each of its last keys, by how many of those count.
     """
 
     def __init__(
@@ -39,8 +40,9 @@ class Bundler:
         capacity: int,
         attention_pair: float,
         head_token: float,
+        windows: Sequence[tuple[int, float]] = (),
     ) -> None:
-        self.capacity, self._attention_pair = capacity, attention_pair
+        self.capacity, self._attention_pair, self._windows = capacity, attention_pair, windows
         running = sorted(index for members in sets for index in members)
         self._tree = Tree([readings[index] for index in running], share)
         self._samples = [running[at] for at in self._tree.order]
@@ -105,7 +107,11 @@ class Bundler:
         return Bundle(atoms, tokens, cost)
 
     def _cost(self, first_tokens: int) -> float:
-        return first_tokens + self._attention_pair * first_tokens * first_tokens / 2
+        cost = first_tokens + self._attention_pair * first_tokens * first_tokens / 2
+        for window, pair in self._windows:
+            seen = min(window, first_tokens)
+            cost += pair * seen * (first_tokens - seen / 2)
+        return cost
 
 
 _Bin = tuple[int, list[Bundle]]  # bundles that are to be joined, after the tokens that they are expected to have

@@ -32,6 +32,7 @@ class ModelCosts:
 
     Attributes:
         enough_tokens: Beyond this many on a CP rank, a micro-batch is slower than two.
+        windows: For the layers in which a query sees only so many keys: that number, and the cost of each pair.
     """
 
     vocab_size: int
@@ -41,6 +42,7 @@ class ModelCosts:
     shares_prefixes: bool = True
     enough_tokens: float = math.inf
     longest_sample: float = math.inf
+    windows: tuple[tuple[int, float], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -173,7 +175,7 @@ def _balance(bundler: Bundler, ranks: int, config: WorkerConfig, costs: ModelCos
 
 def _bundler(readings: list[Reading], sets: list[list[int]], config: WorkerConfig, costs: ModelCosts) -> Bundler:
     share = config.packing.share_prefixes and costs.shares_prefixes
-    return Bundler(readings, sets, share, _capacity(config), costs.attention_pair, costs.head_token)
+    return Bundler(readings, sets, share, _capacity(config), costs.attention_pair, costs.head_token, costs.windows)
 
 
 def _teacher_view(sample: Sample) -> Sample:

@@ -4,6 +4,8 @@
 """
 
 from megatron_rl.bridges.family import Family
+from megatron_rl.bridges.layer_specs import LayerSpec
+from megatron_rl.bridges.specs.base import NoAttention
 from megatron_rl.config import WorkerConfig
 from megatron_rl.kernels.varlen_attention import MOST_KEYS
 
@@ -12,40 +14,44 @@ def element_bytes(config: WorkerConfig) -> int:
     return 2 if config.model.dtype == "bfloat16" else 4
 
 
-def layer_bytes(config: WorkerConfig, family: Family, sparse: bool) -> int:
+def layer_bytes(config: WorkerConfig, family: Family, layer: LayerSpec) -> int:
     """What a layer saves for its backward pass."""
-    hf, parallel, size = family.hf, config.parallel, element_bytes(config)
-    queries = family.attention_width  # and the outputs
-    # And the values. Ranks that share a key-value head each hold it, and CP gathers those of the whole micro-batch.
-    keys = queries * max(hf.num_key_value_heads, parallel.tp) // hf.num_attention_heads
-    attention = queries + parallel.cp * keys + (queries // 2 + keys)  # the last is the input of the heads' norms
+    hf, parallel, size, matrices = family.hf, config.parallel, element_bytes(config), family.mlp_spec.matrices
+    costs = layer.attention.costs(hf, parallel.tp)
+    attention = size * (costs.saved + parallel.cp * costs.gathered)
     # An MLP saves its gate, its up projection and their product. An expert also saves its copy of the token.
-    mlp = 3 * hf.intermediate_size
-    if sparse:
-        mlp = family.top_k * (hf.hidden_size * parallel.etp + 3 * family.expert_width) + 3 * family.shared_width
-    router = 8 * family.experts * sparse
-    norms = 4 * size * _stream(config, family)  # the input and the output of each
-    return config.packing.max_tokens * (size * (attention + mlp) + router) // parallel.tp + norms
+    mlp = size * matrices * hf.intermediate_size if layer.mlp == "dense" else 0
+    if layer.mlp == "experts":
+        routed = (family.mlp_spec.latent or hf.hidden_size) * parallel.etp + matrices * family.expert_width
+        mlp = size * (family.top_k * routed + matrices * family.shared_width) + 8 * family.experts  # and the router
+    # A norm before a block saves its input and its output, and one after a block only its input.
+    blocks = (not isinstance(layer.attention, NoAttention)) + (layer.mlp != "none")
+    streams = blocks * (2 + layer.post_norms) + 4 * (layer.post_norms and layer.mlp == "experts")
+    tokens = config.packing.max_tokens
+    return tokens * attention + tokens * mlp // parallel.tp + streams * size * _stream(config, family)
 
 
-def training_bytes(config: WorkerConfig, family: Family, layers: list[bool], stage: int, distills: bool = False) -> int:
-    """The peak of a stage, once the pipeline is full. `layers` says which of its layers have experts."""
+def training_bytes(
+    config: WorkerConfig, family: Family, layers: list[LayerSpec], stage: int, distills: bool = False
+) -> int:
+    """The peak of a stage with these layers, once the pipeline is full."""
     parallel, size = config.parallel, element_bytes(config)
     waiting = parallel.pp - stage + (parallel.pp - 1) / parallel.vpp * (parallel.vpp > 1)
-    each = {sparse: layer_bytes(config, family, sparse) for sparse in set(layers)}
+    each = {layer: layer_bytes(config, family, layer) for layer in set(layers)}
     # The gradients of the layer at work. Flash attention has one for each gathered key and value under each query head.
-    backward = max(each.values()) // 2 + size * MOST_KEYS * family.attention_width // parallel.tp
+    widest = max(layer.attention.costs(family.hf).pair for layer in each)
+    backward = max(each.values()) // 2 + size * MOST_KEYS * widest // parallel.tp
     if config.model.recompute == "full":
         kept, backward = len(layers) * size * _stream(config, family), backward + max(each.values())
     else:
-        kept = sum(each[sparse] for sparse in layers)
+        kept = sum(each[layer] for layer in layers)
     return int(waiting * kept) + max(backward, head_bytes(config, family, stage, distills))
 
 
-def working_bytes(config: WorkerConfig, family: Family, layers: list[bool], stage: int) -> int:
+def working_bytes(config: WorkerConfig, family: Family, layers: list[LayerSpec], stage: int) -> int:
     """The peak of a pass that keeps nothing: one layer, or on the last stage the output layer."""
-    layer = max(layer_bytes(config, family, sparse) for sparse in set(layers))
-    return max(layer, head_bytes(config, family, stage, distills=False))
+    largest = max(layer_bytes(config, family, layer) for layer in set(layers))
+    return max(largest, head_bytes(config, family, stage, distills=False))
 
 
 def head_bytes(config: WorkerConfig, family: Family, stage: int, distills: bool) -> int:
@@ -54,7 +60,8 @@ def head_bytes(config: WorkerConfig, family: Family, stage: int, distills: bool)
         return 0
     logits = min(config.packing.chunk_logits(config.device), config.packing.max_tokens * hf.vocab_size // parallel.tp)
     # A chunk in fp32, a teacher's, and the gradient's operand. The hidden states have two copies and an fp32 gradient.
-    return logits * (4 + 4 * distills + size) + config.packing.max_tokens * hf.hidden_size * (4 + 3 * size)
+    chunks = 1 + distills + (family.logit_cap is not None)  # a cap keeps one more for its gradient
+    return logits * (4 * chunks + size) + config.packing.max_tokens * hf.hidden_size * (4 + 3 * size)
 
 
 def _stream(config: WorkerConfig, family: Family) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from urllib.parse import urlsplit
 
 from megatron_rl.bridges.layout import check_layout
+from megatron_rl.bridges.worker_options import check_options
 from megatron_rl.config import MoEConfig
 from megatron_rl.errors import InputError, RolloutError
 from megatron_rl.kernels.exact_coverage import check_coverage
@@ -36,6 +37,7 @@ def problems(job: Job) -> Iterator[str]:
 def layout_problems(job: Job, group: Group) -> Iterator[str]:
     parallel, per_node = group.config.parallel, job.hardware.gpus_per_node
     found = _lines(lambda: check_layout(parallel, group.model.family))
+    found += _lines(lambda: check_options(group.config, group.model.family))
     if group.config.needs_exact_kernels:
         found += _lines(lambda: check_coverage(group.model.family.whole_config, group.config))
     if group.config.device != "cpu" and job.nodes > 1:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from megatron_rl.bridges.costs import cache_entries
 from megatron_rl.plan.activations import element_bytes
 from megatron_rl.plan.groups import Group
 from megatron_rl.trainer.config import RunConfig
@@ -107,8 +108,5 @@ class Job:
         return element_bytes(self.run) * self.policy.model.total // servers.tp, int(share * self.hardware.gpu_gib * GIB)
 
     def _cache_bytes(self) -> int:
-        family = self.policy.model.family
-        heads = family.options.get("num_attention_heads") or 1  # under FSDP, a model may have neither number
-        width = family.attention_width * (family.options.get("num_key_value_heads") or heads) // heads
-        tokens = self.run.rollout.batch_size * self.run.max_generated_tokens
-        return element_bytes(self.run) * width * family.hf.num_hidden_layers * tokens
+        each = cache_entries(self.policy.model.family, self.run.max_generated_tokens)
+        return element_bytes(self.run) * self.run.rollout.batch_size * each

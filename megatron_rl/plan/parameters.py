@@ -8,6 +8,7 @@ from collections import Counter
 from typing import Any, NamedTuple
 
 from megatron_rl.bridges.family import Family
+from megatron_rl.bridges.layer_specs import LayerSpec
 from megatron_rl.bridges.layout import chunk_layers
 from megatron_rl.bridges.peft_targets import PeftTargets, Target
 from megatron_rl.bridges.places import meta_model
@@ -45,6 +46,7 @@ class Parameters:
             if layer is not None:
                 heights[rule.name, layer] += len(parameter)
                 self._base[layer][rule.per_expert, rule.dim is not None] += parameter.numel()
+        self._specs = family.layer_specs
         self._ends: dict[str, Target] = {}
         for name, target in ({} if lora is None else PeftTargets(lora, family).targets).items():
             rule, layer = rules.of_tensor(name)
@@ -61,9 +63,8 @@ class Parameters:
         routed = sum(layer[True, True] for layer in self._base)
         self.active = self.total - routed + routed * family.top_k // (family.experts or 1)
 
-    def layers(self, parallel: ParallelConfig, stage: int) -> list[bool]:
-        """Return whether each of a pipeline stage's layers has experts."""
-        return [(True, True) in self._base[number] for number in self._numbers(parallel, stage)]
+    def layers(self, parallel: ParallelConfig, stage: int) -> list[LayerSpec]:
+        return [self._specs[number] for number in self._numbers(parallel, stage)]
 
     def _numbers(self, parallel: ParallelConfig, stage: int) -> list[int]:
         counts = chunk_layers(self.family, parallel.pp * parallel.vpp)

@@ -15,6 +15,7 @@ from megatron_rl.backend.base import Backend
 from megatron_rl.backend.offload import HostStore
 from megatron_rl.bridges.checkpoint import HFCheckpoint, locate
 from megatron_rl.bridges.companions import download_companions
+from megatron_rl.bridges.costs import attention_widths
 from megatron_rl.bridges.peft_targets import PeftTargets
 from megatron_rl.bridges.pretrained import Pretrained
 from megatron_rl.bridges.registry import read_family
@@ -89,9 +90,11 @@ class RankModels:
     @property
     def costs(self) -> ModelCosts:
         family, hf = self.policy.family, self.policy.family.hf
+        pairs = {keys: width / family.active_parameters for keys, width in attention_widths(family).items()}
         return ModelCosts(
             vocab_size=hf.vocab_size,
-            attention_pair=family.attention_width * hf.num_hidden_layers / family.active_parameters,
+            attention_pair=pairs[None],
+            windows=tuple((keys, pair) for keys, pair in pairs.items() if keys),
             head_token=hf.hidden_size * hf.vocab_size / family.active_parameters,
             routers=Routers(family.sparse_layers, family.experts, family.top_k) if family.experts else None,
             shares_prefixes=self.policy.shares_prefixes,

@@ -184,3 +184,15 @@ def test_one_bad_value_among_many_samples_is_named(at, change, message):
     samples[at] = plain.replace(**change)
     with pytest.raises(InputError, match=rf"samples\[{at}\]\.{message}"):
         plan(samples, GRPOLoss(), config("any"), COSTS)
+
+
+def test_a_window_makes_a_long_sample_cost_less():
+    """With full attention the long sample costs as much as four short ones, and in a window as much as two."""
+    samples = [Sample(prompt=[at + 1] * (length - 1), response=[1, 2]) for at, length in enumerate([200] + [100] * 8)]
+    options = config("any", parallel={"dp": 2}, packing={"max_tokens": 1000})
+    full, windowed = ModelCosts(1000, 10.0, 0), ModelCosts(1000, 0, 0, windows=((10, 10.0),))
+    beside = [
+        next(len(batch.indices) - 1 for batch in plan(samples, None, options, costs) if 0 in batch.indices)
+        for costs in (full, windowed)
+    ]
+    assert beside == [2, 3]

@@ -112,4 +112,4 @@ def test_the_activation_estimate_is_near_what_autograd_saves(tiny, name, sizes):
         weights = storages(worker.model_chunks[0].parameters())
     found = sum(size for address, size in storages(saved).items() if address not in weights)
     family = read_groups(run)[0].model.family
-    assert sum(layer_bytes(run, family, sparse) for sparse in family.sparse_layers) == pytest.approx(found, rel=0.25)
+    assert sum(layer_bytes(run, family, layer) for layer in family.layer_specs) == pytest.approx(found, rel=0.25)

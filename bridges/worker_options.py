@@ -1,0 +1,25 @@
+"""Whether a worker's options are implemented for a family's layers, worked out from its config alone."""
+
+from megatron_rl.bridges.auto_family import AutoFamily
+from megatron_rl.bridges.family import Family
+from megatron_rl.bridges.specs.mlp import MLPSpec
+from megatron_rl.config import WorkerConfig
+from megatron_rl.errors import InputError
+
+
+def check_options(config: WorkerConfig, family: Family) -> None:
+    model = config.model
+    if not isinstance(family, AutoFamily) and (model.fp8 or model.layers == "transformer_engine"):
+        specs = family.layer_specs
+        obstacles = {
+            "attention": not all(spec.attention.fits_transformer_engine for spec in specs),
+            "MLP": family.mlp_spec != MLPSpec() or any(spec.mlp == "none" for spec in specs),
+            "norms": any(spec.post_norms for spec in specs)
+            or family.megatron_options().get("layernorm_zero_centered_gamma"),
+        }
+        if parts := [part for part, differs in obstacles.items() if differs]:
+            option = f"model.fp8={model.fp8!r}" if model.fp8 else f"model.layers={model.layers!r}"
+            raise InputError(
+                f"{option} needs Transformer Engine's layers, which are not implemented for the {' and '.join(parts)} "
+                f"of this {family.model_type} model. Remove the option."
+            )
