@@ -5,7 +5,7 @@ rank, and fail when expert TP differs from TP. Nor are its tables of names, whic
 """
 
 import copy
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from mbridge.core.bridge import _MODEL_REGISTRY
@@ -19,16 +19,20 @@ def megatron_config(family: Family, dtype: torch.dtype, options: dict[str, Any])
         raise InputError(
             f"mbridge has no bridge {name!r}. Set {type(family).__name__}.bridge to one of {list(_MODEL_REGISTRY)}."
         )
-    hf = copy.copy(family.hf)
-    vars(hf)["rope_theta"] = hf.rope_parameters["rope_theta"]  # mbridge looks where transformers 4 kept it
+    hf, stock, ours = copy.copy(family.hf), _MODEL_REGISTRY[name], family.megatron_options() | options
+    # mbridge looks where transformers 4 kept it. A model may have none, or one for each type of layer.
+    vars(hf)["rope_theta"] = (family.options.get("rope_parameters") or {}).get("rope_theta")
 
-    class Mended(_MODEL_REGISTRY[name]):
+    class Mended(stock):  # type: ignore[valid-type, misc]
+        # A family that sets a field may call it otherwise in its config.
+        _CONFIG_MAPPING: ClassVar = {key: name for key, name in stock._CONFIG_MAPPING.items() if key not in ours}
+
         def _adjust_mapping_for_shared_weights(self) -> None:
             """A tied Qwen bridge would rewrite its table of names for the whole process."""
 
         def _build_base_config(self, **given: Any) -> Any:
             given.pop("attention_backend", None)  # it sets variables for the process, which a teacher may not share
             given.pop("max_position_embeddings", None)  # Megatron has dropped this option of MLA
-            return super()._build_base_config(**{**given, **family.megatron_options(), **options})
+            return super()._build_base_config(**given | ours)
 
     return Mended(hf, dtype=dtype).config

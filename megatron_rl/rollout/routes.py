@@ -12,14 +12,14 @@ from megatron_rl.sample import narrow_integers
 
 class RouteRecorder:
     def __init__(self, model: Any) -> None:
-        self._layers = getattr(getattr(model, "model", None), "layers", ())
+        self._layers = _text_layers(model)
         self._chosen: dict[int, Tensor] = {}
 
     def __enter__(self) -> Self:
         self._hooks = [
             block.experts.register_forward_pre_hook(partial(self._record, number))
             for number, layer in enumerate(self._layers)
-            for block in layer.children()
+            for block in (layer, *layer.children())  # Gemma 4 has its experts in the layer itself
             if hasattr(block, "experts")
         ]
         if not self._hooks:
@@ -43,3 +43,9 @@ class RouteRecorder:
         dense = torch.zeros_like(next(iter(self._chosen.values())))
         routes = torch.stack([self._chosen.get(layer, dense) for layer in range(len(self._layers))], 1)
         return narrow_integers(routes.cpu()).unflatten(0, (rows, tokens))
+
+
+def _text_layers(model: Any) -> Any:
+    """A multimodal model's towers have layers too. Routes are indexed by those of its language model alone."""
+    body = getattr(model, "model", None)
+    return getattr(getattr(body, "language_model", body), "layers", ())
