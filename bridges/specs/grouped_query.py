@@ -44,33 +44,42 @@ class GroupedQuerySpec(AttentionSpec):
         width = self.head_dim or getattr(hf, "head_dim", None) or hf.hidden_size // hf.num_attention_heads
         return hf.num_attention_heads, self.kv_heads or hf.num_key_value_heads, width
 
+    def parts(self, hf: Any) -> tuple[int, ...]:
+        """Return the height in heads of each projection that is fused: the query's, the key's and any of the value."""
+        heads, groups, _ = self.shape(hf)
+        return (1 + self.gated) * heads, *[groups] * (2 - self.keys_as_values)
+
+    def rows(self, hf: Any) -> int:
+        return sum(self.parts(hf)) * self.shape(hf)[2]
+
     def costs(self, hf: Any, tp: int = 1) -> AttentionCosts:
         heads, groups, width = self.shape(hf)
         queries, keys = heads * width, groups * width
         held = 2 * max(groups, tp) * width // tp  # keys and values; ranks that share a key-value head each hold it
         return AttentionCosts(
-            token=hf.hidden_size * ((2 + self.gated) * queries + (2 - self.keys_as_values) * keys),
+            token=hf.hidden_size * (self.rows(hf) + queries),
             pair=2 * queries,
             most_keys=self.window,
-            saved=(3 + 2 * self.gated) * queries // tp + held,  # with the input of the heads' norms
+            saved=(3 + 2 * self.gated) * queries // tp + held + self.value_norm * held // 2,  # with the norms' inputs
             gathered=held,
             cached=2 * keys,
         )
 
     def divided_by_tp(self, hf: Any, tp: int) -> dict[str, int]:
-        heads, groups, width = self.shape(hf)
+        heads, groups, _ = self.shape(hf)
         shares_heads = tp % groups == 0  # several ranks may share one key-value head
-        keys = {"QKV rows": (heads + 2 * groups) * width} if shares_heads else {"key-value heads": groups}
+        keys = {"QKV rows": self.rows(hf)} if shares_heads else {"key-value heads": groups}
         return {"attention heads": heads, **keys}
 
     def weight_rules(self, hf: Any) -> list[WeightRule]:
-        groups = hf.num_key_value_heads
-        by_head = {"parts": (hf.num_attention_heads, groups, groups), "groups": groups}
-        qkv = linear_rule("self_attention.linear_qkv", 0, *(f"self_attn.{one}_proj" for one in "qkv"), **by_head)
+        by_head: dict[str, Any] = {"parts": self.parts(hf), "groups": self.shape(hf)[1]}
+        fused = [f"self_attn.{one}_proj" for one in ("qk" if self.keys_as_values else "qkv")]
         return [
-            qkv,
-            WeightRule("self_attention.linear_qkv.bias", [f"self_attn.{one}_proj.bias" for one in "qkv"], 0, **by_head),
+            linear_rule("self_attention.linear_qkv", 0, *fused, **by_head),
+            WeightRule("self_attention.linear_qkv.bias", [f"{one}.bias" for one in fused], 0, **by_head),
             WeightRule("self_attention.q_layernorm.weight", ["self_attn.q_norm.weight"]),
             WeightRule("self_attention.k_layernorm.weight", ["self_attn.k_norm.weight"]),
             linear_rule("self_attention.linear_proj", 1, "self_attn.o_proj"),
+            *[WeightRule("self_attention.linear_proj.bias", ["self_attn.o_proj.bias"])] * self.output_bias,
+            *[WeightRule("self_attention.sinks", ["self_attn.sinks"], 0)] * self.sinks,
         ]

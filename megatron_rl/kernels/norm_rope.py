@@ -23,7 +23,7 @@ def rotate(heads: Tensor, rope: Rope, passes: LayerPasses) -> Tensor:
 
 
 def split_heads(
-    mixed: Tensor, norms: tuple[Norm, Norm] | None, rope: Rope, passes: LayerPasses
+    mixed: Tensor, norms: tuple[Norm, Norm] | None, rope: Rope | None, passes: LayerPasses
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the query, the key and the value, each `[tokens, heads, width]`. The first two get the norms and RoPE.
 
@@ -78,7 +78,7 @@ class _SplitHeads(torch.autograd.Function):
     """`norms` is empty, or has the query's weight and epsilon and then the key's."""
 
     @staticmethod
-    def forward(ctx: Any, mixed: Tensor, rope: Rope, passes: LayerPasses, *norms: Any) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, mixed: Tensor, rope: Rope | None, passes: LayerPasses, *norms: Any) -> tuple[Tensor, ...]:
         ctx.rope, ctx.passes, ctx.shape, ctx.epsilons = rope, passes, mixed.shape, norms[1::2]
         ctx.save_for_backward(*((mixed, *norms[::2]) if norms else ()))
         query, key, value = _parts(mixed)

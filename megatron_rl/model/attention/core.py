@@ -39,9 +39,9 @@ class AttentionInputs(PackedSeqParams):
 class PackedAttention(torch.nn.Module):
     """Under CP it attends to keys and values gathered from every rank."""
 
-    def __init__(self, config: Any, pg_collection: Any, **unused: Any) -> None:
+    def __init__(self, config: Any, pg_collection: Any, k_channels: int | None = None, **unused: Any) -> None:
         super().__init__()
-        self.scale = config.softmax_scale or config.kv_channels**-0.5
+        self.scale = config.softmax_scale or (k_channels or config.kv_channels) ** -0.5
         self.cp_group, self.passes = pg_collection.cp, config.kernels.layers
         self.kernel = config.kernels.attention
 
@@ -51,11 +51,12 @@ class PackedAttention(torch.nn.Module):
         query, key = (rotate(heads, packed_seq_params.ropes[None], self.passes) for heads in (query, key))
         return self.attend(query, key, value, packed_seq_params)
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, inputs: AttentionInputs) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, inputs: AttentionInputs, **options: Any) -> Tensor:
+        """`options` are the kernel's `window` and `sinks`."""
         if self.cp_group.size() > 1:  # an all-gather, whose backward pass is a reduce-scatter
             gathered = gather_from_sequence_parallel_region(torch.cat([key, value], -1), group=self.cp_group)
             key, value = reorder(gathered, inputs.key_order).split([key.shape[-1], value.shape[-1]], -1)
-        return self.kernel(query, key, value, inputs.spans, self.scale).flatten(1)
+        return self.kernel(query, key, value, inputs.spans, self.scale, **options).flatten(1)
 
 
 class RingAttention(PackedAttention):
@@ -79,5 +80,6 @@ class RingAttention(PackedAttention):
             pg_collection=pg_collection,
         )
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, inputs: AttentionInputs) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, inputs: AttentionInputs, **options: Any) -> Tensor:
+        assert all(option is None for option in options.values())
         return self.ring(query, key, value.contiguous(), None, self.mask_type, packed_seq_params=inputs)
