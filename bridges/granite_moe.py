@@ -20,5 +20,8 @@ class GraniteMoE(Mixtral):
     def multipliers(self) -> Multipliers:
         return Multipliers(self.hf.embedding_multiplier, self.hf.residual_multiplier, 1 / self.hf.logits_scaling)
 
+    def supported(self) -> dict[str, tuple[Any, ...]]:
+        return super().supported() | {"sliding_window": (None,)}
+
     def megatron_options(self) -> dict[str, Any]:
         return super().megatron_options() | {"softmax_scale": self.hf.attention_multiplier}

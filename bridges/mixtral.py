@@ -1,17 +1,17 @@
 """Mixtral."""
 
-from typing import Any
-
 from megatron_rl.bridges.family import MoEFamily
+from megatron_rl.bridges.windows import WindowedFamily
 
 
-class Mixtral(MoEFamily):
+class Mixtral(WindowedFamily, MoEFamily):
     model_type = "mixtral"
     architecture = "MixtralForCausalLM"
 
     @property
+    def follows_layer_types(self) -> bool:
+        return False
+
+    @property
     def expert_width(self) -> int:
         return self.hf.intermediate_size
-
-    def supported(self) -> dict[str, tuple[Any, ...]]:
-        return super().supported() | {"sliding_window": (None,)}

@@ -3,11 +3,16 @@
 from typing import Any
 
 from megatron_rl.bridges.family import MoEFamily
+from megatron_rl.bridges.windows import WindowedFamily
 
 
-class Qwen3MoE(MoEFamily):
+class Qwen3MoE(WindowedFamily, MoEFamily):
     model_type = "qwen3_moe"
     architecture = "Qwen3MoeForCausalLM"
+
+    @property
+    def follows_layer_types(self) -> bool:
+        return False
 
     @property
     def experts(self) -> int:
@@ -28,6 +33,10 @@ class Qwen3MoE(MoEFamily):
 class Qwen2MoE(Qwen3MoE):
     model_type = "qwen2_moe"
     architecture = "Qwen2MoeForCausalLM"
+
+    @property
+    def follows_layer_types(self) -> bool:
+        return True
 
     @property
     def shared_width(self) -> int:

@@ -1,5 +1,6 @@
 """Rotary frequencies, taken from transformers so that every scaling rule means what it means there."""
 
+import copy
 from typing import Any
 
 import torch
@@ -22,10 +23,12 @@ def rope_frequencies(family: Family, key: str | None = None) -> tuple[Tensor, fl
     """Return the inverse frequencies, one for each rotated pair, and the factor on cosine and sine."""
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-    rope = rope_parameters(family)[key]
+    rope, hf = rope_parameters(family)[key], copy.copy(family.hf)
+    if key is not None:  # each type of layer may have a width of its own
+        vars(hf)["head_dim"] = _head_widths(family)[key]
     if rope["rope_type"] != "default":
-        return ROPE_INIT_FUNCTIONS[rope["rope_type"]](family.hf, layer_type=key)
-    rotated = int((_head_widths(family).get(key) or family.head_dim) * (rope.get("partial_rotary_factor") or 1))
+        return ROPE_INIT_FUNCTIONS[rope["rope_type"]](hf, layer_type=key)
+    rotated = int((family.head_dim if key is None else hf.head_dim) * (rope.get("partial_rotary_factor") or 1))
     return 1.0 / rope["rope_theta"] ** (torch.arange(0, rotated, 2).float() / rotated), 1.0
 
 

@@ -1,4 +1,4 @@
-"""A model family of your own. Import this file, or give the trainer `families: [examples.custom_family:Mistral]`."""
+"""A model family of your own. Import this file, or give the trainer `families: [examples.custom_family:SeedOss]`."""
 
 from typing import Any
 
@@ -6,10 +6,10 @@ from megatron_rl.bridges import Family, register_family
 
 
 @register_family
-class Mistral(Family):
-    model_type = "mistral"
-    architecture = "MistralForCausalLM"
-    bridge = "llama"  # whose weights have the same names
+class SeedOss(Family):
+    model_type = "seed_oss"
+    architecture = "SeedOssForCausalLM"
+    bridge = "qwen2"  # which also has biases on the query, the key and the value
 
     def supported(self) -> dict[str, tuple[Any, ...]]:
-        return super().supported() | {"sliding_window": (None,)}
+        return super().supported() | {"attention_bias": (True,), "attention_out_bias": (False,)}
