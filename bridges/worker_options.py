@@ -9,6 +9,11 @@ from megatron_rl.errors import InputError
 
 def check_options(config: WorkerConfig, family: Family) -> None:
     model = config.model
+    if family.mlp_spec.needs_grouped_experts and config.moe.experts != "grouped":
+        raise InputError(
+            f"moe.experts={config.moe.experts!r} cannot compute the biased and clamped experts of this "
+            f"{family.model_type} model. Use moe.experts='grouped'."
+        )
     if not isinstance(family, AutoFamily) and (model.fp8 or model.layers == "transformer_engine"):
         specs = family.layer_specs
         obstacles = {

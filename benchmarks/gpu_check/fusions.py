@@ -8,10 +8,11 @@ from torch.utils.benchmark import Timer
 
 from megatron_rl.device import select_device
 from megatron_rl.kernels.copies import index_copies
-from megatron_rl.kernels.layer_passes import TORCH_LAYER_PASSES, Norm, Rope
+from megatron_rl.kernels.layer_passes import TORCH_LAYER_PASSES, Activation, Norm, Rope
 from megatron_rl.kernels.sets import choose_kernels
 
 _TOKENS, _HIDDEN, _HEAD, _WIDTH, _EXPERTS, _TOP_K = 4096, 2048, 128, 768, 16, 8
+_CLAMPED = Activation("clamped", 7.0, 1.702)  # gpt-oss's
 
 
 def time_passes(device: str, dtype: str, tiny: bool) -> dict[str, tuple[float, float]]:
@@ -35,6 +36,8 @@ def time_passes(device: str, dtype: str, tiny: bool) -> dict[str, tuple[float, f
         "norm_rope_gradient": (random(*query.shape), query, norm, rope, target),
         "swiglu": (both, weights),
         "swiglu_gradient": (random(copies, _WIDTH), both.clone(), weights),
+        "activate": (both, weights, _CLAMPED),
+        "activate_gradient": (random(copies, _WIDTH), both.clone(), weights, _CLAMPED),
         "sum_copies": (spread, index_copies(torch.randperm(copies, device=device) // _TOP_K, tokens), None),
         "add_expert_gradients": (random(_EXPERTS, 2 * _WIDTH, _HIDDEN).float(), both, spread, ends),
     }
