@@ -43,11 +43,12 @@ test-sglang: install install-sglang
 	SGLANG_PYTHON=$(SGLANG_PYTHON) $(BIN)/python -m pytest -m 'sglang and not large' tests/sglang $(ARGS)
 
 # torch for a CPU comes without Triton. It stands apart, so that the other tests run without it, as a laptop does.
+# flash-linear-attention's kernels are written in Triton, and lie beside it.
 TRITON := $(abspath $(VENV))/triton
 PRETEND := PYTHONPATH=$(TRITON) TRITON_INTERPRET=1
 
 $(TRITON)/.installed: $(VENV)/.installed
-	$(BIN)/python $(PIP) --no-deps --upgrade --target $(TRITON) triton==3.9.0
+	$(BIN)/python $(PIP) --no-deps --upgrade --target $(TRITON) triton==3.9.0 fla-core==0.6.2
 	touch $@
 
 rehearse: $(TRITON)/.installed
@@ -134,4 +135,4 @@ DOWNLOAD = $(PYTHON) -m pip download --quiet --dest $(WHEELS) --only-binary :all
 gpu-check-wheels:
 	$(if $(WHEELS),,$(error Name a folder for them: make gpu-check-wheels WHEELS=wheels))
 	$(DOWNLOAD) --constraint constraints.txt pydantic einops cloudpickle
-	$(DOWNLOAD) --no-deps megatron-core==0.19.2 mbridge==0.15.1
+	$(DOWNLOAD) --no-deps megatron-core==0.19.2 mbridge==0.15.1 fla-core==0.6.2

@@ -13,6 +13,7 @@ from torch.nn.attention import activate_flash_attention_impl, current_flash_atte
 from megatron_rl.errors import InputError
 from megatron_rl.kernels.convolution import TORCH_CONVOLUTION, ConvolutionPasses
 from megatron_rl.kernels.cpu_attention import blockwise_cpu_attention
+from megatron_rl.kernels.delta_rule import DeltaRule, cuda_delta_rule, delta_rule
 from megatron_rl.kernels.exact.choice import choose_exact_kernels
 from megatron_rl.kernels.exact.interface import ExactKernels
 from megatron_rl.kernels.exact_attention import exact_attention
@@ -49,6 +50,7 @@ class KernelSet(NamedTuple):
     enough_tokens: float = math.inf
     exact: ExactKernels | None = None
     convolution: ConvolutionPasses = TORCH_CONVOLUTION
+    delta_rule: DeltaRule = delta_rule
     sparse: SparseKernels = TORCH_SPARSE
     state_space: StateSpaceKernels = TORCH_STATE_SPACE
 
@@ -88,7 +90,9 @@ def _ordinary_kernels(place: torch.device) -> KernelSet:
     grouped = partial(grouped_linear, clear_idle=generation >= 10)
     attention = partial(varlen_attention, passes=TRITON_LAYER_PASSES)
     kernels = KernelSet(attention, TRITON_LAYER_PASSES, add_product, grouped, TRITON_PASSES)
-    return kernels._replace(convolution=TRITON_CONVOLUTION, sparse=cuda_sparse(), state_space=cuda_state_space())
+    return kernels._replace(
+        convolution=TRITON_CONVOLUTION, delta_rule=cuda_delta_rule, sparse=cuda_sparse(), state_space=cuda_state_space()
+    )
 
 
 def _use_flash_attention_3() -> None:
