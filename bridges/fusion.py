@@ -14,7 +14,10 @@ from megatron_rl.bridges.reader import Stored
 
 
 class Placement(NamedTuple):
-    """A stretch of a piece along `dim`, and its place in the whole tensor `name`, or in one `row` of that."""
+    """A stretch of a piece along `dim`, and its place in the whole tensor `name`, or in one `row` of that.
+
+    A `transposed` tensor has the piece's columns as its rows.
+    """
 
     name: str
     row: int | None
@@ -22,9 +25,11 @@ class Placement(NamedTuple):
     source: int
     target: int
     length: int
+    transposed: bool = False
 
     def copy(self, part: Tensor, tensors: Mapping[str, Tensor]) -> None:
         whole = tensors[self.name] if self.row is None else tensors[self.name][self.row]
+        whole = whole.T if self.transposed else whole
         self._stretch(whole if whole.ndim else whole[None], self.target).copy_(self._stretch(part, self.source))
 
     def _stretch(self, tensor: Tensor, start: int) -> Tensor:
@@ -42,7 +47,9 @@ def whole_shapes(piece: Piece, tensors: int) -> list[list[int]]:
     return [[(piece.rule.rows or height) * part // sum(parts), *rest] for part in parts]
 
 
-def placements(piece: Piece, names: Sequence[str], row: int | None = None) -> Iterator[Placement]:
+def placements(
+    piece: Piece, names: Sequence[str], row: int | None = None, *, transposed: bool = False
+) -> Iterator[Placement]:
     """Say where each stretch of a piece belongs, in the piece's order. The vocabulary's padding belongs nowhere."""
     dim = piece.dim or 0
     sizes = [shape[dim] for shape in whole_shapes(piece, len(piece.rule.parts))]
@@ -55,14 +62,17 @@ def placements(piece: Piece, names: Sequence[str], row: int | None = None) -> It
             length = size // groups
             start, stop = max(at, 0), min(at + length, piece.shape[dim])
             if start < stop:
-                yield Placement(name, row, dim, start, top + group * length + start - at, stop - start)
+                yield Placement(name, row, dim, start, top + group * length + start - at, stop - start, transposed)
             at += length
 
 
-def cut(piece: Piece, tensors: Mapping[str, Tensor | Stored]) -> Tensor:
+def cut(piece: Piece, tensors: Mapping[str, Tensor | Stored], *, transposed: bool = False) -> Tensor:
     """Return a piece, touching no more of the tensors than it needs. Its padding is zeros."""
     names = list(tensors)
-    found = [tensors[one.name].narrow(one.dim, one.target, one.length).contiguous() for one in placements(piece, names)]
+    found = []
+    for one in placements(piece, names):
+        stretch = tensors[one.name].narrow(1 - one.dim if transposed else one.dim, one.target, one.length).contiguous()
+        found.append(stretch.T if transposed else stretch)
     if piece.rule.rows and (padding := piece.shape[0] - sum(map(len, found))):
         found.append(torch.zeros(padding, *tensors[names[0]].shape[1:], dtype=piece.dtype))
     return found[0] if len(found) == 1 else torch.cat(found, piece.dim or 0)
