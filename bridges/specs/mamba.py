@@ -45,7 +45,7 @@ class MambaSpec(AttentionSpec):
         recurrence = 2 * state + CHUNK * self.heads * (self.state_size + self.head_dim)
         return AttentionCosts(
             token=hf.hidden_size * (sum(self.projected) + self.width) + channels * self.taps + recurrence,
-            saved=(sum(self.projected) + 3 * channels + 3 * self.width) // tp,
+            saved=(2 * channels + 7 * self.width) // tp,
             state=2 * state + channels * self.taps,  # the state is in fp32
         )
 
