@@ -12,6 +12,7 @@ class MLPSpec(NamedTuple):
     Attributes:
         activation: `silu` and `gelu_tanh` multiply an up projection. `relu2`, the square of ReLU, has no gate.
         limit: For gpt-oss's SwiGLU, `(up + 1) * gate * sigmoid(alpha * gate)`: the bound of the gate and of `up`.
+            The rows of its gate and of its up projection take turns in one matrix.
         bias: Whether the router and both projections of a routed expert have biases.
         latent: The width in which the routed experts work, if it is not the hidden size.
     """
@@ -42,6 +43,8 @@ class MLPSpec(NamedTuple):
 
     def _projections(self, module: str, hf_module: str) -> list[WeightRule]:
         first, second = gated_rules(module, hf_module)
+        if self.limit is not None:
+            return [linear_rule(f"{module}.linear_fc1", 0, f"{hf_module}.gate_up_proj"), second]
         return [first if self.is_gated else first._replace(hf_names=first.hf_names[1:], parts=(1,)), second]
 
     def _sparse_rules(self) -> list[WeightRule]:

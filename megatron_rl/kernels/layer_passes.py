@@ -40,11 +40,12 @@ class Copies(NamedTuple):
 
 
 class Activation(NamedTuple):
-    """An MLP's activation other than plain SwiGLU. With a gate, its input is the gate and then the up projection.
+    """An MLP's activation other than plain SwiGLU.
 
     Attributes:
-        kind: `gelu_tanh` is `gelu(gate) * up`, and `relu2` the square of ReLU, without a gate. `clamped` is
-            `gate * sigmoid(alpha * gate) * (up + 1)`, with `gate` at most `limit` and `up` within `limit` of zero.
+        kind: `gelu_tanh` is `gelu(gate) * up`, for the two halves of a row. `relu2` is the square of ReLU, without a
+            gate. `clamped` is `gate * sigmoid(alpha * gate) * (up + 1)`, with `gate` at most `limit` and `up` within
+            `limit` of zero. Its `gate` and `up` take turns in a row, as in gpt-oss's checkpoints.
     """
 
     kind: Literal["gelu_tanh", "relu2", "clamped"]
@@ -124,8 +125,15 @@ def activate_gradient(grad: Tensor, source: Tensor, weights: Tensor | None, acti
     """Overwrite `source` with its gradient, and return that of the weights."""
     hidden, *slopes = _with_slopes(source, activation)
     weighted = grad.float() if weights is None else grad * weights[:, None]
-    source.copy_(torch.cat([slope * weighted for slope in slopes], -1))
+    for part, slope in zip(_parts(source, activation), slopes, strict=True):
+        part.copy_(slope * weighted)
     return None if weights is None else torch.linalg.vecdot(hidden, grad.float())
+
+
+def _parts(source: Tensor, activation: Activation) -> tuple[Tensor, ...]:
+    if activation.kind == "clamped":
+        return source[:, 0::2], source[:, 1::2]
+    return (source,) if activation.kind == "relu2" else source.chunk(2, -1)
 
 
 def _with_slopes(source: Tensor, activation: Activation) -> tuple[Tensor, ...]:
@@ -134,7 +142,7 @@ def _with_slopes(source: Tensor, activation: Activation) -> tuple[Tensor, ...]:
     if kind == "relu2":
         positive = source.float().relu()
         return positive.square(), 2 * positive
-    gate, up = source.float().chunk(2, -1)
+    gate, up = _parts(source.float(), activation)
     if kind == "gelu_tanh":
         opened = F.gelu(gate, approximate="tanh")
         return opened * up, torch.ops.aten.gelu_backward(up, gate, approximate="tanh"), opened

@@ -73,7 +73,8 @@ def _activation(passes, random, tokens, width, weighted, activation):
         elif activation.kind == "gelu_tanh":
             hidden = gate / 2 * (1 + (math.sqrt(2 / math.pi) * (gate + 0.044715 * gate**3)).tanh()) * up
         else:
-            gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
+            limit = activation.limit
+            gate, up = source[..., ::2].clamp(max=limit), source[..., 1::2].clamp(-limit, limit)
             hidden = gate * (activation.alpha * gate).sigmoid() * (up + 1)
         return hidden * (weights[:, None, None] if weighted else 1)
 

@@ -13,31 +13,39 @@ _TILE, _MOST_COLUMNS = 2048, 256
 
 
 @triton.jit
+def _load_parts(
+    starts: tl.tensor, real: tl.tensor, first: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, KIND: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Return the gate and the up projection in fp32, from column `first` on, for the rows that begin at `starts`."""
+    if KIND == "clamped":  # loading each on its own would go entry by entry
+        column = 2 * first + tl.arange(0, 2 * COLUMNS)[None, :]
+        pairs = tl.load(starts + column, real & (column < 2 * WIDTH), 0)
+        gate, up = tl.split(tl.reshape(pairs, (starts.shape[0], COLUMNS, 2)))
+    else:
+        column = first + tl.arange(0, COLUMNS)[None, :]
+        gate = tl.load(starts + column, real & (column < WIDTH), 0)
+        up = gate if KIND == "relu2" else tl.load(starts + WIDTH + column, real & (column < WIDTH), 0)
+    return gate.to(tl.float32), up.to(tl.float32)
+
+
+@triton.jit
 def _with_slopes(
-    places: tl.tensor,
-    inside: tl.tensor,
-    WIDTH: tl.constexpr,
-    KIND: tl.constexpr,
-    LIMIT: tl.constexpr,
-    ALPHA: tl.constexpr,
+    gate: tl.tensor, up: tl.tensor, KIND: tl.constexpr, LIMIT: tl.constexpr, ALPHA: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Return the activation, and its derivatives by the gate and by the up projection.
 
     It bounds with `where`, since `minimum` and `maximum` would turn a NaN into a number.
     """
-    gate = tl.load(places, inside, 0).to(tl.float32)
     if KIND == "relu2":
         positive = tl.where(gate < 0, 0.0, gate)
         hidden, by_gate, by_up = positive * positive, 2 * positive, positive
     elif KIND == "gelu_tanh":
-        up = tl.load(places + WIDTH, inside, 0).to(tl.float32)
         # (1 + tanh(z)) / 2 is sigmoid(2 z). The factor is 2 sqrt(2 / pi).
         cubic = 0.044715 * gate * gate
         opening = 1 / (1 + tl.exp(-1.5957691216057308 * gate * (1 + cubic)))
         slope = opening * (1 + gate * (1 - opening) * 1.5957691216057308 * (1 + 3 * cubic))
         hidden, by_gate, by_up = gate * opening * up, slope * up, gate * opening
     else:
-        up = tl.load(places + WIDTH, inside, 0).to(tl.float32)
         low = tl.where(gate > LIMIT, LIMIT, gate)
         factor = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up)) + 1
         opening = 1 / (1 + tl.exp(-ALPHA * low))
@@ -62,12 +70,13 @@ def _activate(
     ALPHA: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    inside = (row < rows) & (column < WIDTH)
-    hidden, _, _ = _with_slopes(source + row * INPUTS + column, inside, WIDTH, KIND, LIMIT, ALPHA)
+    first = tl.program_id(1) * COLUMNS
+    column = first + tl.arange(0, COLUMNS)[None, :]
+    gate, up = _load_parts(source + row * INPUTS, row < rows, first, WIDTH, COLUMNS, KIND)
+    hidden, _, _ = _with_slopes(gate, up, KIND, LIMIT, ALPHA)
     if weights is not None:
         hidden *= tl.load(weights + row, row < rows, 0)
-    tl.store(output + row * WIDTH + column, hidden, inside)
+    tl.store(output + row * WIDTH + column, hidden, (row < rows) & (column < WIDTH))
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -90,15 +99,20 @@ def _activate_gradient(
         factor, sums = tl.load(weights + row, row < rows, 0), tl.zeros((ROWS, COLUMNS), tl.float32)
     for start in range(0, WIDTH, COLUMNS):
         column = start + tl.arange(0, COLUMNS)[None, :]
-        places, inside = source + row * INPUTS + column, (row < rows) & (column < WIDTH)
-        hidden, by_gate, by_up = _with_slopes(places, inside, WIDTH, KIND, LIMIT, ALPHA)
+        starts, inside = source + row * INPUTS, (row < rows) & (column < WIDTH)
+        gate, up = _load_parts(starts, row < rows, start, WIDTH, COLUMNS, KIND)
+        hidden, by_gate, by_up = _with_slopes(gate, up, KIND, LIMIT, ALPHA)
         slopes = tl.load(grad + row * WIDTH + column, inside, 0).to(tl.float32)
         if weights is not None:
             sums += slopes * hidden
             slopes *= factor
-        tl.store(places, slopes * by_gate, inside)
-        if KIND != "relu2":
-            tl.store(places + WIDTH, slopes * by_up, inside)
+        if KIND == "clamped":
+            paired = 2 * start + tl.arange(0, 2 * COLUMNS)[None, :]
+            tl.store(starts + paired, tl.interleave(slopes * by_gate, slopes * by_up), (row < rows) & (paired < INPUTS))
+        else:
+            tl.store(starts + column, slopes * by_gate, inside)
+            if KIND != "relu2":
+                tl.store(starts + WIDTH + column, slopes * by_up, inside)
     if weights is not None:
         tl.store(weights_grad + row, tl.sum(sums, 1)[:, None], row < rows)
 
