@@ -15,6 +15,7 @@ from megatron_rl.bridges.layout import check_layout
 from megatron_rl.bridges.pretrained import Pretrained, read_teacher_rows
 from megatron_rl.bridges.registry import read_family
 from megatron_rl.bridges.tokenizer import check_tokenizers
+from megatron_rl.bridges.worker_options import check_options
 from megatron_rl.config import MoEConfig
 from megatron_rl.errors import InputError
 from megatron_rl.kernels.divergence import top_ids
@@ -125,6 +126,9 @@ class LoadedTeacher(Teacher):
             if not head_only:
                 dense = {} if family.experts else {"ep": 1, "etp": 1}
                 check_layout(config.parallel.model_copy(update=dense), family)
+                config = config if family.experts else config.model_copy(update={"moe": MoEConfig()})
+                config = config.model_copy(update={"true_on_policy": False})  # no rollout engine runs the teacher
+                check_options(config, family)
             checkpoint = HFCheckpoint(path)
             ours.inputs.add(checkpoint.folder, "this worker's teacher", checkpoint.files)
         self.width, self._own_vocab_size = family.head_width, family.hf.vocab_size
@@ -146,8 +150,6 @@ class LoadedTeacher(Teacher):
         self._loaded: Backend | None = None
         self._host = HostStore(student.device)
         if not head_only:
-            config = config if family.experts else config.model_copy(update={"moe": MoEConfig()})
-            config = config.model_copy(update={"true_on_policy": False})  # no rollout engine runs the teacher
             check_family(family, config, student.another, info)
             self._loaded = model = student.another(Pretrained(family, checkpoint, config), config)
             model.pretrained.load(model.slots)

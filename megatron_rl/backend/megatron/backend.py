@@ -17,6 +17,7 @@ from megatron_rl.bridges.layout import check_layout
 from megatron_rl.bridges.peft_targets import PeftTargets
 from megatron_rl.bridges.pieces import Piece, Slot
 from megatron_rl.bridges.pretrained import Pretrained
+from megatron_rl.bridges.worker_options import check_options
 from megatron_rl.checkpoint.boxes import Box, boxes
 from megatron_rl.compat.megatron import free_gather_buffer
 from megatron_rl.config import WorkerConfig
@@ -44,6 +45,7 @@ class MegatronBackend(Backend):
     @staticmethod
     def check(config: WorkerConfig, family: Family, device: Device) -> None:
         check_layout(config.parallel, family)
+        check_options(config, family)
         check_moe_options(config, family)
         choose_layers(config, device.place.type)
 
