@@ -1,5 +1,6 @@
 """The settings of config.json under which the same weights compute something else. A resumed run must keep them."""
 
+import dataclasses
 import json
 import re
 from pathlib import Path
@@ -7,6 +8,8 @@ from typing import Any
 
 from megatron_rl.bridges.auto_family import AutoFamily
 from megatron_rl.bridges.family import Family
+from megatron_rl.bridges.rope import rope_parameters
+from megatron_rl.bridges.specs.base import AttentionSpec
 from megatron_rl.errors import InputError
 
 _OPTIONS = (
@@ -25,18 +28,38 @@ def model_settings(family: Family) -> dict[str, Any]:
     if isinstance(family, AutoFamily):  # any option may matter, but for those that are known not to
         own = {name: value for name, value in family.options.items() if not _HARMLESS.search(name)}
         return json.loads(json.dumps(own, default=lambda value: None))
-    rope = {name: value for name, value in family.hf.rope_parameters.items() if value is not None and name != "type"}
-    rope.setdefault("partial_rotary_factor", 1.0)
-    if rope["rope_type"] == "yarn":
-        rope.setdefault("factor", family.hf.max_position_embeddings / rope["original_max_position_embeddings"])
-    derived = {**family.multipliers._asdict(), **family.megatron_options()}
+    derived = {**family.multipliers._asdict(), **family.megatron_options(), "logit_cap": family.logit_cap}
     settings = {
-        "rope_parameters": rope,
+        **_of_ropes(family),
         "head_dim": family.head_dim,
         **{name: family.options[name] for name in _OPTIONS if name in family.options},
         **{f"family.{name}": value for name, value in derived.items()},
+        **{f"mlp.{name}": value for name, value in family.mlp_spec._asdict().items()},
+        **_of_attention(family),
     }
     return json.loads(json.dumps(settings, default=lambda value: None))  # a function has no lasting name
+
+
+def _of_ropes(family: Family) -> dict[str, Any]:
+    settings = {}
+    for key, given in rope_parameters(family).items():
+        rope = {name: value for name, value in given.items() if value is not None and name != "type"}
+        rope.setdefault("partial_rotary_factor", 1.0)
+        if rope["rope_type"] == "yarn":
+            rope.setdefault("factor", family.hf.max_position_embeddings / rope["original_max_position_embeddings"])
+        settings["rope_parameters" if key is None else f"rope_parameters.{key}"] = rope
+    return settings
+
+
+def _of_attention(family: Family) -> dict[str, Any]:
+    """Leave out the fields that every kind has, which limit the layouts and change no result."""
+    common = {field.name for field in dataclasses.fields(AttentionSpec)}
+    return {
+        f"layers[{index}].{name}": value
+        for index, spec in enumerate(family.layer_specs)
+        for name, value in dataclasses.asdict(spec.attention).items()
+        if name not in common
+    }
 
 
 def check_settings(saved: dict[str, Any], ours: dict[str, Any], path: Path) -> None:
