@@ -18,16 +18,19 @@ from megatron_rl.bridges.specs.grouped_query import GroupedQuerySpec
 from megatron_rl.bridges.specs.latent import LatentSpec
 from megatron_rl.bridges.specs.mamba import MambaSpec
 from megatron_rl.bridges.specs.sparse import SparseSpec
+from megatron_rl.compat.megatron import replace_moe_layer
 from megatron_rl.model.attention.core import PackedAttention, RingAttention
 from megatron_rl.model.attention.delta_net import delta_net_attention
 from megatron_rl.model.attention.grouped_query import grouped_query_attention
 from megatron_rl.model.attention.latent import latent_attention
 from megatron_rl.model.attention.mamba import mamba_attention
 from megatron_rl.model.attention.sparse import sparse_attention
+from megatron_rl.model.experts_beside_mlp import ExpertsBesideMLP
 from megatron_rl.model.half_layer import half_layer
 from megatron_rl.model.mlp import local_mlp
 from megatron_rl.model.norm import RMSNorm
 from megatron_rl.model.options import LayerOptions
+from megatron_rl.model.post_norm_layer import PostNormLayer
 
 # Each takes its spec, Megatron's spec of the layer's attention, the config, and whether Transformer Engine is in use.
 _ATTENTION: dict[type, Callable[..., Any]] = {
@@ -65,6 +68,10 @@ def block_spec(config: Any, family: Family, layer_options: LayerOptions, vp_stag
             layer.self_attention = _ATTENTION[type(kind)](kind, layer.self_attention, config, fused)
         if not fused:
             layer.mlp = local_mlp(layer.mlp, config, layer_options)
+        if spec.experts_beside_mlp:
+            layer.pre_mlp_layernorm, layer.mlp = IdentityOp, replace_moe_layer(layer.mlp, ExpertsBesideMLP)
+        if spec.post_norms:
+            stock.module, stock.params = PostNormLayer, {"scaled": spec.scaled}
         return half_layer(spec, stock) if isinstance(kind, NoAttention) or spec.mlp == "none" else stock
 
     # Megatron has like layers share one spec.

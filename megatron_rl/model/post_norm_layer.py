@@ -26,9 +26,8 @@ class PostNormLayer(TransformerLayer):
     def forward(self, hidden_states: Tensor, packed_seq_params: AttentionInputs, **unused: Any) -> tuple[Tensor, None]:
         add = self.mlp_bda(self.training, False)
         normalized = self.input_layernorm(hidden_states)
-        output, bias = self.self_attention(normalized, attention_mask=None, packed_seq_params=packed_seq_params)
-        output = self.post_attention_layernorm(output if bias is None else output + bias)
-        hidden = add((output, None), hidden_states, self.hidden_dropout)
+        output, _ = self.self_attention(normalized, attention_mask=None, packed_seq_params=packed_seq_params)
+        hidden = add((self.post_attention_layernorm(output), None), hidden_states, self.hidden_dropout)
 
         output = self.post_mlp_layernorm(self.mlp(self.pre_mlp_layernorm(hidden))[0])
         hidden = add((output, None), hidden, self.hidden_dropout)
