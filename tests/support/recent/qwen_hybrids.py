@@ -1,0 +1,49 @@
+"""Qwen3-Next and Qwen3.5."""
+
+import torch
+import transformers
+
+from tests.support.recent import COMMON, Case
+
+TEXT = COMMON | {
+    "layer_types": ["linear_attention", "full_attention", "linear_attention", "linear_attention"],
+    "head_dim": 16,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+    "rms_norm_eps": 1e-2,  # the norm would magnify the rounding of a head whose output is near 0
+}
+ROPE = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}
+MULTIMODAL_ROPE = ROPE | {"mrope_section": [2, 1, 1], "mrope_interleaved": True}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+EXPERTS |= {"shared_expert_intermediate_size": 24}
+MOE_TEXT = {name: value for name, value in (TEXT | EXPERTS).items() if name != "intermediate_size"}
+
+
+def remember_longer(model):
+    """As transformers initializes it, the state fades within a token or two, and a lost one would hardly show."""
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):
+            parameter.copy_(torch.linspace(-5, 0, len(parameter))[torch.randperm(len(parameter))])
+        elif "conv1d" in name:
+            parameter.normal_(std=0.5)
+
+
+def qwen3_next():
+    return transformers.Qwen3NextConfig(**TEXT, **EXPERTS, rope_parameters=dict(ROPE), mlp_only_layers=[2])
+
+
+def qwen3_5_text(**changes):
+    return transformers.Qwen3_5TextConfig(**TEXT | changes, rope_parameters=dict(MULTIMODAL_ROPE))
+
+
+def qwen3_5_moe_text():
+    return transformers.Qwen3_5MoeTextConfig(**MOE_TEXT, rope_parameters=dict(MULTIMODAL_ROPE))
+
+
+CASES = {
+    "qwen3_next": Case(qwen3_next, remember_longer),
+    "qwen3_5_text": Case(lambda: qwen3_5_text(linear_conv_kernel_dim=3, linear_num_value_heads=4), remember_longer),
+    "qwen3_5_moe_text": Case(qwen3_5_moe_text, remember_longer),
+}
