@@ -24,7 +24,8 @@ class LatentSpec(AttentionSpec):
         key_value = hf.kv_lora_rank * (hf.qk_nope_head_dim + hf.v_head_dim)
         pair = heads * (hf.qk_head_dim + hf.v_head_dim)
         token = down + heads * (query + key_value + hf.v_head_dim * hf.hidden_size)
-        return AttentionCosts(token, pair, saved=5 * pair // 2 // tp, gathered=pair // tp, cached=latent)
+        gathered = (hf.kv_lora_rank + pair) // tp  # only latents travel, but each rank expands them all
+        return AttentionCosts(token, pair, saved=5 * pair // 2 // tp, gathered=gathered, cached=latent)
 
     def divided_by_tp(self, hf: Any, tp: int) -> dict[str, int]:
         return {"attention heads": hf.num_attention_heads}
