@@ -40,6 +40,13 @@ def _scores_sequences(family: Family) -> bool:
 
 
 def _saved_as(family: Family, kind: str) -> bool:
-    name = family.architecture if kind == "ForCausalLM" else family.architecture.removesuffix("ForCausalLM") + kind
-    # FSDP renames the classes that it wraps, and the first Llama checkpoints say LLaMA.
-    return [one.removeprefix("FSDP").lower() for one in family.hf.architectures or ()] == [name.lower()]
+    name = family.architecture if kind == "ForCausalLM" else family.class_stem + kind
+    return list(map(_plain, family.hf.architectures or ())) == [_plain(name)]
+
+
+def _plain(name: str) -> str:
+    """FSDP renames the classes that it wraps, the first Llama checkpoints say LLaMA, and Kimi's omit an underscore.
+
+    Where a family is also multimodal, some of its language model's classes have `Text` in their names.
+    """
+    return name.removeprefix("FSDP").replace("Text", "").replace("_", "").lower()

@@ -9,7 +9,7 @@ from megatron_rl.bridges.architectures import is_classifier
 from megatron_rl.bridges.checkpoint import HFCheckpoint
 from megatron_rl.bridges.family import Family
 from megatron_rl.bridges.fusion import Placement, cut, placements, whole_shapes
-from megatron_rl.bridges.names import HF_EMBEDDING, HF_OUTPUT_LAYER, VALUE_HEAD
+from megatron_rl.bridges.names import VALUE_HEAD
 from megatron_rl.bridges.pieces import Piece
 from megatron_rl.bridges.reader import Stored
 from megatron_rl.bridges.rule_table import RuleTable
@@ -18,10 +18,13 @@ from megatron_rl.errors import InputError
 
 
 class Converter:
-    embedding, output_layer, output_bias = HF_EMBEDDING, HF_OUTPUT_LAYER, ""  # their names in a checkpoint
+    """Attributes:
+    embedding, output_layer, output_bias: The names of these weights in a saved model.
+    """
 
     def __init__(self, family: Family) -> None:
         self.family, self.rules = family, RuleTable(family)
+        self.embedding, self.output_layer, self.output_bias = family.form.embedding_weight, family.form.output_layer, ""
 
     def open(self, checkpoint: HFCheckpoint) -> dict[str, Stored]:
         return self.respell(checkpoint.open())
@@ -36,10 +39,10 @@ class Converter:
         return mate.tensors(piece.layer, piece.expert)[0]
 
     def untrained(self, tensors: Mapping[str, Stored]) -> list[str]:
-        """Return the tensors of the multi-token-prediction layers."""
-        first = self.family.hf.num_hidden_layers
-        starts = tuple(f"model.layers.{first + ahead}." for ahead in range(self.family.prediction_layers))
-        return [name for name in tensors if name.startswith(starts)]
+        """Return the tensors of the towers and of the multi-token-prediction layers."""
+        first, form = self.family.hf.num_hidden_layers, self.family.form
+        starts = tuple(f"{form.body}layers.{first + ahead}." for ahead in range(self.family.prediction_layers))
+        return [name for name in tensors if name.startswith(starts) or form.is_outside(name)]
 
     def check_names(self, tensors: Mapping[str, Stored], wanted: set[str]) -> None:
         """Refuse a checkpoint whose tensors are not exactly `wanted`, but for a head that the model has no use for."""
@@ -69,16 +72,18 @@ class Converter:
             raise InputError(f"{given} have shapes {shapes} in the checkpoint, but the config implies {implied}.")
         if piece.rule.is_stacked:
             stored = {name: tensor.row(piece.expert or 0) for name, tensor in stored.items()}
-        return cut(piece, stored)
+        return cut(piece, stored, transposed=piece.rule.transposed)
 
     def hf_shapes(self, piece: Piece) -> dict[str, list[int]]:
         """Return the checkpoint's tensors that hold a piece."""
         names, experts = piece.hf_names, [self.family.experts] if piece.rule.is_stacked else []
-        return {name: [*experts, *shape] for name, shape in zip(names, whole_shapes(piece, len(names)), strict=True)}
+        shapes = (shape[::-1] if piece.rule.transposed else shape for shape in whole_shapes(piece, len(names)))
+        return {name: [*experts, *shape] for name, shape in zip(names, shapes, strict=True)}
 
     def placements(self, piece: Piece) -> list[Placement]:
         """Say where in those tensors the piece goes."""
-        return list(placements(piece, piece.hf_names, piece.expert if piece.rule.is_stacked else None))
+        row = piece.expert if piece.rule.is_stacked else None
+        return list(placements(piece, piece.hf_names, row, transposed=piece.rule.transposed))
 
     def to_hf(self, parts: Mapping[Piece, Tensor]) -> dict[str, Tensor]:
         """Join all the pieces of some units into new tensors under their Hugging Face names."""

@@ -1,8 +1,13 @@
 """What the library must know about a model family: its layers, its weights and its limits."""
 
+import copy
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
+from megatron_rl.bridges.form import Form
 from megatron_rl.bridges.layer_specs import LayerSpec
+from megatron_rl.bridges.reader import Stored
 from megatron_rl.bridges.rules import WeightRule, common_rules, renamed
 from megatron_rl.bridges.specs.grouped_query import GroupedQuerySpec
 from megatron_rl.bridges.specs.latent import LatentSpec
@@ -10,11 +15,16 @@ from megatron_rl.bridges.specs.mlp import BRIDGE_NAMES, MLPSpec
 
 
 class Multipliers(NamedTuple):
-    """Constant factors on the embeddings, on what each block adds to the residual stream, and on the logits."""
+    """Constant factors on the embeddings, on what each block adds to the residual stream, and on the logits.
+
+    Attributes:
+        rounds_embedding: Whether the factor on the embeddings is first rounded to the model's dtype, as in Gemma.
+    """
 
     embedding: float = 1.0
     residual: float = 1.0
     logits: float = 1.0
+    rounds_embedding: bool = False
 
 
 class Family:
@@ -24,21 +34,44 @@ class Family:
         bridge: The `model_type` of the mbridge bridge to start from, if it is another family's.
         weight_names: Where that bridge's names are wrong or missing: from the end of a Megatron name to the
             `hf_names` of its `WeightRule`.
+        form: Where the language model lies in the checkpoint, and what else that holds.
+        hf: The config of the language model, which in a multimodal model is a part of `whole_config`.
     """
 
     model_type: ClassVar[str]
     architecture: ClassVar[str]
     bridge: ClassVar[str | None] = None
     weight_names: ClassVar[dict[str, list[str]]] = {}
+    form: ClassVar[Form] = Form()
 
     def __init__(self, hf_config: Any) -> None:
-        self.hf = hf_config
-        self.options: dict[str, Any] = hf_config.to_dict()
+        self._config = self.hf = hf_config
+        if "text_config" in hf_config.sub_configs:
+            self.hf = copy.deepcopy(hf_config.text_config)
+            # The output layer belongs to the outer model, so transformers ties it as the outer config says.
+            self.hf.tie_word_embeddings = getattr(hf_config, "tie_word_embeddings", False)
+            self.hf.architectures = hf_config.architectures
+        self.options: dict[str, Any] = self.hf.to_dict()
+
+    @classmethod
+    def read_config(cls, folder: Path) -> Any:
+        """Return the folder's config as an object of transformers, without running any code of the folder."""
+        from transformers import AutoConfig
+
+        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+
+    def fit_to(self, stored: Mapping[str, Stored]) -> None:
+        """Follow the form of a checkpoint's tensors, named as in its files, where config.json leaves it open."""
 
     @property
     def whole_config(self) -> Any:
         """What transformers builds the model from."""
-        return self.hf
+        return self._config
+
+    @property
+    def class_stem(self) -> str:
+        """What the names of the family's classes in transformers start with."""
+        return self.architecture.removesuffix("ForCausalLM").removesuffix("ForConditionalGeneration")
 
     @property
     def head_width(self) -> int:
@@ -48,7 +81,7 @@ class Family:
     @property
     def critic_architecture(self) -> str:
         """The class under which transformers loads this family with a value head."""
-        return self.architecture.replace("ForCausalLM", "ForTokenClassification")
+        return f"{self.class_stem}ForTokenClassification"
 
     @property
     def head_dim(self) -> int:

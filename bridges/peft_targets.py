@@ -8,7 +8,7 @@ import copy
 import re
 import warnings
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,9 +21,8 @@ from megatron_rl.bridges.peft_folder import MERGE_INSTEAD, find_adapter, read_ar
 from megatron_rl.bridges.places import meta_model
 from megatron_rl.errors import InputError
 
-_GATE = re.compile(r"(^|\.)(gate|router|router\.layer|shared_expert_gate)(\.weight)?$")
+_GATE = re.compile(r"(^|\.)(gate|router|router\.layer|router\.proj|shared_expert_gate)(\.weight)?$")
 _FACTOR = re.compile(r"\.lora_([AB]\.weight|embedding_[AB])$")
-_EXPERTS = ("experts.gate_up_proj", "experts.down_proj")
 
 
 @dataclass(frozen=True)
@@ -61,7 +60,7 @@ class Target:
 
 class PeftTargets:
     """Attributes:
-    targets: By the name of the parameter in transformers' model.
+    targets: By the name of the parameter in transformers' model, with the start that it has in a saved model.
     adapts_vocabulary: Whether the embedding or the output layer is a target.
     pad_id: The embedding's `padding_idx`.
     config: The `LoraConfig` to save, with which peft finds the same targets.
@@ -75,15 +74,23 @@ class PeftTargets:
         if isinstance(lora, str):
             self.folder = find_adapter(lora)
             lora = read_arguments(self.folder)
-        self._model = _adapted(family, LoraConfig(**{key: value for key, value in lora.items() if value is not None}))
+        config = LoraConfig(**{key: value for key, value in lora.items() if value is not None})
+        self._untrained = _untrained_modules(family)
+        if self._untrained:
+            config.exclude_modules = _either(self._untrained, config.exclude_modules)
+        if lora.get("target_modules") == "all-linear" and family.hf.model_type == "nemotron_h":
+            # peft refuses this projection of a Mamba layer, since a fused kernel in transformers bypasses its adapter.
+            config.exclude_modules = _either(r".*\.out_proj", config.exclude_modules)
+        self._model = _adapted(family, config)
         self.config = self._model.peft_config["default"]
         if lora.get("target_modules") == "all-linear":
             self._settle_all_linear(family, lora.get("target_parameters") or [])
+            self._forget_excluded()
         if self.folder is None:
             self._refuse_unmatched(lora)
         self._refuse_trained_base()
         self._refuse_tied_factors()
-        self.targets = dict(_targets(self._model))
+        self.targets = {family.form.from_modules(name): target for name, target in _targets(self._model)}
         embedding = self._model.get_input_embeddings()
         self.adapts_vocabulary = any(
             hasattr(one, "base_layer") for one in (embedding, self._model.get_output_embeddings())
@@ -92,7 +99,8 @@ class PeftTargets:
 
     def _settle_all_linear(self, family: Family, named: list[str]) -> None:
         """A new adapter takes the experts, and only the gates that it names. A saved one takes those that it holds."""
-        if not any(".experts." in name and one.ndim == 3 for name, one in self._model.named_parameters()):
+        stacked = (name for name, one in self._model.named_parameters() if ".experts." in name and one.ndim == 3)
+        if not (experts := {f"experts.{name.rpartition('.')[2]}" for name in stacked}):
             return
         held = {_FACTOR.sub("", key) for key in read_tensors(self.folder)} if self.folder else set()
         held |= {f"{key}.weight" for key in held}
@@ -104,9 +112,16 @@ class PeftTargets:
         parameters = set(filter(is_kept, self.config.target_parameters or ()))
         # peft finds the experts by itself in all families but Granite.
         if all(map(_GATE.search, parameters)) and (self.folder is None or any(".experts" in key for key in held)):
-            parameters.update(_EXPERTS)
+            parameters.update(experts)
         self.config.target_modules, self.config.target_parameters = modules, parameters
         self._model = _adapted(family, self.config)
+
+    def _forget_excluded(self) -> None:
+        """peft spells out `all-linear` with the excluded modules too, and a server reads only that list."""
+        if isinstance(self.config.exclude_modules, str):
+            paths = [path for path, module in self._model.named_modules() if hasattr(module, "base_layer")]
+            names = self.config.target_modules or ()
+            self.config.target_modules = {name for name in names if any(path.endswith(f".{name}") for path in paths)}
 
     def _refuse_trained_base(self) -> None:
         for name, parameter in self._model.named_parameters():
@@ -128,11 +143,15 @@ class PeftTargets:
         """peft ignores a listed name that matches nothing, so long as another one matches."""
         named = (*self._model.named_modules(), *self._model.named_parameters())
         paths = [path.replace(".base_layer", "") for path, _ in named]
+        paths = [path for path in paths if not (self._untrained and re.fullmatch(self._untrained, path))]
+        but = " outside its untrained towers or indexers" if self._untrained else ""
         for option in ("target_modules", "target_parameters"):
             kept = getattr(self.config, option) or ()  # peft has replaced the names of unfused experts
             for name in arguments[option] if isinstance(arguments.get(option), list) else ():
                 if name in kept and not any(path.endswith(f".{name}") for path in paths):
-                    raise InputError(f"lora.{option} has {name!r}, which matches nothing in this model. Remove it.")
+                    raise InputError(
+                        f"lora.{option} has {name!r}, which matches nothing in this model{but}. Remove it."
+                    )
 
     def load(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """Return the saved factors, and the tensors that peft would load over the base's. It ignores all others."""
@@ -142,6 +161,7 @@ class PeftTargets:
             return {}, {}
         tensors = read_tensors(self.folder)
         saved = {key: tensors.pop(key) for key in list(tensors) if ".lora_" in key}
+        self._drop_untrained(saved)
         expected = {key: shape for target in self.targets.values() for key, shape in target.shapes().items()}
         if not saved.keys() <= expected.keys():  # before transformers 5, each expert had factors of its own
             try:
@@ -159,6 +179,14 @@ class PeftTargets:
                     f"In {self.folder}, {key} has shape {found.get(key)}, but the configs imply {expected.get(key)}."
                 )
         return saved, {key: tensors[key] for key in self._model.state_dict() if key in tensors}
+
+    def _drop_untrained(self, saved: dict[str, Tensor]) -> None:
+        """Training on text leaves the B factors of a tower at zero, so an adapter is the same without them."""
+        for key in [key for key in saved if self._untrained and re.fullmatch(self._untrained, key)]:
+            if saved.pop(key).any() and ".lora_A." not in key:
+                raise InputError(
+                    f"In {self.folder}, {key} adapts a tower or an indexer, which is not trained here. {MERGE_INSTEAD}"
+                )
 
     def start(self, target: Target, expert: int | None, saved: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
         """Return A and B as saved, or else drawn from peft's distributions, with a seed that no layout changes."""
@@ -182,6 +210,19 @@ class PeftTargets:
 def _role(key: str) -> str:
     """A factor's matrix, in whichever layer."""
     return re.sub(r"\.\d+\.", ".", _FACTOR.sub("", key))
+
+
+def _untrained_modules(family: Family) -> str:
+    """Return a pattern for the paths of the towers, the frozen modules and all within them, or else ""."""
+    names = (*family.form.towers, *family.form.frozen)
+    return rf"(.*\.)?({'|'.join(names)})(\..*)?" if names else ""
+
+
+def _either(pattern: str, excluded: Iterable[str] | str | None) -> str:
+    """peft takes `exclude_modules` as one pattern, or as a list of the ends of paths."""
+    if isinstance(excluded, str):
+        return excluded if pattern in excluded else f"{excluded}|{pattern}"
+    return "|".join([*(rf"(.*\.)?{re.escape(name)}" for name in sorted(excluded or ())), pattern])
 
 
 def _adapted(family: Family, config: Any) -> Any:

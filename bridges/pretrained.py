@@ -34,11 +34,13 @@ class Pretrained:
     def __init__(self, family: Family, checkpoint: HFCheckpoint, config: WorkerConfig, untie: bool = False) -> None:
         self.checkpoint, self._config = checkpoint, config
         self.dtype: torch.dtype = getattr(torch, config.model.dtype)
+        with together():
+            family.fit_to(checkpoint.open())
         base = converter_for(family)
         if family.hf.tie_word_embeddings and config.model.head == "lm":
             base = _as_stored(base, checkpoint, self.dtype)
         self._base, self.base_is_tied = base, bool(base.family.hf.tie_word_embeddings)
-        self.converter = _untied(base.family) if untie and self.base_is_tied else base
+        self.converter = _untied(base.family, checkpoint) if untie and self.base_is_tied else base
         self.family = self.converter.family
 
     def stored(self) -> dict[str, Stored]:
@@ -72,7 +74,7 @@ class Pretrained:
             for name in self._untrained:
                 stored = tensors[name]
                 values = stored.contiguous()  # a view of a file, in which tensors may share their memory
-                yield {name: values.to(self.dtype) if stored.reader.is_fp8(stored.name) else values.clone()}
+                yield {name: values.to(self.dtype) if stored.reader.is_quantized(stored.name) else values.clone()}
 
     def hf_config_changes(self) -> dict[str, Any]:
         """How a saved config.json differs from the checkpoint's."""
@@ -121,10 +123,13 @@ def _as_stored(converter: Converter, checkpoint: HFCheckpoint, dtype: torch.dtyp
             same = both[0].shape == both[1].shape and torch.equal(
                 *(_read_rows(matrix, dist.get_rank() * count, count).to(dtype) for matrix in both)
             )
-    return converter if all(gather(same)) else _untied(family)
+    return converter if all(gather(same)) else _untied(family, checkpoint)
 
 
-def _untied(family: Family) -> Converter:
+def _untied(family: Family, checkpoint: HFCheckpoint) -> Converter:
     config = copy.deepcopy(family.whole_config)
     config.tie_word_embeddings = config.get_text_config(decoder=True).tie_word_embeddings = False
-    return converter_for(type(family)(config))
+    untied = type(family)(config)
+    with together():
+        untied.fit_to(checkpoint.open())
+    return converter_for(untied)

@@ -32,7 +32,7 @@ class CheckpointReader:
         names = (name for name in self._sources if not (self._block and name.endswith(_SCALE)))
         return {name: Stored(self, name, tuple(map(range, self._shape(name)))) for name in names}
 
-    def is_fp8(self, name: str) -> bool:
+    def is_quantized(self, name: str) -> bool:
         source = self._sources[name]
         return str(source.dtype if isinstance(source, Tensor) else source.get_dtype()).startswith(
             ("F8", "torch.float8")
@@ -41,7 +41,7 @@ class CheckpointReader:
     def read(self, name: str, box: Sequence[range]) -> Tensor:
         slices = tuple(slice(axis.start, axis.stop) for axis in box)
         values = self._sources[name][slices]
-        if not self.is_fp8(name):
+        if not self.is_quantized(name):
             return values
         shape, scale_name = self._shape(name), name + _SCALE
         if not self._block or scale_name not in self._sources:
@@ -99,6 +99,11 @@ class Stored:
     @property
     def shape(self) -> list[int]:
         return [len(axis) for axis in self.box[self.dropped :]]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of what `contiguous` returns."""
+        return self.reader.read(self.name, [axis[:1] for axis in self.box]).dtype
 
     def narrow(self, dim: int, start: int, length: int) -> "Stored":
         at = dim + self.dropped

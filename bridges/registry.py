@@ -26,7 +26,7 @@ from megatron_rl.bridges.qwen import Qwen2, Qwen3
 from megatron_rl.bridges.qwen3_5 import Qwen35, Qwen35MoE, Qwen35MoEText, Qwen35Text
 from megatron_rl.bridges.qwen3_next import Qwen3Next
 from megatron_rl.bridges.qwen_moe import Qwen2MoE, Qwen3MoE
-from megatron_rl.bridges.rope import ROPE_TYPES
+from megatron_rl.bridges.rope import ROPE_TYPES, rope_parameters
 from megatron_rl.errors import InputError
 
 # The tests compare these with transformers. A worker does that for any other when it loads one.
@@ -52,8 +52,6 @@ def register_family(family: FamilyType) -> FamilyType:
 
 def read_family(path: str, head: str = "lm", backend: str = "megatron") -> Family:
     """Read config.json, and nothing else, from a folder or a hub name. `fsdp` needs no registered family."""
-    from transformers import AutoConfig
-
     folder = locate(path, ["config.json"])
     if (folder / "adapter_config.json").is_file() and not (folder / "config.json").exists():
         raise InputError(
@@ -69,15 +67,16 @@ def read_family(path: str, head: str = "lm", backend: str = "megatron") -> Famil
             f"megatron_rl.bridges.register_family adds others. {_USE_FSDP}"
         )
     fp8_block(folder)
-    family = FAMILIES[model_type](AutoConfig.from_pretrained(folder, trust_remote_code=False))
+    family = FAMILIES[model_type](FAMILIES[model_type].read_config(folder))
 
     check_architecture(family, path, head)
-    options = {**family.options, **family.hf.rope_parameters}
-    problems = [
+    ropes = list(rope_parameters(family).values()) or [{"rope_type": "default"}]
+    problems = dict.fromkeys(
         f"{name}={options.get(name)!r} is not supported (supported: {', '.join(map(repr, values))})."
+        for options in (family.options | rope for rope in ropes)
         for name, values in {"rope_type": ROPE_TYPES, **family.supported()}.items()
         if options.get(name) not in values
-    ]
+    )
     if problems:
         raise InputError(f"In the config.json of {path}: {' '.join(problems)} {_USE_FSDP}")
     if [spec.mlp == "experts" for spec in family.layer_specs] != list(family.sparse_layers):

@@ -18,7 +18,8 @@ class RuleTable:
     """Of two rules that fit a weight, the later one counts."""
 
     def __init__(self, family: Family) -> None:
-        self._family, rules = type(family).__name__, family.weight_rules()
+        self._family, self.form = type(family).__name__, family.form
+        rules = [family.form.place(rule) for rule in family.weight_rules()]
         self._shared_names = _FUSED_NORMS | ({OUTPUT_LAYER: EMBEDDING} if family.hf.tie_word_embeddings else {})
         self._rules = rules[::-1]
         self.aliases = {alias: rule for rule in rules for alias in rule.aliases}
@@ -52,8 +53,9 @@ class RuleTable:
 
     def of_tensor(self, name: str) -> tuple[WeightRule, int | None]:
         """Take a full name in a checkpoint or in transformers' model. Return the rule, and the layer if it has one."""
-        match = re.fullmatch(r"model\.layers\.(\d+)\.(.+)", name)
-        layer, known = int(match[1]) if match else None, self._by_tensor.get(_in_block(match[2] if match else name), [])
+        saved = self.form.respell(name)
+        layer, within = self.form.in_layer(saved) or (None, saved)
+        known = self._by_tensor.get(_in_block(within), [])
         return self._checked(next((rule for rule in known if rule.applies_to(layer)), None), name), layer
 
     def _checked(self, rule: WeightRule | None, name: str) -> WeightRule:
@@ -72,4 +74,4 @@ def _ends_with(name: str, end: str) -> bool:
 
 def _in_block(name: str) -> str:
     """transformers may call a layer's MLP otherwise than the checkpoint does."""
-    return re.sub(r"^experts\.\d+\.", "experts.{expert_id}.", re.sub(r"^(mlp|block_sparse_moe)\.", "", name))
+    return re.sub(r"^experts\.\d+\.", "experts.{expert_id}.", re.sub(r"^(mlp|block_sparse_moe|mixer)\.", "", name))

@@ -19,6 +19,8 @@ class WeightRule(NamedTuple):
     bucket_mate: The `name` of a weight of the same layer that must reach a server in the same bucket.
     aliases: Its other names within a MoE block, in transformers' own modules and so in peft.
     layers: The layers that it applies to, if not all.
+    transposed: Whether the checkpoint holds the matrix as `[inputs, outputs]`.
+    body: What the layers' names start with in the checkpoint. `RuleTable` sets it from the family's `Form`.
     """
 
     name: str
@@ -32,6 +34,8 @@ class WeightRule(NamedTuple):
     aliases: Sequence[str] = ()
     place: Literal["embedding", "layer", "final_norm", "head"] = "layer"
     layers: Sequence[int] | None = None
+    transposed: bool = False
+    body: str = "model."
 
     def applies_to(self, layer: int | None) -> bool:
         return self.layers is None or layer is None or layer in self.layers
@@ -47,7 +51,7 @@ class WeightRule(NamedTuple):
 
     def tensors(self, layer: int | None, expert: int | None = None) -> list[str]:
         """Return the full names of the checkpoint's tensors."""
-        start = "" if layer is None else f"model.layers.{layer}."
+        start = "" if layer is None else f"{self.body}layers.{layer}."
         return [start + name.format(expert_id=expert) for name in self.hf_names]
 
 
