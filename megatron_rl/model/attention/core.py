@@ -27,6 +27,8 @@ class AttentionInputs(PackedSeqParams):
     key_order: Tensor
     ropes: Mapping[str | None, Rope]  # by a layer's `rope_key`
     device: Device
+    # Under recomputation a layer first runs without gradients, so it cannot tell this for itself.
+    goes_backward: bool = field(default_factory=torch.is_grad_enabled)
     derived: dict[Hashable, Any] = field(default_factory=dict)
 
     def once(self, build: Callable[[Pack, Device], Index]) -> Index:
