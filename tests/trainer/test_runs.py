@@ -66,8 +66,8 @@ def test_distillation_from_prompts_alone_is_the_same_with_the_teacher_in_its_own
 @mock.patch.dict(FAMILIES)
 def test_lora_on_a_family_from_outside_saves_an_adapter_that_a_later_run_starts_from(run, tmp_path):
     shutil.copy(EXAMPLES / "custom_family.py", tmp_path)
-    save_tokenizer(save_model(tmp_path / "mistral", "llama", model_type="mistral", sliding_window=None))
-    options = [REWARD, "model.path=mistral", "families=['custom_family:Mistral']", "optimizer.lr=1e-2", "steps=2"]
+    save_tokenizer(save_model(tmp_path / "seed", "llama", model_type="seed_oss", head_dim=8, pad_token_id=None))
+    options = [REWARD, "model.path=seed", "families=['custom_family:SeedOss']", "optimizer.lr=1e-2", "steps=2"]
     lines = run("demo.yaml", *options, "lora={r: 2, target_modules: all-linear}")
     assert lines[1]["logprob_gap/max"] < 1e-4
     assert all(factor.any() for factor in load_file("out/adapter/adapter_model.safetensors").values())
