@@ -152,6 +152,6 @@ def test_routes_and_samples_beyond_the_last_position_are_refused(architecture):
 
 
 def test_megatron_names_the_way_out(architecture, tiny):
-    for path in (architecture("gpt_oss"), tiny("llama", attention_bias=True)):
+    for path in (architecture("gpt2"), tiny("llama", attention_bias=True)):
         with pytest.raises(InputError, match="backend: fsdp"):
             MegatronWorker(config(path))
