@@ -152,6 +152,12 @@ class Model:
         """From an entry for each of the CP rank's tokens, take those that this rank's routers see."""
         return values.chunk(self.config.parallel.tp)[mpu.get_tensor_model_parallel_rank()]
 
+    def _multipliers(self) -> Multipliers:
+        given = self.family.multipliers
+        if given.rounds_embedding:
+            given = given._replace(embedding=torch.tensor(given.embedding, device="cpu").to(self.dtype).item())
+        return given._replace(logits=1.0) if self.is_critic else given
+
     def _build_chunk(self, vp_stage: int | None) -> Chunk:
         hf = self.family.hf
         chunk = Chunk(
@@ -165,7 +171,7 @@ class Model:
             position_embedding_type="none",  # PackedAttention applies RoPE
             vp_stage=vp_stage,
         )
-        chunk.multipliers = self.family.multipliers._replace(**{"logits": 1.0} if self.is_critic else {})
+        chunk.multipliers = self._multipliers()
         if self.is_critic and chunk.post_process:
             del chunk.output_layer
             chunk.score = ValueHead(hf.hidden_size, self.dtype)
