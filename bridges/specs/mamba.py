@@ -7,6 +7,7 @@ from megatron_rl.bridges.rules import WeightRule
 from megatron_rl.bridges.specs.base import AttentionCosts, AttentionSpec, linear_rule
 
 CHUNK = 64  # the tokens that the recurrence takes at a time
+HEAD_WEIGHTS = ("A_log", "D", "dt_bias")  # one number for each head
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +18,7 @@ class MambaSpec(AttentionSpec):
         groups: The heads of a group share a key and a query, which the paper calls B and C, and one norm.
         state_size: The width of a key. A head's state is a matrix of `state_size x head_dim`.
         taps: How many tokens the convolution reads.
+        in_fp32: Those of `HEAD_WEIGHTS` that are held and saved in fp32, whatever the model's dtype.
     """
 
     heads: int
@@ -25,6 +27,7 @@ class MambaSpec(AttentionSpec):
     state_size: int
     taps: int
     conv_bias: bool = True
+    in_fp32: frozenset[str] = frozenset()
 
     @property
     def width(self) -> int:
@@ -58,7 +61,7 @@ class MambaSpec(AttentionSpec):
             linear_rule("self_attention.linear_in", 0, "mixer.in_proj", parts=self.projected, groups=self.groups),
             WeightRule("self_attention.conv_weight", ["mixer.conv1d.weight"], **by_channel),
             WeightRule("self_attention.conv_bias", ["mixer.conv1d.bias"], **by_channel),
-            *(WeightRule(f"self_attention.{name}", [f"mixer.{name}"], 0) for name in ("A_log", "D", "dt_bias")),
+            *(WeightRule(f"self_attention.{name}", [f"mixer.{name}"], 0) for name in HEAD_WEIGHTS),
             WeightRule("self_attention.norm_weight", ["mixer.norm.weight"], 0),
             linear_rule("self_attention.linear_out", 1, "mixer.out_proj"),
         ]

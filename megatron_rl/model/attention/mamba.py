@@ -9,7 +9,7 @@ from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinea
 from megatron.core.transformer.spec_utils import ModuleSpec
 from torch import Tensor
 
-from megatron_rl.bridges.specs.mamba import MambaSpec
+from megatron_rl.bridges.specs.mamba import HEAD_WEIGHTS, MambaSpec
 from megatron_rl.kernels.convolution import tree_convolution
 from megatron_rl.kernels.layer_passes import Norm
 from megatron_rl.kernels.lineage import Level, Lineage, tree_scan
@@ -37,16 +37,16 @@ class Mamba(torch.nn.Module):
         self.cuts = math.gcd(cp // math.gcd(cp, self.groups), spec.heads // spec.groups)
         self.exchange = HeadExchange(pg_collection.cp, self.groups * self.cuts)
 
-        def parameter(rows: int, *rest: int, dtype: torch.dtype = config.params_dtype) -> torch.nn.Parameter:
-            return torch.nn.Parameter(torch.empty(rows // tp, *rest, dtype=dtype))
+        def parameter(rows: int, *rest: int, fp32: bool = False) -> torch.nn.Parameter:
+            return torch.nn.Parameter(
+                torch.empty(rows // tp, *rest, dtype=torch.float32 if fp32 else config.params_dtype)
+            )
 
         linear = {"config": config, "init_method": config.init_method, "bias": False, "tp_group": pg_collection.tp}
         self.linear_in = ColumnParallelLinear(config.hidden_size, sum(spec.projected), **linear)
         self.conv_weight = parameter(sum(spec.convolved), 1, spec.taps)
         self.conv_bias = parameter(sum(spec.convolved)) if spec.conv_bias else None
-        self.dt_bias = parameter(spec.heads)
-        # Some bf16 checkpoints have these two in fp32.
-        self.A_log, self.D = (parameter(spec.heads, dtype=torch.float32) for _ in range(2))
+        self.A_log, self.D, self.dt_bias = (parameter(spec.heads, fp32=name in spec.in_fp32) for name in HEAD_WEIGHTS)
         self.norm_weight = parameter(spec.width)
         self.linear_out = RowParallelLinear(
             spec.width, config.hidden_size, input_is_parallel=True, skip_bias_add=False, **linear
@@ -79,7 +79,8 @@ class Mamba(torch.nn.Module):
         self, query: Tensor, key: Tensor, value: Tensor, steps: Tensor, first: Tensor | None, level: Level
     ) -> tuple[Tensor, Tensor | None]:
         """A token's time step says both how much of its value is written, and how much of the state is forgotten."""
-        written, decay = (value * steps[..., None]).to(value.dtype), -self.exchange.own(self.A_log).exp() * steps
+        written = (value * steps[..., None]).to(value.dtype)
+        decay = -self.exchange.own(self.A_log).float().exp() * steps
         outputs, last = self.kernels.state_space(query, key, written, decay, first, level)
         return torch.addcmul(outputs, value, self.exchange.own(self.D)[:, None]).to(value.dtype), last
 
