@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_rl.bridges.inputs import Inputs
+from megatron_rl.bridges.quantized import Scheme, read_scheme
 from megatron_rl.bridges.reader import CheckpointReader, Stored
 from megatron_rl.errors import InputError
 
@@ -53,17 +54,9 @@ def read_json(file: Path) -> dict[str, Any]:
     return found
 
 
-def fp8_block(folder: Path) -> list[int] | None:
-    """Return the block size of a block-FP8 checkpoint, and None for one that is not quantized."""
-    options = read_json(folder / "config.json").get("quantization_config")
-    if options is None:
-        return None
-    if options.get("quant_method") != "fp8" or len(options.get("weight_block_size") or ()) != 2:
-        raise InputError(
-            f"In the config.json of {folder}: quantization_config={options!r:.120} is not supported "
-            "(supported: quant_method 'fp8' with a weight_block_size)."
-        )
-    return options["weight_block_size"]
+def quantization(folder: Path) -> Scheme | None:
+    """Return how a checkpoint is quantized, and None for one that is not."""
+    return read_scheme(read_json(folder / "config.json"), folder)
 
 
 def weight_files(path: str, folder: Path) -> list[Path]:
@@ -98,6 +91,7 @@ class HFCheckpoint:
     """Attributes:
     name: Its hub name, or else its folder, for a reader who has another home or working folder.
     files: Those that hold its weights.
+    scheme: How they are quantized, if they are.
     inputs: Its folder, and those of the adapter and the teachers that a worker loads beside it.
     """
 
@@ -106,13 +100,13 @@ class HFCheckpoint:
         self.name = str(self.folder) if os.path.isdir(os.path.expanduser(path)) else path
         self.files, self.inputs = weight_files(path, self.folder), Inputs()
         self.inputs.add(self.folder, "the starting weights, which serve as the reference", self.files)
-        self._stamp, self.fp8_block = self._current_stamp(), fp8_block(self.folder)
+        self._stamp, self.scheme = self._current_stamp(), quantization(self.folder)
 
     def open(self) -> dict[str, Stored]:
         """Return the tensors under the names that the files have for them."""
         if self._current_stamp() != self._stamp:
             raise InputError(f"The weights in {self.folder} have changed since the worker started from them.")
-        return CheckpointReader(self.files, self.fp8_block).tensors()
+        return CheckpointReader(self.files, self.scheme).tensors()
 
     def refuse_other_adapter(self, lora: object) -> None:
         """transformers applies an adapter that lies beside a folder's weights, so they alone are another model."""

@@ -4,60 +4,59 @@ import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from megatron_rl.bridges.quantized import Scheme, Source
 from megatron_rl.errors import InputError
-
-_SCALE = "_scale_inv"  # ends the name of an FP8 matrix's factors, one for each block
 
 
 class CheckpointReader:
-    """The files are memory-mapped, so only the pages of a requested slice are read. FP8 tensors come out in fp32."""
+    """The files are memory-mapped, so only the pages of a requested slice are read. Quantized ones come out in fp32."""
 
-    def __init__(self, files: Sequence[Path], block: list[int] | None = None) -> None:
-        self._block = block or []
-        self._sources: dict[str, Any] = {}  # tensors and safetensors' slices, which are indexed alike
+    def __init__(self, files: Sequence[Path], scheme: Scheme | None = None) -> None:
+        self._plain: dict[str, Source] = {}
         for file in files:
             try:
                 file.open("rb").close()  # safetensors reports every file that it cannot open as missing
             except OSError as error:
                 raise InputError(f"{file} cannot be read: {error}") from error
-            self._sources |= _open_safetensors(file) if file.suffix == ".safetensors" else _open_pickle(file)
+            opened = _open_safetensors(file) if file.suffix == ".safetensors" else _open_pickle(file)
+            self._plain |= {name: _InFile(values) for name, values in opened.items()}
+        self._quantized = scheme.unpack(self._plain) if scheme else {}
 
     def tensors(self) -> dict[str, "Stored"]:
-        names = (name for name in self._sources if not (self._block and name.endswith(_SCALE)))
-        return {name: Stored(self, name, tuple(map(range, self._shape(name)))) for name in names}
+        shapes = {name: one.shape for kind in (self._plain, self._quantized) for name, one in kind.items()}
+        return {name: Stored(self, name, tuple(map(range, shape))) for name, shape in shapes.items()}
 
     def is_quantized(self, name: str) -> bool:
-        source = self._sources[name]
-        return str(source.dtype if isinstance(source, Tensor) else source.get_dtype()).startswith(
-            ("F8", "torch.float8")
-        )
+        return name in self._quantized
 
     def read(self, name: str, box: Sequence[range]) -> Tensor:
-        slices = tuple(slice(axis.start, axis.stop) for axis in box)
-        values = self._sources[name][slices]
-        if not self.is_quantized(name):
-            return values
-        shape, scale_name = self._shape(name), name + _SCALE
-        if not self._block or scale_name not in self._sources:
-            raise InputError(f"{name} is FP8, which needs {scale_name} and a quantization_config in config.json.")
-        blocks = [-(-size // edge) for size, edge in zip(shape[-2:], self._block, strict=False)]
-        if (found := self._shape(scale_name)) != [*shape[:-2], *blocks] or len(shape) < 2:
-            raise InputError(f"{scale_name} has shape {found}, for {shape} in blocks of {self._block}.")
-        scales = self._sources[scale_name][(*slices[:-2], slice(None))].float()  # stacked experts each have their own
-        rows, columns = (
-            torch.arange(axis.start, axis.stop) // edge for axis, edge in zip(box[-2:], self._block, strict=True)
-        )
-        return values.float().mul_(scales[..., rows, :][..., columns])
+        if name in self._quantized:
+            return self._quantized[name].read(box)
+        if self._plain[name].is_fp8:
+            raise InputError(f"{name} is FP8, which needs {name}_scale_inv and a quantization_config in config.json.")
+        return self._plain[name].read(box)
 
-    def _shape(self, name: str) -> list[int]:
-        source = self._sources[name]
-        return list(source.shape) if isinstance(source, Tensor) else source.get_shape()
+
+class _InFile(NamedTuple):
+    values: Any  # a tensor or a slice of safetensors, which are indexed alike
+
+    @property
+    def shape(self) -> list[int]:
+        return list(self.values.shape) if isinstance(self.values, Tensor) else self.values.get_shape()
+
+    @property
+    def is_fp8(self) -> bool:
+        dtype = self.values.dtype if isinstance(self.values, Tensor) else self.values.get_dtype()
+        return str(dtype).startswith(("F8", "torch.float8"))
+
+    def read(self, box: Sequence[range]) -> Tensor:
+        return self.values[tuple(slice(axis.start, axis.stop) for axis in box)]
 
 
 def _open_safetensors(file: Path) -> dict[str, Any]:

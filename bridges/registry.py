@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from megatron_rl.bridges.architectures import check_architecture, check_head
 from megatron_rl.bridges.auto_family import AutoFamily
-from megatron_rl.bridges.checkpoint import fp8_block, locate, read_json
+from megatron_rl.bridges.checkpoint import locate, quantization, read_json
 from megatron_rl.bridges.deepseek_v3 import DeepSeekV3
 from megatron_rl.bridges.deepseek_v32 import DeepSeekV32
 from megatron_rl.bridges.family import Family
@@ -66,7 +66,7 @@ def read_family(path: str, head: str = "lm", backend: str = "megatron") -> Famil
             f"{path} has model_type={model_type!r}, which is not supported. Supported: {list(FAMILIES)}. "
             f"megatron_rl.bridges.register_family adds others. {_USE_FSDP}"
         )
-    fp8_block(folder)
+    quantization(folder)
     family = FAMILIES[model_type](FAMILIES[model_type].read_config(folder))
 
     check_architecture(family, path, head)
@@ -92,7 +92,7 @@ def _read_any(path: str, folder: Path, model_type: object, head: str) -> AutoFam
             f"{path} has model_type={model_type!r}, which transformers {transformers.__version__} does not have. "
             "A newer release may have it. The code in a model's own repository is never run."
         )
-    fp8_block(folder)
+    quantization(folder)
     family = AutoFamily(transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False))
     check_head(family, path, head)
     return family

@@ -61,7 +61,7 @@ class EmbeddedEngine(RolloutEngine):
         self._batch_size, self.dtype = check_count("batch_size", batch_size), dtype
         seed = check_count("seed", seed, 2**64 - 1, least=-(2**63))
         self._device = torch.device(resolve(device, has_gpu=torch.cuda.is_available()))
-        if (checkpoint := HFCheckpoint(str(path))).fp8_block:
+        if (checkpoint := HFCheckpoint(str(path))).scheme:
             raise InputError(f"{path} is in FP8, which the embedded engine does not run. Convert it with save_hf.")
         config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
         if true_on_policy:

@@ -15,6 +15,7 @@ from torch import Tensor
 from megatron_rl.bridges.checkpoint import INDEX_FILE
 from megatron_rl.bridges.companions import NAMED_TEMPLATES, companions
 from megatron_rl.bridges.peft_folder import CONFIG_FILE, WEIGHTS_FILE
+from megatron_rl.bridges.quantized import without_quantization
 from megatron_rl.errors import InputError
 from megatron_rl.weights.export_folder import exported, exporting, is_weights, record
 from megatron_rl.weights.stop_tokens import add_stop_tokens
@@ -53,9 +54,8 @@ def write_hf_folder(
     The `adapter` that was merged into them goes in a subfolder. Beside them, transformers would apply it again.
     """
     with exporting(folder, "model", partial(_other_model, folder, source)) as staging:
-        config = json.loads((source / "config.json").read_text(encoding="utf-8"))
+        config = without_quantization(json.loads((source / "config.json").read_text(encoding="utf-8")))
         config.pop("torch_dtype", None)  # the older name of "dtype"
-        config.pop("quantization_config", None)  # FP8 weights are saved as they were trained
         config.pop("auto_map", None)  # it names code that is not copied; transformers has the family built in
         config.pop("transformers_weights", None)  # it names the source's weight file
         config.pop("num_labels", None)  # it would override a critic's one label

@@ -136,7 +136,7 @@ def test_a_teacher_keeps_its_logit_factor_in_every_form(tiny):
 
 @mock.patch.dict(FAMILIES)
 def test_a_family_can_be_added_in_one_short_file(tiny):
-    path = tiny("llama", model_type="mistral", sliding_window=None)
+    path = tiny("llama", model_type="seed_oss", head_dim=8, pad_token_id=None)
     with pytest.raises(InputError, match="register_family adds others"):
         MegatronWorker(config(path))
     runpy.run_path(Path(__file__).parents[2] / "examples/custom_family.py")
