@@ -1,7 +1,11 @@
 """Whether a parallel layout fits a model, worked out from its config alone."""
 
+import functools
+from itertools import pairwise
+
 from megatron_rl.bridges.auto_family import AutoFamily
 from megatron_rl.bridges.family import Family
+from megatron_rl.bridges.specs.sparse import SparseSpec
 from megatron_rl.config import ParallelConfig
 from megatron_rl.errors import InputError
 
@@ -27,6 +31,11 @@ def check_layout(parallel: ParallelConfig, family: Family) -> None:
             f"parallel.pp={parallel.pp} x parallel.vpp={parallel.vpp} is more than the model's "
             f"{hf.num_hidden_layers} layers. Every chunk needs one."
         )
+    elif parallel.pp * parallel.vpp > (starts := len(_chunk_starts(family))):
+        problems.append(
+            f"parallel.pp={parallel.pp} x parallel.vpp={parallel.vpp} is more than the model's {starts} layers with an "
+            "indexer (indexer_types). Every chunk must start with one, since the other layers reuse its choice of keys."
+        )
     if parallel.vpp > 1 and parallel.pp == 1:
         problems.append(f"parallel.vpp={parallel.vpp} needs pp > 1.")
     if parallel.cp > 1 and any(spec.attention.cp_cut == "nowhere" for spec in family.layer_specs):
@@ -35,6 +44,8 @@ def check_layout(parallel: ParallelConfig, family: Family) -> None:
     if family.experts:
         must_divide("ep", family.experts, "experts")
         must_divide("etp", family.expert_width, "units per expert")
+        if family.mlp_spec.bias:
+            must_divide("etp", family.mlp_spec.latent or hf.hidden_size, "entries in an expert's output bias")
         must_divide("tp", family.shared_width, "units in the shared expert")
         if (stage := parallel.tp * parallel.cp * parallel.dp) % (parallel.ep * parallel.etp):
             problems.append(
@@ -53,7 +64,26 @@ def check_layout(parallel: ParallelConfig, family: Family) -> None:
 
 def chunk_layers(family: Family, chunks: int) -> list[int]:
     """Return how many of the model's layers each pipeline chunk has."""
-    return split_layers(family.hf.num_hidden_layers, chunks)
+    layers, starts = family.hf.num_hidden_layers, _chunk_starts(family)
+    if len(starts) == layers:
+        return split_layers(layers, chunks)
+    return list(_split_runs(tuple(stop - start for start, stop in pairwise([*starts, layers])), chunks))
+
+
+def _chunk_starts(family: Family) -> list[int]:
+    """Return the layers that need only the hidden states of the layer before, which is all that a pipeline sends."""
+    kinds = enumerate(spec.attention for spec in family.layer_specs)
+    return [index for index, kind in kinds if not (isinstance(kind, SparseSpec) and kind.layers_back)]
+
+
+@functools.cache
+def _split_runs(runs: tuple[int, ...], chunks: int, is_start: bool = True) -> tuple[int, ...]:
+    """Deal out runs of layers, in order and whole, as evenly as they allow. The two ends get extra layers last."""
+    if chunks == 1:
+        return (sum(runs),)
+    cuts = range(1, len(runs) - chunks + 2)
+    splits = [(sum(runs[:cut]), *_split_runs(runs[cut:], chunks - 1, False)) for cut in cuts]
+    return min(splits, key=lambda counts: (sum(n * n for n in counts), counts[-1] + is_start * counts[0], counts[-1]))
 
 
 def split_layers(layers: int, chunks: int) -> list[int]:
