@@ -138,7 +138,7 @@ class MegatronGroup(Group[Parameters]):
 
     def _trained(self, stage: int) -> Share:
         if self.config.lora is None:
-            return self.model.base(self.config.parallel, stage, self.config.model.head)
+            return self.model.trained(self.config.parallel, stage, self.config.model.head)
         return self.model.adapter(self.config.parallel, stage)
 
     def _teacher_bytes(self, stage: int) -> int:

@@ -33,19 +33,24 @@ Layer = Counter[tuple[bool, bool]]
 
 class Parameters:
     """Attributes:
-    total: Of the base model, without any multi-token-prediction layers, which are not trained.
+    total: Of the base model, without any towers or multi-token-prediction layers, which are not trained.
     active: Those that one token passes through, with the vocabulary.
     """
 
     def __init__(self, family: Family, lora: dict[str, Any] | str | None = None) -> None:
-        self.family, rules, model = family, RuleTable(family), meta_model(family.hf)
-        self._base, self._adapter, self._scales = ([Layer() for _ in family.sparse_layers] for _ in range(3))
+        self.family, rules, model = family, RuleTable(family), meta_model(family.whole_config)
+        self._base, self._frozen, self._adapter, self._scales = (
+            [Layer() for _ in family.sparse_layers] for _ in range(4)
+        )
+        held = {name: one for name, one in model.named_parameters() if not family.form.is_outside(name)}
         heights: Counter[tuple[str, int]] = Counter()
-        for name, parameter in model.named_parameters():
+        for name, parameter in held.items():
             rule, layer = rules.of_tensor(name)
             if layer is not None:
                 heights[rule.name, layer] += len(parameter)
                 self._base[layer][rule.per_expert, rule.dim is not None] += parameter.numel()
+                if set(name.split(".")) & set(family.form.frozen):
+                    self._frozen[layer][rule.per_expert, rule.dim is not None] += parameter.numel()
         self._specs = family.layer_specs
         self._ends: dict[str, Target] = {}
         for name, target in ({} if lora is None else PeftTargets(lora, family).targets).items():
@@ -59,7 +64,7 @@ class Parameters:
             self._adapter[layer][rule.per_expert, rule.dim == 1] += copies * target.rank * target.inputs
             self._adapter[layer][rule.per_expert, rule.dim == 0] += copies * b
             self._scales[layer][rule.per_expert, rule.dim == 0] += b
-        self.total = sum(parameter.numel() for parameter in model.parameters())
+        self.total = sum(parameter.numel() for parameter in held.values())
         routed = sum(layer[True, True] for layer in self._base)
         self.active = self.total - routed + routed * family.top_k // (family.experts or 1)
 
@@ -83,6 +88,11 @@ class Parameters:
             output = hf.hidden_size + 1 if head == "value" else 0 if reused else self.vocabulary(parallel)
             ends += hf.hidden_size + output
         return share._replace(dense=share.dense + ends)
+
+    def trained(self, parallel: ParallelConfig, stage: int, head: str) -> Share:
+        """Without an adapter."""
+        base, frozen = self.base(parallel, stage, head), self._share(self._frozen, parallel, stage)
+        return Share(base.dense - frozen.dense, base.experts - frozen.experts)
 
     def adapter(self, parallel: ParallelConfig, stage: int) -> Share:
         share, dense = self._share(self._adapter, parallel, stage), 0

@@ -6,6 +6,7 @@ import warnings
 import pytest
 import torch
 from peft import PeftModel
+from safetensors.torch import save_file
 
 from megatron_rl import MegatronWorker, Sample
 from megatron_rl.bridges import read_family
@@ -50,7 +51,9 @@ def test_save_hf_gives_back_a_bf16_checkpoint_from_several_ranks(saved, tmp_path
     """Some tensors of such a checkpoint stay in fp32."""
     shutil.copytree(saved(name), tmp_path / "half", ignore=shutil.ignore_patterns("*.safetensors"))
     recent.load(name, saved(name), torch.bfloat16).save_pretrained(tmp_path / "weights")
-    shutil.copy(tmp_path / "weights/model.safetensors", tmp_path / "half")
+    # The experts' biases are published in fp32, although transformers would round MiniMax's.
+    biases = {key: one for key, one in recent.stored(saved(name)).items() if key.endswith("e_score_correction_bias")}
+    save_file(recent.stored(tmp_path / "weights") | biases, tmp_path / "half/model.safetensors", {"format": "pt"})
     parallel = recent.fitted(saved(name), tp=2, etp=2)
 
     def run():

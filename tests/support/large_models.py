@@ -1,4 +1,4 @@
-"""The architectures of four large models, as folders that hold only a config.json."""
+"""The architectures of six large models, as folders that hold only a config.json."""
 
 import json
 
@@ -51,6 +51,39 @@ ARCHITECTURES = {
         "v_head_dim": 128,
         "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
     },
+    "Qwen/Qwen3.5-397B-A17B": {
+        "model_type": "qwen3_5_moe",
+        "tie_word_embeddings": False,
+        "text_config": {
+            "model_type": "qwen3_5_moe_text",
+            "num_hidden_layers": 60,
+            "hidden_size": 4096,
+            "vocab_size": 248320,
+            "num_attention_heads": 32,
+            "num_key_value_heads": 2,
+            "head_dim": 256,
+            "linear_num_key_heads": 16,
+            "linear_num_value_heads": 64,
+            "num_experts": 512,
+            "num_experts_per_tok": 10,
+            "moe_intermediate_size": 1024,
+            "shared_expert_intermediate_size": 1024,
+        },
+    },
+    "openai/gpt-oss-120b": {
+        "model_type": "gpt_oss",
+        "num_hidden_layers": 36,
+        "hidden_size": 2880,
+        "intermediate_size": 2880,
+        "vocab_size": 201088,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 8,
+        "head_dim": 64,
+        "num_local_experts": 128,
+        "num_experts_per_tok": 4,
+        "sliding_window": 128,
+        "quantization_config": {"quant_method": "mxfp4"},
+    },
 }
 
 
@@ -58,5 +91,7 @@ def save_architectures(root, **changes):
     """In `root`, each hub name is then the path of a folder."""
     for name, architecture in ARCHITECTURES.items():
         (root / name).mkdir(parents=True)
-        (root / name / "config.json").write_text(json.dumps(architecture | changes))
+        text = architecture.get("text_config")
+        changed = architecture | ({"text_config": text | changes} if text else changes)
+        (root / name / "config.json").write_text(json.dumps(changed))
     return root

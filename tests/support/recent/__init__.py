@@ -71,9 +71,11 @@ def _class(config):
     return transformers.AutoModelForImageTextToText if has_towers else transformers.AutoModelForCausalLM
 
 
-def save_case(folder, name, seed=0):
+def save_case(folder, name, seed=0, **changes):
+    """`changes` go to the language model's config."""
     case = cases()[name]
     config = case.config()
+    config.get_text_config(decoder=True).update(changes)
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(seed)
         model = _class(config).from_config(config, dtype=torch.float32)

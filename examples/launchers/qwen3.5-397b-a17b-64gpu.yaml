@@ -1,0 +1,29 @@
+# GRPO with routing replay (R3). The trainer and a sampler on each node take turns on the GPUs.
+version: 1
+model:
+  path: Qwen/Qwen3.5-397B-A17B
+parallel: {tp: 8, pp: 4, cp: 2, ep: 16}
+optimizer:
+  lr: 1e-6
+  betas: [0.9, 0.98]
+  offload: true
+packing:
+  max_tokens: 16384
+data:
+  path: /set/data.path/to/your/prompts.jsonl  # launch.sh refuses to train until you do
+rollout:
+  prompts_per_step: 64
+  samples_per_prompt: 8
+  max_new_tokens: 16384
+  replay_routes: true
+  sglang:
+    replicas: 8
+    tp: 8
+    colocate: true
+    flags: {mem_fraction_static: 0.85}
+loss:
+  name: grpo
+  clip_high: 0.28
+checkpoint: {every: 20}
+steps: 1000
+output_dir: outputs/qwen3.5-397b-a17b-64gpu
