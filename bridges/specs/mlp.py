@@ -15,6 +15,7 @@ class MLPSpec(NamedTuple):
             The rows of its gate and of its up projection take turns in one matrix.
         bias: Whether the router and both projections of a routed expert have biases.
         latent: The width in which the routed experts work, if it is not the hidden size.
+        fp32_router: Whether the router's weight stays in fp32 in a bf16 model.
     """
 
     activation: Literal["silu", "gelu_tanh", "relu2"] = "silu"
@@ -22,6 +23,7 @@ class MLPSpec(NamedTuple):
     alpha: float = 1.0
     bias: bool = False
     latent: int | None = None
+    fp32_router: bool = False
 
     @property
     def is_gated(self) -> bool:

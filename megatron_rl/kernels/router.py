@@ -1,4 +1,4 @@
-"""A router's logits in fp32. Products of bf16 numbers are exact in fp32, so no operand is copied to it."""
+"""A router's logits in fp32. Products of bf16 numbers are exact in fp32, so only an fp32 weight needs an fp32 input."""
 
 from typing import Any
 
@@ -19,10 +19,11 @@ class _Logits(torch.autograd.Function):
         if kernels.exact:
             return kernels.exact.linear(hidden, weight, dtype=torch.float32)
         logits = hidden.new_empty((len(hidden), len(weight)), dtype=torch.float32)
-        return kernels.add_product(logits, hidden, weight.T, keep=False)
+        return kernels.add_product(logits, hidden.to(weight.dtype), weight.T, keep=False)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
         hidden, weight = ctx.saved_tensors
         grad = grad.to(weight.dtype)
-        return grad @ weight, grad.T @ hidden if ctx.needs_input_grad[1] else None, None
+        weight_grad = grad.T @ hidden.to(weight.dtype) if ctx.needs_input_grad[1] else None
+        return (grad @ weight).to(hidden.dtype), weight_grad, None

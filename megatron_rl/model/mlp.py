@@ -31,12 +31,15 @@ class SharedExperts(SharedExpertMLP, DenseMLP):
     """Megatron's gate, around the MLP above."""
 
 
-class BiasedRouter(TopKRouter):
-    """Megatron's has a bias only if every linear layer has one, and then refuses expert TP."""
+class Router(TopKRouter):
+    """Megatron's is always in the model's dtype, and has a bias only if every linear layer has one."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
-        self.bias = torch.nn.Parameter(self.weight.new_empty(len(self.weight)))
+        if self.config.mlp_spec.fp32_router:
+            self.weight: Tensor = torch.nn.Parameter(self.weight.detach().float())
+        if self.config.mlp_spec.bias:
+            self.bias = torch.nn.Parameter(self.weight.new_empty(len(self.weight)))
 
 
 def local_mlp(stock: Any, config: Any, layer_options: LayerOptions) -> Any:
@@ -49,4 +52,4 @@ def local_mlp(stock: Any, config: Any, layer_options: LayerOptions) -> Any:
     config.gated_linear_unit, config.moe_latent_size = spec.is_gated, spec.latent
     config.activation_func = _FUNCTIONS[spec.activation]
     experts = GroupedExperts if layer_options.grouped_experts else None
-    return replace_mlp(stock, DenseMLP, SharedExperts, experts, BiasedRouter if spec.bias else None)
+    return replace_mlp(stock, DenseMLP, SharedExperts, experts, Router if spec.bias or spec.fp32_router else None)
