@@ -18,7 +18,7 @@ from megatron_rl.kernels.copies import index_copies
 from megatron_rl.kernels.exact.interface import Sequences
 from megatron_rl.kernels.exact_layers import with_exact_value
 from megatron_rl.kernels.layer_passes import Copies, LayerPasses
-from megatron_rl.kernels.tiled_attention import sinks_gradient, tiled_attention, within_window
+from megatron_rl.kernels.tiled_attention import half_product, sinks_gradient, tiled_attention, within_window
 from megatron_rl.packing.pack import Span
 
 # The backward kernel holds a gradient for each gathered key and query head, so more than these take another call.
@@ -92,7 +92,7 @@ def varlen_attention(
     if query.dtype == torch.float32:
         return sdpa_attention(query, key, value, spans, scale, window=window, sinks=sinks)
     if width > _WIDEST_HEAD:
-        return tiled_attention(query, key, value, spans, scale, window=window, sinks=sinks)
+        return tiled_attention(query, key, value, spans, scale, window=window, sinks=sinks, product=half_product)
     calls = (spans if isinstance(spans, IndexedSpans) else IndexedSpans(spans)).calls(key, window)
     options = {"scale": scale} | ({} if window is None else {"window_size_left": window - 1, "window_size_right": 0})
     operands = (x if x.shape[-1] == width else F.pad(x, (0, width - x.shape[-1])) for x in (query, key, value))

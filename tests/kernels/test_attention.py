@@ -33,6 +33,8 @@ class FlashInPlainTorch(TorchDispatchMode):
         self.calls = []
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator is torch.ops.aten.addmm.dtype_out:
+            return EMULATIONS[operator](*args, **kwargs)
         if operator not in (FORWARD, BACKWARD):
             return operator(*args, **(kwargs or {}))
         self.calls.append(operator)

@@ -14,7 +14,7 @@ from tests.support.pretend_gpu.launch import on_pretend_gpus
     [
         (torch.bfloat16, 64, 48, True),
         (torch.bfloat16, 64, None, True),
-        (torch.bfloat16, 264, None, False),
+        (torch.bfloat16, 512, None, False),
         (torch.float32, 64, 48, False),
         (torch.float32, 64, None, True),
     ],
