@@ -23,7 +23,7 @@ from megatron_rl.kernels.layer_passes import TORCH_LAYER_PASSES, LayerPasses
 from megatron_rl.kernels.passes import TORCH_PASSES, Passes
 from megatron_rl.kernels.products import add_product, add_upcast_product
 from megatron_rl.kernels.sparse_attention import TORCH_SPARSE, SparseKernels, cuda_sparse
-from megatron_rl.kernels.state_space import TORCH_STATE_SPACE, StateSpaceKernels, cuda_state_space
+from megatron_rl.kernels.state_space import StateSpace, chunked_state_space, flash_state_space
 from megatron_rl.kernels.varlen_attention import varlen_attention
 
 
@@ -38,6 +38,8 @@ class KernelSet(NamedTuple):
         and the next micro-batch can use many of them again.
     exact: In True On-Policy mode, the forward kernels that the rollout engine runs too. `attention` and `layers` then
         call them, and so must every product of a forward pass.
+    convolution: The short convolution of a recurrent layer.
+    delta_rule, state_space: The recurrences of Gated DeltaNet and of Mamba-2, for one level of the prefix tree.
     """
 
     attention: Callable[..., Tensor]
@@ -52,7 +54,7 @@ class KernelSet(NamedTuple):
     convolution: ConvolutionPasses = TORCH_CONVOLUTION
     delta_rule: DeltaRule = delta_rule
     sparse: SparseKernels = TORCH_SPARSE
-    state_space: StateSpaceKernels = TORCH_STATE_SPACE
+    state_space: StateSpace = chunked_state_space
 
 
 CPU_KERNELS = KernelSet(
@@ -91,7 +93,7 @@ def _ordinary_kernels(place: torch.device) -> KernelSet:
     attention = partial(varlen_attention, passes=TRITON_LAYER_PASSES)
     kernels = KernelSet(attention, TRITON_LAYER_PASSES, add_product, grouped, TRITON_PASSES)
     return kernels._replace(
-        convolution=TRITON_CONVOLUTION, delta_rule=cuda_delta_rule, sparse=cuda_sparse(), state_space=cuda_state_space()
+        convolution=TRITON_CONVOLUTION, delta_rule=cuda_delta_rule, sparse=cuda_sparse(), state_space=flash_state_space
     )
 
 

@@ -106,10 +106,3 @@ def _by_head(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
     """As a batch of one sequence. The kernels read no strides."""
     shape = (-1, -1, value.shape[1] // query.shape[1], -1)
     return [*(one[:, :, None].expand(shape).contiguous().flatten(1, 2)[None] for one in (query, key)), value[None]]
-
-
-StateSpaceKernels, TORCH_STATE_SPACE = StateSpace, chunked_state_space  # DRAFT
-
-
-def cuda_state_space() -> StateSpace:  # DRAFT
-    return flash_state_space

@@ -1,5 +1,6 @@
 """Triton without a GPU: its interpreter, and its compiler for sm_90."""
 
+import ast
 import multiprocessing
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -22,7 +23,7 @@ def mend_interpreter():
     A GPU also adds up each entry of a tile's product in the same way, which NumPy's fp32 product need not do.
     """
     import triton.language as tl
-    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+    from triton.runtime.interpreter import ASTTransformer, InterpreterBuilder, TensorHandle
 
     cast = InterpreterBuilder.cast_impl
 
@@ -43,6 +44,23 @@ def mend_interpreter():
         return TensorHandle((product + total.data).astype(np.float32), tl.float32)
 
     InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot = rounding_cast, dot
+    ASTTransformer.visit_For = _with_tensor_counter
+    skip_autotuning()
+
+
+def _with_tensor_counter(transformer, loop):
+    """The interpreter counts in a Python int, which lacks the `to` that flash-linear-attention calls on a counter."""
+    if f"{(counter := ast.unparse(loop.target))}.to(" in ast.unparse(loop):
+        loop.body[:0] = ast.parse(f"{counter} = {counter}").body  # it makes a tensor of whatever is assigned
+    return transformer.generic_visit(loop)
+
+
+def skip_autotuning():
+    """flash-linear-attention times a kernel's configurations. Without a GPU, take the first one that it allows."""
+    from triton.runtime.autotuner import Autotuner
+
+    allowed = Autotuner.prune_configs
+    Autotuner.prune_configs = lambda tuner, arguments: allowed(tuner, arguments)[:1]
 
 
 @contextmanager

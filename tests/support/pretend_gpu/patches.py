@@ -58,6 +58,9 @@ class _Generator(torch.Generator):
 
 
 def cuda(gpu):
+    class Current(contextlib.nullcontext):
+        """`torch.cuda.device`, which flash-linear-attention enters around its kernels."""
+
     class Queue:
         """A stream or an event. All work is done in order, so a missing wait between two streams goes unseen."""
 
@@ -78,7 +81,7 @@ def cuda(gpu):
     answers |= {"current_stream": main, "default_stream": main, "stream": contextlib.nullcontext()}
     answers |= {"is_current_stream_capturing": False, "_lazy_init": None, "set_device": None, "empty_cache": None}
     changes = {name: lambda *args, answer=answer, **kwargs: answer for name, answer in answers.items()}
-    changes |= {"Stream": Queue, "Event": Queue, "default_generators": (torch.Generator(),)}
+    changes |= {"device": Current, "Stream": Queue, "Event": Queue, "default_generators": (torch.Generator(),)}
     changes["synchronize"] = lambda device=None: main.synchronize()
     changes["memory_allocated"] = lambda device=None: gpu.memory.allocated
     changes["max_memory_allocated"] = lambda device=None: gpu.memory.peak
@@ -123,9 +126,11 @@ def nccl(gpu):
 def triton_kernels(gpu):
     from triton.runtime.interpreter import InterpretedFunction
 
-    from megatron_rl.kernels import fused, layer_passes, passes, triton_passes
+    from megatron_rl.kernels import convolution, fused, layer_passes, passes, sets, triton_passes
+    from megatron_rl.kernels.fused import convolution as fused_convolution
 
     if gpu.twins:
+        fused_convolution.TRITON_CONVOLUTION, sets.cuda_delta_rule = convolution.TORCH_CONVOLUTION, sets.delta_rule
         fused.TRITON_LAYER_PASSES, triton_passes.TRITON_PASSES = layer_passes.TORCH_LAYER_PASSES, passes.TORCH_PASSES
         return
     assert isinstance(triton_passes._moments, InterpretedFunction), "Set TRITON_INTERPRET=1 before Triton is imported."

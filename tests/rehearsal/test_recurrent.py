@@ -1,0 +1,47 @@
+"""The recurrent layers' CUDA kernels. flash-linear-attention's are the real ones, in Triton's interpreter."""
+
+import sys
+
+import pytest
+import torch
+
+from megatron_rl import InputError, MegatronWorker
+from megatron_rl.device import select_device
+from megatron_rl.kernels.delta_rule import fla_delta_rule
+from megatron_rl.kernels.sets import choose_kernels
+from tests.support import recent
+from tests.support.pretend_gpu.launch import on_pretend_gpus
+from tests.support.recurrences import convolution_error, delta_rule_error, forked_pack
+
+
+def measure(error, dtype, **changes):
+    """Return the error, the kernels that ran, and where the host waited, except to read the results."""
+
+    def run(gpu):
+        kernels = choose_kernels(select_device("cuda").place)._replace(**changes)
+        found = error(kernels, forked_pack(), dtype, "cuda")
+        return found, set(gpu.ran), [where for where, _ in gpu.waits if not where.startswith("support/")]
+
+    found, ran, waits = on_pretend_gpus(1, run)[0]
+    print(found)
+    assert waits == []
+    return found, ran
+
+
+@pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 1e-6), (torch.bfloat16, 1e-2)], ids=str)
+def test_the_convolution(dtype, limit):
+    error, ran = measure(convolution_error, dtype)
+    assert error < limit
+    assert {"_convolve", "_rows_gradient"} <= ran
+
+
+@pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 1e-6), (torch.bfloat16, 1e-2)], ids=str)
+def test_the_delta_rule_uses_fla_except_in_fp32(dtype, limit):
+    error, ran = measure(delta_rule_error, dtype)
+    assert error < limit
+    assert any("gated_delta_rule" in name for name in ran) == (dtype == torch.bfloat16)
+
+
+def test_fla_gives_the_exact_gradients_where_nothing_rounds():
+    """The interpreter has no TF32."""
+    assert measure(delta_rule_error, torch.float32, delta_rule=fla_delta_rule)[0] < 1e-5
