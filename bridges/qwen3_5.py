@@ -3,17 +3,27 @@
 Its RoPE has three positions for each token of an image. In text they are equal, and it is the ordinary RoPE.
 """
 
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from megatron_rl.bridges.family import MoEFamily
+from megatron_rl.bridges.form import Form
 from megatron_rl.bridges.qwen3_next import DeltaNetHybrid
+from megatron_rl.bridges.reader import Stored
+from megatron_rl.bridges.rules import WeightRule, renamed
 from megatron_rl.bridges.specs.delta_net import DeltaNetSpec
+
+_TEXT = Form(towers=("visual",), predictors=("mtp",))
+_MULTIMODAL = replace(_TEXT, body="model.language_model.", modules="model.language_model.")
+_STACKED = {"mlp.experts.linear_fc1": ["mlp.experts.gate_up_proj"], "mlp.experts.linear_fc2": ["mlp.experts.down_proj"]}
 
 
 class Qwen35Text(DeltaNetHybrid):
     model_type = "qwen3_5_text"
     architecture = "Qwen3_5ForCausalLM"
     bridge = "qwen3"
+    form = _TEXT
     delta_net = DeltaNetSpec()
 
 
@@ -21,6 +31,16 @@ class Qwen35MoEText(Qwen35Text, MoEFamily):
     model_type = "qwen3_5_moe_text"
     architecture = "Qwen3_5MoeForCausalLM"
     bridge = "qwen3_moe"
+    _stacks_experts = False
+
+    def fit_to(self, stored: Mapping[str, Stored]) -> None:
+        """The bf16 releases have all of a layer's experts in one tensor. The FP8 ones have a tensor for each."""
+        super().fit_to(stored)
+        trained = (name for name in stored if not self.form.is_outside(name))
+        self._stacks_experts = any(name.endswith(".experts.gate_up_proj") for name in trained)
+
+    def weight_rules(self) -> list[WeightRule]:
+        return renamed(super().weight_rules(), _STACKED if self._stacks_experts else {})
 
     @property
     def experts(self) -> int:
@@ -42,8 +62,10 @@ class Qwen35MoEText(Qwen35Text, MoEFamily):
 class Qwen35(Qwen35Text):
     model_type = "qwen3_5"
     architecture = "Qwen3_5ForConditionalGeneration"
+    form = _MULTIMODAL
 
 
 class Qwen35MoE(Qwen35MoEText):
     model_type = "qwen3_5_moe"
     architecture = "Qwen3_5MoeForConditionalGeneration"
+    form = _MULTIMODAL

@@ -16,11 +16,13 @@ class DeltaNetSpec(AttentionSpec):
     Attributes:
         joint_projections: Whether one matrix gives the query, the key, the value and the gate, and another the write
             strength and the decay. If not, the gate, the strength and the decay each have a matrix of their own.
-        fp32_weights: Whether `A_log` and the norm's weight are held and saved in fp32, whatever the model's dtype.
+        fp32_decay: Whether `A_log` is held and saved in fp32, whatever the model's dtype.
+        fp32_norm: Likewise for the weight of the output's norm.
     """
 
     joint_projections: bool = False
-    fp32_weights: bool = False
+    fp32_decay: bool = False
+    fp32_norm: bool = False
 
     def widths(self, hf: Any) -> tuple[int, int, int]:
         """Return the widths of one key head's query, of its key, and of all the value heads that it serves."""

@@ -24,4 +24,4 @@ def test_the_delta_rule_matches_its_recurrence_on_each_sample(share, cp):
 
 def test_a_level_of_the_tree_is_one_call_and_the_last_has_all_the_leaves():
     levels = Lineage(forked_pack(), Device(torch.device("cpu"))).levels
-    assert [sorted(level.host_edges.diff().tolist()) for level in levels] == [[70], [1], [1], [1, 1, 2, 2, 8, 67]]
+    assert [sorted(level.host_edges.diff().tolist()) for level in levels] == [[70], [1], [1], [1, 1, 2, 2, 2, 8, 67]]

@@ -1,15 +1,11 @@
 """The recurrent layers' CUDA kernels. flash-linear-attention's are the real ones, in Triton's interpreter."""
 
-import sys
-
 import pytest
 import torch
 
-from megatron_rl import InputError, MegatronWorker
 from megatron_rl.device import select_device
 from megatron_rl.kernels.delta_rule import fla_delta_rule
 from megatron_rl.kernels.sets import choose_kernels
-from tests.support import recent
 from tests.support.pretend_gpu.launch import on_pretend_gpus
 from tests.support.recurrences import convolution_error, delta_rule_error, forked_pack
 

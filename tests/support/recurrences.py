@@ -16,8 +16,9 @@ def forked_pack(share=True, cp=1):
     """Forks on four levels, segments that are shorter than the convolution or longer than a chunk, and a lone root."""
     rng = random.Random(0)
     root, turn, tail = ([rng.randrange(10, 99) for _ in range(count)] for count in (70, 9, 67))
-    rests = [[1, 5], [2, 1, 5], [2, 3, 1, 5, 6], [2, 3, *turn], [4, *tail]]
-    samples = [Sample(prompt=root, response=rest) for rest in rests] + [Sample(prompt=[7], response=[8, 9])]
+    pairs = [(root, [1, 5]), ([*root, 2], [1, 5, 6]), ([*root, 2], [4, 5]), (root, [4, *tail]), ([7], [8, 9])]
+    pairs += [([*root, 2, 3], [1, 5, 6]), ([*root, 2, 3], turn)]
+    samples = [Sample(prompt=prompt, response=response) for prompt, response in pairs]
     return build_pack(samples, share=share, cp=cp)
 
 

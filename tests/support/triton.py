@@ -18,7 +18,7 @@ def interpreter():
 
 
 def mend_interpreter():
-    """It holds bf16 as integers. It would multiply those in a matrix product, and cut off where a GPU rounds.
+    """It holds bf16 as integers. It would do arithmetic on those, and cut off where a GPU rounds.
 
     A GPU also adds up each entry of a tile's product in the same way, which NumPy's fp32 product need not do.
     """
@@ -43,6 +43,18 @@ def mend_interpreter():
         product = np.matmul(widened(left).data, widened(right).data, dtype=np.float64)
         return TensorHandle((product + total.data).astype(np.float32), tl.float32)
 
+    def in_fp32(operation):
+        def rounded(builder, *args):
+            *operands, function = args
+            if operands[0].dtype.scalar != tl.bfloat16:
+                return operation(builder, *args)
+            result = operation(builder, *map(widened, operands), function)
+            return result if result.data.dtype == np.bool_ else rounding_cast(builder, result, tl.bfloat16)
+
+        return rounded
+
+    InterpreterBuilder.unary_op = in_fp32(InterpreterBuilder.unary_op)
+    InterpreterBuilder.binary_op = in_fp32(InterpreterBuilder.binary_op)
     InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot = rounding_cast, dot
     ASTTransformer.visit_For = _with_tensor_counter
     skip_autotuning()

@@ -60,9 +60,9 @@ class GatedDeltaNet(torch.nn.Module):
             return torch.nn.Parameter(torch.empty(shape, dtype=torch.float32 if fp32 else config.params_dtype))
 
         self.conv_weight = parameter(self.heads * sum(self.widths), 1, hf.linear_conv_kernel_dim)
-        self.A_log = parameter(value_heads // self.tp_group.size(), fp32=spec.fp32_weights)
+        self.A_log = parameter(value_heads // self.tp_group.size(), fp32=spec.fp32_decay)
         self.dt_bias = parameter(value_heads // self.tp_group.size())
-        self.norm_weight = parameter(hf.linear_value_head_dim, fp32=spec.fp32_weights)
+        self.norm_weight = parameter(hf.linear_value_head_dim, fp32=spec.fp32_norm)
 
     def forward(self, hidden: Tensor, packed_seq_params: AttentionInputs, **unused: Any) -> tuple[Tensor, None]:
         qkv, gate, strength, step = self._project(hidden)

@@ -2,8 +2,9 @@
 
 import torch
 import transformers
+from safetensors.torch import save_file
 
-from tests.support.recent import COMMON, Case
+from tests.support.recent import COMMON, Case, stored
 
 TEXT = COMMON | {
     "layer_types": ["linear_attention", "full_attention", "linear_attention", "linear_attention"],
@@ -19,6 +20,8 @@ MULTIMODAL_ROPE = ROPE | {"mrope_section": [2, 1, 1], "mrope_interleaved": True}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 EXPERTS |= {"shared_expert_intermediate_size": 24}
 MOE_TEXT = {name: value for name, value in (TEXT | EXPERTS).items() if name != "intermediate_size"}
+VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+VISION |= {"num_position_embeddings": 4, "patch_size": 2}
 
 
 def remember_longer(model):
@@ -42,8 +45,40 @@ def qwen3_5_moe_text():
     return transformers.Qwen3_5MoeTextConfig(**MOE_TEXT, rope_parameters=dict(MULTIMODAL_ROPE))
 
 
+def qwen3_5():
+    text = qwen3_5_text(tie_word_embeddings=True)
+    return transformers.Qwen3_5Config(text_config=text.to_dict(), vision_config=VISION, tie_word_embeddings=True)
+
+
+def qwen3_5_moe():
+    return transformers.Qwen3_5MoeConfig(text_config=qwen3_5_moe_text().to_dict(), vision_config=VISION)
+
+
+def add_predictor(folder):
+    """Even where the model's own experts are stacked, the prediction layer's may be separate."""
+    predictor = {"mtp.fc.weight": (32, 64), "mtp.layers.0.mlp.experts.0.gate_proj.weight": (16, 32)}
+    added = {name: torch.linspace(-1, 1, rows * columns).view(rows, -1) for name, (rows, columns) in predictor.items()}
+    save_file(stored(folder) | added, folder / "model.safetensors", {"format": "pt"})
+
+
+def stack_experts(folder):
+    tensors = stored(folder)
+    for block in {name.partition(".experts.")[0] for name in tensors if ".experts." in name}:
+        gate, up, down = (
+            torch.stack(
+                [tensors.pop(f"{block}.experts.{at}.{one}_proj.weight") for at in range(EXPERTS["num_experts"])]
+            )
+            for one in ("gate", "up", "down")
+        )
+        tensors |= {f"{block}.experts.gate_up_proj": torch.cat([gate, up], 1), f"{block}.experts.down_proj": down}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    add_predictor(folder)
+
+
 CASES = {
-    "qwen3_next": Case(qwen3_next, remember_longer),
+    "qwen3_next": Case(qwen3_next, remember_longer, add_predictor),
     "qwen3_5_text": Case(lambda: qwen3_5_text(linear_conv_kernel_dim=3, linear_num_value_heads=4), remember_longer),
     "qwen3_5_moe_text": Case(qwen3_5_moe_text, remember_longer),
+    "qwen3_5": Case(qwen3_5, remember_longer, add_predictor),
+    "qwen3_5_moe": Case(qwen3_5_moe, remember_longer, stack_experts, main=True),
 }
