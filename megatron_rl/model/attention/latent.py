@@ -63,6 +63,9 @@ class LatentAttention(torch.nn.Module):
         else:
             self.linear_q_down_proj = CopiedLinear(config, config.q_lora_rank)
             self.q_layernorm = parts.q_layernorm(config, config.q_lora_rank, _LATENT_EPS)
+            if (tp := self.tp_group.size()) > 1 and not config.sequence_parallel:
+                # Each copy gets the whole gradient, and Megatron adds up the copies of any norm of this name.
+                self.q_layernorm.weight.register_hook(lambda grad: grad / tp)
             self.linear_q_up_proj = column(config.q_lora_rank, key_width)
         self.linear_kv_down_proj = CopiedLinear(config, config.kv_lora_rank + config.qk_pos_emb_head_dim)
         self.kv_layernorm = parts.q_layernorm(config, config.kv_lora_rank, _LATENT_EPS)
