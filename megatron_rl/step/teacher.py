@@ -20,6 +20,7 @@ from megatron_rl.config import MoEConfig
 from megatron_rl.errors import InputError
 from megatron_rl.kernels.divergence import top_ids
 from megatron_rl.kernels.head import Head
+from megatron_rl.model.attention.recurrent import check_recurrent_kernels
 from megatron_rl.model.head import TrainedRows
 from megatron_rl.packing.plan import RankBatch
 from megatron_rl.packing.validate import check_positions, check_token_ids
@@ -129,6 +130,8 @@ class LoadedTeacher(Teacher):
                 config = config if family.experts else config.model_copy(update={"moe": MoEConfig()})
                 config = config.model_copy(update={"true_on_policy": False})  # no rollout engine runs the teacher
                 check_options(config, family)
+                if config.backend == "megatron":
+                    check_recurrent_kernels(family, student.device)
             checkpoint = HFCheckpoint(path)
             ours.inputs.add(checkpoint.folder, "this worker's teacher", checkpoint.files)
         self.width, self._own_vocab_size = family.head_width, family.hf.vocab_size

@@ -23,6 +23,7 @@ from megatron_rl.compat.megatron import free_gather_buffer
 from megatron_rl.config import WorkerConfig
 from megatron_rl.device import Device
 from megatron_rl.kernels.sets import KernelSet
+from megatron_rl.model.attention.recurrent import check_recurrent_kernels
 from megatron_rl.model.aux_loss import AuxLoss
 from megatron_rl.model.head import OnOutput
 from megatron_rl.model.lora import LoraAdapter
@@ -48,6 +49,7 @@ class MegatronBackend(Backend):
         check_options(config, family)
         check_moe_options(config, family)
         choose_layers(config, device.place.type)
+        check_recurrent_kernels(family, device)
 
     @staticmethod
     def joined(config: WorkerConfig, device: Device, kernels: KernelSet) -> AbstractContextManager[ParallelInfo]:

@@ -22,6 +22,7 @@ def gemma4(**changes):
         "attention_k_eq_v": True,
         "hidden_size_per_layer_input": 0,
         "final_logit_softcapping": 2.0,
+        "rms_norm_eps": 1e-3,  # a smaller one magnifies rounding
         "use_bidirectional_attention": "vision",
         "rope_parameters": {
             "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
@@ -45,7 +46,9 @@ def _gemma4_with_tower():
 
 def _as_if_trained(model):
     for index, layer in enumerate(model.get_decoder().layers):
-        layer.self_attn.q_norm.weight *= layer.self_attn.head_dim**-0.5  # nothing else scales its attention scores
+        layer.self_attn.q_norm.weight *= (
+            0.5 * layer.self_attn.head_dim**-0.5
+        )  # nothing else scales its attention scores
         layer.layer_scalar.fill_(0.75 + index / 8)
 
 
