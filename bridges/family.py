@@ -1,12 +1,15 @@
 """What the library must know about a model family: its layers, its weights and its limits."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
+from torch import Tensor
+
 from megatron_rl.bridges.form import Form
 from megatron_rl.bridges.layer_specs import LayerSpec
+from megatron_rl.bridges.placeholders import placeholders
 from megatron_rl.bridges.reader import Stored
 from megatron_rl.bridges.rules import WeightRule, common_rules, renamed
 from megatron_rl.bridges.specs.grouped_query import GroupedQuerySpec
@@ -63,10 +66,19 @@ class Family:
     def fit_to(self, stored: Mapping[str, Stored]) -> None:
         """Follow the form of a checkpoint's tensors, named as in its files, where config.json leaves it open."""
 
+    def as_saved(self, buckets: Iterable[Mapping[str, Tensor]]) -> Iterable[Mapping[str, Tensor]]:
+        """Give exported tensors the form that `fit_to` found, where a saved model's differs from an export's."""
+        return buckets
+
     @property
     def whole_config(self) -> Any:
         """What transformers builds the model from."""
         return self._config
+
+    @property
+    def placeholders(self) -> dict[int, str]:
+        """The token ids that stand for images and the like, which no prompt may have, and what each stands for."""
+        return placeholders(self.whole_config)
 
     @property
     def class_stem(self) -> str:

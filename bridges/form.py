@@ -55,6 +55,8 @@ class Form:
     def respell(self, name: str) -> str:
         """Give a tensor the start that it has in a saved model, from any that a class of the family saves."""
         name = re.sub(r"^model\.(?=(lm_head|score)\.)", "", self._any_body.sub(self.body, name))
+        if name.startswith(misnamed := f"{self.body}blocks."):  # as transformers saves Kimi K2.5
+            return f"{self.body}layers.{name.removeprefix(misnamed)}"
         return self.output_layer if name == HF_OUTPUT_LAYER else name
 
     def in_layer(self, name: str) -> tuple[int, str] | None:

@@ -2,11 +2,13 @@
 
 import copy
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from megatron_rl.bridges.form import Form
 from megatron_rl.errors import InputError
 
 _COLUMNS = 4  # enough to show whether transformers reorders a tensor's last axis
@@ -47,12 +49,12 @@ def layer_stacks(model: Any) -> list[nn.ModuleList]:
     return within(model)
 
 
-def checkpoint_places(model: Any) -> dict[str, Place]:
+def checkpoint_places(model: Any, skips: Callable[[str], bool] = lambda owner: False) -> dict[str, Place]:
     """Return the places by the names that `save_pretrained` would write. A tied tensor appears once."""
     from transformers.core_model_loading import revert_weight_conversion
 
     copies = dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters()).keys()
-    shapes = {name: tensor.shape for name, tensor in model.state_dict().items() if name not in copies}
+    shapes = {name: tensor.shape for name, tensor in model.state_dict().items() if not (name in copies or skips(name))}
     plain = {name: torch.empty(shape, device="meta") for name, shape in shapes.items() if len(shape) < 3}
     owners = {tensor.untyped_storage(): name for name, tensor in plain.items()}
     places = {}
@@ -71,10 +73,44 @@ def checkpoint_places(model: Any) -> dict[str, Place]:
     return places
 
 
-def checkpoint_slots(model: Any) -> dict[str, Tensor]:
-    """Return `checkpoint_places` as views of the model's memory."""
-    state = model.state_dict()
-    return {name: _part(state[owner], start, shape) for name, (owner, start, shape) in checkpoint_places(model).items()}
+class UpdateSlots:
+    """Where the tensors of one weight update go in a model's memory. Each place is filled once.
+
+    Args:
+        form: That of the model's family, if it has one. Then towers are left alone, and experts may come stacked.
+    """
+
+    def __init__(self, model: Any, form: Form | None) -> None:
+        self._form, state = form, model.state_dict()
+        places = checkpoint_places(model, self._is_outside)
+        self._open = {self._name(name): _part(state[one.owner], one.start, one.shape) for name, one in places.items()}
+        self._stacks: dict[str, tuple[Tensor, list[str]]] = {}
+        for name, place in places.items():
+            if form and state[place.owner].shape != place.shape:
+                stack = self._stacks.setdefault(form.from_modules(place.owner), (state[place.owner], []))
+                stack[1].append(self._name(name))
+
+    def add(self, name: str, slot: Tensor) -> None:
+        self._open[self._name(name)] = slot
+
+    def fill(self, given: str, tensor: Tensor) -> None:
+        if self._is_outside(name := self._name(given)):
+            return
+        slot, parts = self._stacks.get(name, (self._open.get(name), [name]))
+        if slot is None or slot.shape != tensor.shape or not all(part in self._open for part in parts):
+            raise InputError(f"The engine's model has no place left for {given} of shape {list(tensor.shape)}.")
+        slot.copy_(tensor)
+        for part in parts:
+            del self._open[part]
+
+    def unfilled(self) -> list[str]:
+        return list(self._open)
+
+    def _name(self, name: str) -> str:
+        return self._form.respell(name) if self._form else name
+
+    def _is_outside(self, name: str) -> bool:
+        return self._form is not None and self._form.is_outside(name)
 
 
 def _part(whole: Tensor, start: int, shape: tuple[int, ...]) -> Tensor:

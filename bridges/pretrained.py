@@ -78,6 +78,8 @@ class Pretrained:
 
     def hf_config_changes(self) -> dict[str, Any]:
         """How a saved config.json differs from the checkpoint's."""
+        from transformers import CONFIG_MAPPING
+
         family, source = self.family, read_json(self.checkpoint.folder / "config.json")
         changes: dict[str, Any] = {"dtype": self._config.model.dtype, "architectures": [family.architecture]}
         if self._config.model.head == "value":
@@ -85,6 +87,13 @@ class Pretrained:
             changes |= {"id2label": {0: "value"}, "label2id": {"value": 0}}
         if not family.hf.tie_word_embeddings:
             changes["tie_word_embeddings"] = False
+        if source.get("model_type") not in CONFIG_MAPPING:  # so that it loads without the code that it came with
+            changes["model_type"] = family.whole_config.model_type
+        if isinstance(text := source.get("text_config"), dict):  # a server reads these from the inner config
+            kept = {key: value for key, value in text.items() if key not in ("torch_dtype", "auto_map")}
+            changes["text_config"] = kept | {
+                key: changes[key] for key in ("dtype", "tie_word_embeddings") if key in changes
+            }
         return changes | ({"token_classification_bias": True} if "token_classification_bias" in source else {})
 
 

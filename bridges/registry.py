@@ -1,7 +1,7 @@
 """Find a model's family from its config.json, refusing by name whatever is not implemented."""
 
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from megatron_rl.bridges.architectures import check_architecture, check_head
 from megatron_rl.bridges.auto_family import AutoFamily
@@ -50,6 +50,11 @@ def register_family(family: FamilyType) -> FamilyType:
     return family
 
 
+def read_config(folder: Path) -> Any:
+    """Return transformers' config of any model that it or a family knows. No code of the folder is run."""
+    return FAMILIES.get(str(read_json(folder / "config.json").get("model_type")), Family).read_config(folder)
+
+
 def read_family(path: str, head: str = "lm", backend: str = "megatron") -> Family:
     """Read config.json, and nothing else, from a folder or a hub name. `fsdp` needs no registered family."""
     folder = locate(path, ["config.json"])
@@ -67,7 +72,7 @@ def read_family(path: str, head: str = "lm", backend: str = "megatron") -> Famil
             f"megatron_rl.bridges.register_family adds others. {_USE_FSDP}"
         )
     quantization(folder)
-    family = FAMILIES[model_type](FAMILIES[model_type].read_config(folder))
+    family = FAMILIES[model_type](read_config(folder))
 
     check_architecture(family, path, head)
     ropes = list(rope_parameters(family).values()) or [{"rope_type": "default"}]
@@ -87,12 +92,14 @@ def read_family(path: str, head: str = "lm", backend: str = "megatron") -> Famil
 def _read_any(path: str, folder: Path, model_type: object, head: str) -> AutoFamily:
     import transformers
 
-    if not isinstance(model_type, str) or model_type not in transformers.CONFIG_MAPPING:
+    if not isinstance(model_type, str) or not (
+        model_type in transformers.CONFIG_MAPPING or model_type == KimiK2.model_type
+    ):
         raise InputError(
             f"{path} has model_type={model_type!r}, which transformers {transformers.__version__} does not have. "
             "A newer release may have it. The code in a model's own repository is never run."
         )
     quantization(folder)
-    family = AutoFamily(transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False))
+    family = AutoFamily(read_config(folder))
     check_head(family, path, head)
     return family

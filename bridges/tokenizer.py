@@ -6,10 +6,19 @@ from typing import Any
 
 from megatron_rl.bridges.checkpoint import locate, read_json
 from megatron_rl.bridges.companions import TOKENIZER_CONFIG
+from megatron_rl.bridges.tiktoken_files import RANKS_FILE, is_tiktoken, load_tiktoken
 from megatron_rl.errors import InputError
 
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-_LOADED = ("config.json", "tokenizer*", "vocab.*", "merges.txt", "added_tokens.json", "special_tokens_map.json")
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", RANKS_FILE)
+_LOADED = (
+    *("config.json", "tokenizer*", "vocab.*", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
+    *(RANKS_FILE, "tokenization*.py", "chat_template.jinja"),
+)
+
+
+def load_tokenizer(path: str) -> Any:
+    """Return the tokenizer of a folder or a hub name. No code of the model is run."""
+    return _build(locate(path, _LOADED), path, path)
 
 
 def check_tokenizers(
@@ -49,9 +58,7 @@ def eos_token_id(folder: Path) -> int | None:
     for index, token in (config.get("added_tokens_decoder") or {}).items():
         if token["content"] == eos:
             return int(index)
-    if (
-        tokenizer := _load(folder, "the model", (*_VOCABULARIES, "tekken.json", "tiktoken.model", "vocab.txt"))
-    ) is not None:
+    if (tokenizer := _load(folder, "the model", (*_VOCABULARIES, "tekken.json", "vocab.txt"))) is not None:
         return tokenizer.eos_token_id
     if eos is not None:
         raise InputError(f"{TOKENIZER_CONFIG} gives no id for {eos!r}.")
@@ -63,11 +70,17 @@ def _vocabulary(path: str) -> dict[str, int] | None:
 
 
 def _load(folder: Path, name: str, vocabularies: tuple[str, ...] = _VOCABULARIES) -> Any:
-    from transformers import AutoTokenizer
-
     if not any((folder / file).exists() for file in vocabularies):  # transformers may then make up an empty one
         return None
+    return _build(folder, folder, name)
+
+
+def _build(folder: Path, source: str | Path, name: str) -> Any:
+    from transformers import AutoTokenizer
+
     try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        if is_tiktoken(folder):
+            return load_tiktoken(folder)
+        return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     except Exception as error:  # the tokenizers library raises this very class
         raise InputError(f"The tokenizer of {name} cannot be loaded: {error}") from error

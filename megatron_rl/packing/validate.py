@@ -1,6 +1,6 @@
 """Refuse a bad batch before any rank starts on it, naming the sample and the field."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -24,7 +24,8 @@ class Routers(NamedTuple):
     top_k: int
 
 
-def check_samples(samples: Any, vocab_size: int) -> None:
+def check_samples(samples: Any, vocab_size: int, placeholders: Mapping[int, str] | None = None) -> None:
+    """`placeholders` are a multimodal model's token ids for images and the like, each with what it stands for."""
     if not isinstance(samples, Sequence) or isinstance(samples, str):
         raise InputError(f"samples must be a list of Sample, not a {type(samples).__name__}.")
     if not samples:
@@ -37,6 +38,8 @@ def check_samples(samples: Any, vocab_size: int) -> None:
             _check_shapes(where, sample)
             _check_teacher_data(where, sample, vocab_size)
         _check_values(block, vocab_size)
+    if placeholders:
+        _check_text_only(samples, placeholders)
 
 
 def _check_values(block: dict[str, Sample], vocab_size: int) -> None:
@@ -65,6 +68,19 @@ def check_positions(numbered: Iterable[tuple[int, Sample]], longest: float, whos
     for index, sample in numbered:
         if (length := len(sample.prompt) + len(sample.response)) > longest:
             raise InputError(f"samples[{index}] has {length} tokens, but the {whose} has only {longest} positions.")
+
+
+def _check_text_only(samples: Sequence[Sample], placeholders: Mapping[int, str]) -> None:
+    """Only prompts count. A policy may sample a placeholder, which is then a token like any other."""
+    ids = list(placeholders)
+    for index, sample in enumerate(samples):
+        for name, prompt in (("prompt", sample.prompt), ("teacher_prompt", sample.teacher_prompt)):
+            if prompt is not None and (found := np.flatnonzero(np.isin(prompt.numpy(), ids))).size:
+                token = int(prompt[found[0]])
+                raise InputError(
+                    f"samples[{index}].{name}[{found[0]}] is token id {token}, which stands for {placeholders[token]}. "
+                    "Only the language model is trained, so a prompt must be text."
+                )
 
 
 def check_routes(samples: Sequence[Sample], routers: Routers | None, backend: str = "megatron") -> None:

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from megatron_rl.bridges.checkpoint import HFCheckpoint
-from megatron_rl.bridges.names import HF_OUTPUT_LAYER
-from megatron_rl.bridges.places import auto_class, checkpoint_slots
+from megatron_rl.bridges.placeholders import read_placeholders_as_text
+from megatron_rl.bridges.registry import read_config
 from megatron_rl.compat.exact_transformers import use_exact_sampling
 from megatron_rl.device import resolve
 from megatron_rl.errors import InputError, RolloutError
@@ -22,6 +22,7 @@ from megatron_rl.kernels.exact.logprobs import apply_temperature, log_softmax
 from megatron_rl.kernels.exact_coverage import check_coverage
 from megatron_rl.kernels.sets import choose_kernels
 from megatron_rl.rollout.base import Completion, RolloutEngine, Truncation, check_count, check_request
+from megatron_rl.rollout.embedded_weights import load_model, update_model
 from megatron_rl.rollout.routes import RouteRecorder
 
 
@@ -56,27 +57,14 @@ class EmbeddedEngine(RolloutEngine):
         seed: int = 0,
         true_on_policy: bool = False,
     ) -> None:
-        from transformers import AutoConfig
-
         self._batch_size, self.dtype = check_count("batch_size", batch_size), dtype
         seed = check_count("seed", seed, 2**64 - 1, least=-(2**63))
         self._device = torch.device(resolve(device, has_gpu=torch.cuda.is_available()))
-        if (checkpoint := HFCheckpoint(str(path))).scheme:
-            raise InputError(f"{path} is in FP8, which the embedded engine does not run. Convert it with save_hf.")
-        config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        config = read_config((checkpoint := HFCheckpoint(str(path))).folder)
         if true_on_policy:
             check_coverage(config)
-        checkpoint.open()  # names a damaged file, or a pickle that is not plain weights
-        model, loading = auto_class(config).from_pretrained(
-            checkpoint.folder, dtype=getattr(torch, dtype), output_loading_info=True
-        )
-        if missing := sorted(loading["missing_keys"]):
-            raise InputError(f"{path} lacks {len(missing)} tensors, which would be random: {missing[:4]}.")
-        for name, module in reversed(list(model.named_modules())):
-            if hasattr(module, "get_base_layer"):  # transformers has applied an adapter that lies beside the weights
-                module.merge()
-                model.set_submodule(name, module.get_base_layer())
-        model._weight_conversions = None  # updates have the family's usual names, however these files spell them
+        read_placeholders_as_text(config)
+        model = load_model(checkpoint, config, getattr(torch, dtype))
         self._model = model.to(self._device).eval().requires_grad_(False)
         self._text_config = model.config.get_text_config(decoder=True)
         # transformers has renamed this argument. Its older releases ignore the new name, and its newer warn of the old.
@@ -230,17 +218,8 @@ class EmbeddedEngine(RolloutEngine):
         return torch.multinomial(logits.softmax(-1), 1, generator=self.generator), unknown
 
     def load_weights(self, buckets: Iterable[Mapping[str, Tensor]], *, version: int) -> None:
-        slots, head, self._version = checkpoint_slots(self._model), self._model.get_output_embeddings(), None
-        for bucket in buckets:
-            for name, tensor in bucket.items():
-                if name.endswith(HF_OUTPUT_LAYER) and head.weight is self._model.get_input_embeddings().weight:
-                    slots[name] = head.weight.clone()  # an adapter has changed the two apart
-                    head.weight = torch.nn.Parameter(slots[name], requires_grad=False)
-                if name not in slots or slots[name].shape != tensor.shape:
-                    raise InputError(f"The engine's model has no place left for {name} of shape {list(tensor.shape)}.")
-                slots.pop(name).copy_(tensor)
-        if slots:
-            raise InputError(f"The weight update left out {len(slots)} tensors, among them {next(iter(slots))}.")
+        self._version = None
+        update_model(self._model, buckets)
         self._version = version
 
     def shutdown(self) -> None:

@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import Any, cast
 
 from megatron_rl import InputError, Sample, check_samples
-from megatron_rl.bridges import Family, read_family
+from megatron_rl.bridges import Family, load_tokenizer, read_family
 from megatron_rl.rollout import Completion, EmbeddedEngine, Episode, SGLangEngine, Truncation
 from megatron_rl.sample import TOKEN_FIELDS
 from megatron_rl.trainer.batch import Batch, Response
@@ -44,8 +44,6 @@ class Sampler:
         held_out_from: "Sampler | None" = None,
         truncation: Truncation | None = None,
     ) -> None:
-        from transformers import AutoTokenizer
-
         shared, held_out = held_out_from, held_out_from is not None
         self._config, self._data, self.function, self._held_out = config, data, function, held_out
         self._truncation = truncation
@@ -56,7 +54,8 @@ class Sampler:
         self._grader = self._graders[key]
         self.has_reward = self._grader.name != "none" or function is not None
         self.family: Family = shared.family if shared else read_family(config.model.path, "lm", config.backend)
-        self.tokenizer: Any = shared.tokenizer if shared else AutoTokenizer.from_pretrained(config.model.path)
+        self.tokenizer: Any = shared.tokenizer if shared else load_tokenizer(config.model.path)
+        data.placeholders = self.family.placeholders
         self._decoder, self._end_tokens = TurnDecoder(self.tokenizer), data.end_token_ids(self.tokenizer)
         self._random, self._draws = random.Random(config.seed), data.draws(config.seed, tokenizer=self.tokenizer)
         # `fits` raises if no row does, and that should come before the model loads.
@@ -184,7 +183,7 @@ class Sampler:
         if self._truncation:  # the log-probs are NaN, and so is whatever was made from them
             samples = [sample.replace(**dict.fromkeys(TOKEN_FIELDS)) for sample in samples]
         try:
-            check_samples(samples, self.family.hf.vocab_size)
+            check_samples(samples, self.family.hf.vocab_size, self.family.placeholders)
         except InputError as error:
             return f"returned samples that cannot be used: {error}"
         budget = self._config.token_budget

@@ -74,7 +74,9 @@ class Exporter:
         return buckets
 
     def _buckets(self, bucket_bytes: int, version: Callable[[], int]) -> Generator[dict[str, Tensor], None, None]:
-        sizes = {unit: self.unit_bytes(unit) for unit in self.holders}
+        # Layer by layer, so that a writer that joins a layer's tensors holds one layer at a time.
+        in_order = sorted(self.holders, key=lambda unit: next(iter(self.holders[unit])).layer or 0)
+        sizes = {unit: self.unit_bytes(unit) for unit in in_order}
         wanted, first_version = True, version()
         bucket: dict[str, Tensor] = {}
         for units in [*plan_buckets(sizes, bucket_bytes), None]:

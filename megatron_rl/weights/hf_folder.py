@@ -54,12 +54,12 @@ def write_hf_folder(
     The `adapter` that was merged into them goes in a subfolder. Beside them, transformers would apply it again.
     """
     with exporting(folder, "model", partial(_other_model, folder, source)) as staging:
-        config = without_quantization(json.loads((source / "config.json").read_text(encoding="utf-8")))
+        config = json.loads((source / "config.json").read_text(encoding="utf-8"))
         config.pop("torch_dtype", None)  # the older name of "dtype"
         config.pop("auto_map", None)  # it names code that is not copied; transformers has the family built in
         config.pop("transformers_weights", None)  # it names the source's weight file
         config.pop("num_labels", None)  # it would override a critic's one label
-        config.update(changes)
+        config = without_quantization(config | changes)  # the weights are saved as they were trained
         (staging / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
         for file in companions(source):
             (copied := staging / file.relative_to(source)).parent.mkdir(exist_ok=True)

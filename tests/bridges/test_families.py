@@ -98,8 +98,9 @@ def test_a_block_fp8_checkpoint_loads_and_saves_as_bf16(edited, tiny, tmp_path):
     on_ranks(2, run)
     torch.testing.assert_close(load_file(tmp_path / "saved/model.safetensors"), meant, rtol=0, atol=0)
     assert "quantization_config" not in json.loads((tmp_path / "saved/config.json").read_text())
-    with pytest.raises(InputError, match="is in FP8"):
-        EmbeddedEngine(folder, device="cpu")
+    engines = (EmbeddedEngine(path, device="cpu") for path in (folder, tmp_path / "saved"))
+    ours, theirs = (engine.generate([[3, 5, 8]], max_new_tokens=4)[0][0] for engine in engines)
+    assert (ours.tokens, ours.logprobs) == (theirs.tokens, theirs.logprobs)
 
 
 def test_stacked_fp8_experts_each_keep_their_own_scales(edited, tiny):

@@ -1,6 +1,6 @@
 """From a template's text to tokens, within a limit. A text that is far over the limit is never tokenized whole."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from itertools import takewhile
 
@@ -18,8 +18,8 @@ _TOKENS_PER_CUT = 32  # more than cutting a word in two can add
 class Encoder:
     """Its methods raise `BadRow` for a row that cannot be encoded, or is over the `limit` of tokens."""
 
-    def __init__(self, template: Template) -> None:
-        self.template, self._tokens = template, template.tokens
+    def __init__(self, template: Template, placeholders: Mapping[int, str]) -> None:
+        self.template, self._tokens, self._placeholders = template, template.tokens, placeholders
 
     def prompt(self, prompt: Prompt, limit: int | None = None) -> list[int]:
         fault = BadRow(f"the prompt is over {limit} tokens")
@@ -68,6 +68,9 @@ class Encoder:
     def _start(self, text: str, prompt: Prompt) -> list[int]:
         if not (tokens := self._tokens(text)):
             raise BadRow("the prompt encodes to no token")
+        for token, kind in self._placeholders.items():
+            if token in tokens:
+                raise BadRow(f"the prompt has the token for {kind}, and only text is supported")
         if self.template.is_plain(prompt) and tokens[: len(self._opening)] != self._opening:
             return self._opening + tokens
         return tokens

@@ -25,6 +25,11 @@ _MESSAGE_KEYS = (
     re.compile(rf"""["'](?:role|from)["']\s*:\s*["'](?i:{"|".join(_ROLES)})["']"""),
     re.compile(r"""["'](?:content|value|tool_calls)["']\s*:"""),
 )
+_MEDIA = {
+    name.format(medium): kind
+    for medium, kind in {"image": "an image", "video": "a video", "audio": "audio"}.items()
+    for name in ("{}", "{}_url", "input_{}")
+}
 _LIST_END = re.compile(r"\}\s*\]")
 # How OpenAI, ms-swift, slime and axolotl mark an assistant's turn that is only context.
 _WEIGHT_KEYS = ("weight", "loss", "step_loss_mask", "train")
@@ -123,9 +128,19 @@ def _message(turn: Message) -> Message:
         calls = calls if isinstance(calls, list) else [calls]
         wrap = speaker == "function_call"
         message["tool_calls"] = [{"type": "function", "function": call} if wrap else call for call in calls]
+    _refuse_media(content, is_any_json=role == "tool")
     if role != "tool" or is_parts(content):  # a tool may answer with any JSON
         content = _content(content, message, role)
     return {"role": role, "content": content, **message}
+
+
+def _refuse_media(content: Any, *, is_any_json: bool) -> None:
+    """A chat template would write a placeholder for such a part, and the model would never see what it holds."""
+    for part in content if isinstance(content, list) else [] if is_any_json else [content]:
+        if isinstance(part, dict):
+            keys = [] if is_any_json else [key for key, value in part.items() if value is not None]
+            if kind := next((_MEDIA[name] for name in map(str, (part.get("type"), *keys)) if name in _MEDIA), None):
+                raise BadRow(f"has a message whose content is not text but {kind}", ". Only text is supported.")
 
 
 def _content(content: Any, message: Message, role: str) -> Any:

@@ -6,7 +6,7 @@ A bad row is reported by its place, and none is dropped without being counted.
 import hashlib
 from array import array
 from bisect import bisect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
 from typing import Any
@@ -40,6 +40,7 @@ class PromptFile:
     Attributes:
         fingerprint: Changes with the data's contents and the chosen columns, but not with its path.
         dropped: How many rows have been left out, by reason. Those that do not fit are added as they are drawn.
+        placeholders: The model's tokens for images and the like. A prompt with one of them does not fit.
     """
 
     def __init__(
@@ -54,6 +55,7 @@ class PromptFile:
         self._config, self._readers = config, list[RowReader]()
         self.has_pairs, self.reads_labels = with_pairs, reward is not None
         self.dropped: dict[str, int] = {}
+        self.placeholders: Mapping[int, str] = {}
         self._first_dropped: dict[str, str] = {}
         self._unfit: dict[tuple[str, int | None], set[str]] = {_ANY_USE: set()}  # rows' places, by use and limit
         self._encoder: Encoder | None = None
@@ -222,7 +224,7 @@ class PromptFile:
 
     def _encoder_of(self, tokenizer: Any) -> Encoder:
         if self._encoder is None or self._encoder.template.tokenizer is not tokenizer:
-            self._encoder = Encoder(Template(self._config, tokenizer))
+            self._encoder = Encoder(Template(self._config, tokenizer), self.placeholders)
         return self._encoder
 
 
