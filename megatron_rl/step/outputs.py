@@ -66,7 +66,7 @@ class Outputs:
         with together(), closing(self.stream(BUCKET_BYTES)) as buckets:
             if dist.get_rank() == 0:
                 everything, changes = (
-                    chain(buckets, model.pretrained.untrained_tensors()),
+                    chain(model.family.as_saved(buckets), model.pretrained.untrained_tensors()),
                     model.pretrained.hf_config_changes(),
                 )
                 source = model.pretrained.checkpoint.folder
