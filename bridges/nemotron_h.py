@@ -55,7 +55,8 @@ class NemotronH(SigmoidMoE):
 
     @property
     def mlp_spec(self) -> MLPSpec:
-        return MLPSpec(activation="relu2", latent=self.hf.moe_latent_size if self.experts else None)
+        latent = self.hf.moe_latent_size if self.experts else None
+        return MLPSpec(activation="relu2", latent=latent, fp32_router="gate.weight" in self._in_fp32)
 
     def layer(self, index: int) -> LayerSpec:
         hf, kind = self.hf, self.hf.layers_block_type[index]

@@ -30,12 +30,11 @@ def chunked_state_space(
     (segments, numbers), groups = level.chunks.T, query.shape[1]
     size = min(CHUNK, int(level.host_edges.diff().max()))
     places = (level.edges[segments] + numbers * CHUNK)[:, None] + torch.arange(size, device=value.device)
-    is_token = places < level.edges[segments + 1, None]
-    places = places.where(is_token, len(value))  # a row of zeros leaves the state as it is
+    places = places.where(places < level.edges[segments + 1, None], len(value)).flatten()
 
     def chunked(rows: Tensor) -> Tensor:  # [chunks, groups, heads in a group, tokens, width]
-        rows = F.pad(rows.to(decay.dtype), (0, 0, 0, 0, 0, 1))[places]
-        return rows.transpose(1, 2).unflatten(1, (groups, -1))
+        rows = F.pad(rows.float(), (0, 0, 0, 0, 0, 1)).index_select(0, places)  # zeros leave a state as it is
+        return rows.unflatten(0, (-1, size)).transpose(1, 2).unflatten(1, (groups, -1))
 
     queries, keys, values, decays = map(chunked, (query, key, value, decay[..., None]))
     # From token j to token i. The difference of two running sums would lose digits, above all in the decay's gradient.
@@ -52,21 +51,23 @@ def chunked_state_space(
             state = share * state + update
         last.append(state.flatten(0, 1))
     outputs = (fades * (queries @ keys.mT)) @ values + kept * (queries @ torch.stack(before))
-    outputs = outputs.flatten(1, 2).transpose(1, 2)[is_token]
+    outputs = outputs.flatten(1, 2).transpose(1, 2).flatten(0, 1).index_select(0, places.argsort()[: len(value)])
     return outputs.to(value.dtype), torch.stack(last) if level.continued else None
 
 
 def flash_state_space(
     query: Tensor, key: Tensor, value: Tensor, decay: Tensor, first: Tensor | None, level: Level
 ) -> tuple[Tensor, Tensor | None]:
-    return _FlashStateSpace.apply(query, key, value.contiguous(), decay.contiguous(), first, level)
+    """On a GPU the kernels would round fp32 operands to TF32, so those take the torch form."""
+    kernel = chunked_state_space if value.dtype == torch.float32 else FlashPasses.apply
+    return kernel(query, key, value, decay, first, level)
 
 
-class _FlashStateSpace(torch.autograd.Function):
+class FlashPasses(torch.autograd.Function):
     """Calls the two passes of `chunk_simple_gla`.
 
-    That function itself would keep a copy of the query and the key for every head, which is up to eight times the size
-    of the values. It would also make the host wait for its index of the chunks.
+    That function itself would keep a copy of the query and the key for every head, which takes several times as much
+    memory as the values. It would also make the host wait for its index of the chunks.
     """
 
     @staticmethod
@@ -76,6 +77,7 @@ class _FlashStateSpace(torch.autograd.Function):
         from fla.ops.simple_gla.chunk import chunk_simple_gla_fwd
         from fla.ops.utils import chunk_local_cumsum
 
+        value, decay = value.contiguous(), decay.contiguous()
         ages = chunk_local_cumsum(decay[None], scale=1 / math.log(2), **_index(level))  # the passes use powers of 2
         ctx.save_for_backward(query, key, value, ages, first)
         ctx.level = level
