@@ -1,10 +1,15 @@
 """MiniMax-M2: Mixtral's experts with biased sigmoid routing, and norms across all the query heads and all the keys."""
 
+from collections.abc import Mapping
 from typing import Any, ClassVar
+
+import torch
 
 from megatron_rl.bridges.family import MoEFamily
 from megatron_rl.bridges.layer_specs import LayerSpec
+from megatron_rl.bridges.reader import Stored
 from megatron_rl.bridges.specs.grouped_query import GroupedQuerySpec
+from megatron_rl.bridges.specs.mlp import MLPSpec
 
 
 class MiniMaxM2(MoEFamily):
@@ -12,6 +17,16 @@ class MiniMaxM2(MoEFamily):
     architecture = "MiniMaxM2ForCausalLM"
     bridge = "mixtral"
     weight_names: ClassVar = {"router.expert_bias": ["block_sparse_moe.e_score_correction_bias"]}
+    _fp32_router = False
+
+    def fit_to(self, stored: Mapping[str, Stored]) -> None:
+        """A checkpoint may keep its routers in fp32, as SGLang does. `save_pretrained` rounds them."""
+        routers = (one for name, one in stored.items() if name.endswith(".gate.weight"))
+        self._fp32_router = any(one.dtype == torch.float32 for one in routers)
+
+    @property
+    def mlp_spec(self) -> MLPSpec:
+        return MLPSpec(fp32_router=self._fp32_router)
 
     @property
     def prediction_layers(self) -> int:
