@@ -64,7 +64,8 @@ def _reference(family: Family, config: WorkerConfig) -> tuple[object, dict[str, 
                 f"The family {type(family).__name__} cannot be compared with transformers, which fails on a shrunken "
                 f"{family.model_type} model: {error!r}. An option that is listed in supported() is not shrunk."
             ) from error
-        return small.hf, {file.name: file.read_bytes() for file in Path(folder).iterdir()}, tokens, logprobs
+        files = {file.name: file.read_bytes() for file in Path(folder).iterdir()}
+    return small.whole_config, files, tokens, logprobs
 
 
 def _suspects(family: Family) -> str:

@@ -8,7 +8,7 @@ import torch
 from megatron_rl import InputError, MegatronWorker
 from megatron_rl.bridges import Family, Multipliers, register_family
 from megatron_rl.bridges.registry import FAMILIES, read_family
-from tests.support import reference
+from tests.support import recent, reference
 from tests.support.models import make_samples
 from tests.support.ranks import on_ranks
 from tests.support.workers import config
@@ -76,3 +76,13 @@ def test_all_ranks_refuse_a_wrong_family_and_accept_the_right_one(tiny):
             return worker.compute_logps(make_samples())
 
     reference.assert_logprobs_close(on_ranks(4, run)[0], reference.logprobs(reference.load(path), make_samples()))
+
+
+@pytest.mark.slow
+@pytest.mark.large
+@pytest.mark.parametrize("name", recent.cases())
+def test_a_family_built_on_a_recent_one_passes(tmp_path, name):
+    path = recent.save_case(tmp_path, name)
+    register_family(type("Mine", (type(read_family(path)),), {}))
+    with MegatronWorker(config(path)) as worker:
+        assert worker.weight_version == 0
