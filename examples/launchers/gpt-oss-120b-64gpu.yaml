@@ -2,7 +2,7 @@
 version: 1
 model:
   path: openai/gpt-oss-120b
-parallel: {tp: 8, pp: 2, dp: 4, ep: 32}
+parallel: {tp: 4, dp: 16, ep: 32}
 optimizer:
   lr: 1e-6
   betas: [0.9, 0.98]

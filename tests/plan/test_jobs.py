@@ -13,13 +13,13 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-import transformers
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from typer.testing import CliRunner
 
 import megatron_rl.model  # noqa: F401  (its import of Megatron is the quiet one)
 from megatron_rl.backend.megatron.topology import joined, mpu
 from megatron_rl.bridges.convert import Converter
+from megatron_rl.bridges.places import meta_model
 from megatron_rl.bridges.registry import read_family
 from megatron_rl.cli import app
 from megatron_rl.compat import cpu
@@ -93,12 +93,12 @@ def build_on_meta(family, config):
 
 
 def checkpoint_shapes(family):
-    """From transformers, which stacks a layer's experts where a checkpoint has three matrices for each."""
-    with torch.device("meta"):
-        tensors = transformers.AutoModelForCausalLM.from_config(family.hf).state_dict()
-    shapes = {}
-    for name, tensor in tensors.items():
-        if tensor.ndim < 3:
+    """From transformers, which stacks a layer's experts where most checkpoints have three matrices for each."""
+    shapes, stays_stacked = {}, family.model_type in ("gpt_oss", "qwen3_5_moe")
+    for name, tensor in meta_model(family.whole_config).state_dict().items():
+        if ".visual." in name:
+            continue
+        if tensor.ndim < 3 or stays_stacked:
             shapes[name] = list(tensor.shape)
             continue
         (experts, rows, columns), (stem, _, leaf) = tensor.shape, name.rpartition(".")
