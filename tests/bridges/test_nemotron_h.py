@@ -5,9 +5,10 @@ import math
 
 import pytest
 
-from megatron_rl import InputError, ParallelConfig
+from megatron_rl import InputError
 from megatron_rl.bridges import read_family
 from megatron_rl.bridges.layout import check_layout
+from megatron_rl.config import ParallelConfig
 from megatron_rl.plan.parameters import Parameters
 
 NANO_3 = {
