@@ -1,74 +1,11 @@
 """The choice of keys and the attention over them against plain formulas: in torch, and in Triton's interpreter."""
 
-from unittest import mock
-
 import pytest
 import torch
 
-from megatron_rl.kernels import sparse_attention
-from megatron_rl.kernels.sparse_attention import TORCH_SPARSE, attend_to_chosen, choose_keys, cuda_sparse
-from megatron_rl.packing.pack import build_pack
-from tests.support.recent import tree_samples
+from megatron_rl.kernels.sparse_attention import TORCH_SPARSE, attend_to_chosen, cuda_sparse
+from tests.support.sparse import attention_error, wrong_choices
 from tests.support.triton import compiling_for_sm_90, interpreter
-
-SAMPLES = [sample for sample in tree_samples()[4:] if sample.trained.any()]
-
-
-def random(*shape, seed=0):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
-
-
-def wrong_choices(kernels, dtype=torch.float32, cp=2, tp=2, count=9, scores=1000):
-    """Small whole numbers give exact scores and many ties. Return the queries that differ from a stable sort's."""
-    whole = build_pack(SAMPLES, share=True, multiple=cp * tp)
-    size = len(whole.tokens)
-    query, weights, key = (random(size, *shape, seed=sum(shape)).round() for shape in ((3, 6), (3,), (6,)))
-    wanted, ties = {}, 0
-    for history in whole.uncut(torch.arange(size)):
-        table = torch.einsum("qh,qhk->qk", weights[history], (query[history] @ key[history].T).relu())
-        for position, place in enumerate(history.tolist()):
-            values, order = table[position, : position + 1].sort(descending=True, stable=True)
-            wanted[place] = (sorted(history[order[:count]].tolist()) + [-1] * count)[:count]
-            ties += position >= count and bool(values[count - 1] == values[count])
-    assert ties > 20 or count > size
-
-    found = {}
-    for rank in range(cp):
-        pack = build_pack(SAMPLES, share=True, cp=cp, cp_rank=rank, multiple=tp)
-        for part, places in enumerate(pack.places.chunk(tp)):
-            own = query[places].to(dtype), weights[places], key.to(dtype)
-            with mock.patch.object(sparse_attention, "_SCORES", scores):
-                chosen = choose_keys(*own, pack.spans, part * len(places), count, kernels)
-            found |= zip(places.tolist(), chosen.tolist(), strict=True)
-    return [place for place in wanted if found[place] != wanted[place]]
-
-
-def attention_error(kernels, dtype=torch.float32, heads=3, queries=7, count=40):
-    """Return the worst error of the output and the three gradients. Queries have from one key to `count`."""
-    latent, rotated, tokens = 24, 4, 50
-    shapes = (heads, queries, latent), (heads, queries, rotated), (tokens, latent + rotated), (heads, queries, latent)
-    *inputs, grad = (random(*shape, seed=seed).to(dtype) for seed, shape in enumerate(shapes))
-    chosen, is_seen = (
-        torch.full((queries, count), -1, dtype=torch.int32),
-        torch.zeros(queries, tokens, dtype=torch.bool),
-    )
-    for row, many in enumerate(torch.linspace(1, count, queries).long()):
-        chosen[row, :many] = places = random(tokens, seed=row).argsort()[:many].sort().values
-        is_seen[row, places] = True
-
-    def formula(query, query_rotated, key):
-        logits = torch.cat([query, query_rotated], -1) @ key.T * 0.3
-        return logits.masked_fill(~is_seen, -torch.inf).softmax(-1) @ key[:, :latent]
-
-    def with_gradients(function, dtype):
-        leaves = [one.to(dtype, copy=True).requires_grad_() for one in inputs]
-        output = function(*leaves)
-        return output.detach(), *torch.autograd.grad(output, leaves, grad.to(dtype))
-
-    with mock.patch.object(sparse_attention, "_GATHERED", 3 * count * (latent + rotated)):
-        found = with_gradients(lambda *leaves: attend_to_chosen(*leaves, chosen, 0.3, kernels), dtype)
-    pairs = zip(found, with_gradients(formula, torch.float64), strict=True)
-    return float(torch.stack([(ours - exact).norm() / exact.norm() for ours, exact in pairs]).max())
 
 
 @pytest.mark.parametrize(("cp", "tp", "count"), [(1, 1, 9), (2, 2, 9), (3, 2, 1), (2, 1, 50), (2, 2, 999)])

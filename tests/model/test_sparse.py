@@ -180,5 +180,5 @@ def test_an_option_that_transformers_cannot_follow_is_refused(tmp_path, model_ty
 
 
 def test_lora_refuses_the_indexer_by_name(tied):
-    with pytest.raises(InputError, match="has 'wq_b', .* indexers"):
+    with pytest.raises(InputError, match=r"has 'wq_b', .* indexers"):
         MegatronWorker(config(tied[0], lora={"r": 2, "target_modules": ["q_b_proj", "wq_b"]}))
