@@ -4,8 +4,8 @@ Every sample is in exactly one batch. Samples that add no gradient are in no mic
 """
 
 import math
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from megatron_rl.config import WorkerConfig
@@ -33,6 +33,7 @@ class ModelCosts:
     Attributes:
         enough_tokens: Beyond this many on a CP rank, a micro-batch is slower than two.
         windows: For the layers in which a query sees only so many keys: that number, and the cost of each pair.
+        placeholders: The token ids that stand for images and the like, which no prompt may have.
     """
 
     vocab_size: int
@@ -43,6 +44,7 @@ class ModelCosts:
     enough_tokens: float = math.inf
     longest_sample: float = math.inf
     windows: tuple[tuple[int, float], ...] = ()
+    placeholders: Mapping[int, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -102,7 +104,7 @@ class RankBatch(Sequence[Sample]):
 def plan(
     samples: Sequence[Sample], loss: LossBase | None, config: WorkerConfig, costs: ModelCosts, *, read_all: bool = False
 ) -> list[RankBatch]:
-    check_samples(samples, costs.vocab_size)
+    check_samples(samples, costs.vocab_size, costs.placeholders)
     check_routes(samples, costs.routers, config.backend)
     if costs.longest_sample < math.inf:
         check_positions(enumerate(samples), costs.longest_sample, "model")

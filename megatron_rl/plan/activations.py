@@ -42,7 +42,10 @@ def training_bytes(
     widest = max(layer.attention.costs(family.hf).pair for layer in each)
     backward = max(each.values()) // 2 + size * MOST_KEYS * widest // parallel.tp
     if config.model.recompute == "full":
-        kept, backward = len(layers) * size * _stream(config, family), backward + max(each.values())
+        # A layer with an indexer also keeps its choice of keys, in 4 bytes each.
+        chosen = sum(costs.most_keys or 0 for layer in layers if (costs := layer.attention.costs(family.hf)).scan)
+        kept = len(layers) * size * _stream(config, family) + 4 * chosen * config.packing.max_tokens // parallel.tp
+        backward += max(each.values())
     else:
         kept = sum(each[layer] for layer in layers)
     return int(waiting * kept) + max(backward, head_bytes(config, family, stage, distills))

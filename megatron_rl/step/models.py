@@ -97,6 +97,7 @@ class RankModels:
             windows=tuple((keys, pair) for keys, pair in pairs.items() if keys),
             head_token=hf.hidden_size * hf.vocab_size / family.active_parameters,
             routers=Routers(family.sparse_layers, family.experts, family.top_k) if family.experts else None,
+            placeholders=family.placeholders,
             shares_prefixes=self.policy.shares_prefixes,
             enough_tokens=self.policy.kernels.enough_tokens,
             longest_sample=self.policy.longest_sample,

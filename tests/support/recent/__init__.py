@@ -98,9 +98,9 @@ def load(name, path, dtype=torch.float32):
 
 
 def stored(folder):
-    return {
-        name: one.clone() for file in Path(folder).glob("model*.safetensors") for name, one in load_file(file).items()
-    }
+    """transformers misnames Kimi K2.5's layers as it saves them."""
+    tensors = (item for file in Path(folder).glob("model*.safetensors") for item in load_file(file).items())
+    return {name.replace(".model.blocks.", ".model.layers."): one.clone() for name, one in tensors}
 
 
 class _InDouble(TorchFunctionMode):
