@@ -7,7 +7,7 @@ PIP := -m pip install --quiet $(PIP_FLAGS)
 PIP_INSTALL := $(BIN)/python $(PIP) --constraint constraints.txt
 
 .PHONY: install install-sglang demo demo-sglang test test-sglang test-megatron-0.19 test-slow rehearse rehearse-demo lint docs
-.PHONY: same-gradients bench bench-moe bench-variants bench-scale bench-gkd bench-sync bench-counts gpu-check gpu-check-wheels
+.PHONY: same-gradients bench bench-moe bench-variants bench-hybrid bench-scale bench-gkd bench-sync bench-counts gpu-check gpu-check-wheels
 
 install: $(VENV)/.installed
 
@@ -98,6 +98,9 @@ bench-moe: install
 bench-variants: install
 	$(BIN)/python -m benchmarks.variants fsdp --dp 2
 	$(BIN)/python -m benchmarks.variants true_on_policy
+
+bench-hybrid: install
+	$(BIN)/python -m benchmarks.variants hybrid_unshared $(ARGS)
 
 bench-scale: install
 	$(BIN)/python -m benchmarks.head_memory

@@ -3,20 +3,21 @@
 Its RoPE has three positions for each token of an image. In text they are equal, and it is the ordinary RoPE.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
+
+from torch import Tensor
 
 from megatron_rl.bridges.family import MoEFamily
 from megatron_rl.bridges.form import Form
 from megatron_rl.bridges.qwen3_next import DeltaNetHybrid
 from megatron_rl.bridges.reader import Stored
-from megatron_rl.bridges.rules import WeightRule, renamed
 from megatron_rl.bridges.specs.delta_net import DeltaNetSpec
+from megatron_rl.bridges.stacking import stack_experts
 
 _TEXT = Form(towers=("visual",), predictors=("mtp",))
 _MULTIMODAL = replace(_TEXT, body="model.language_model.", modules="model.language_model.")
-_STACKED = {"mlp.experts.linear_fc1": ["mlp.experts.gate_up_proj"], "mlp.experts.linear_fc2": ["mlp.experts.down_proj"]}
 
 
 class Qwen35Text(DeltaNetHybrid):
@@ -39,8 +40,8 @@ class Qwen35MoEText(Qwen35Text, MoEFamily):
         trained = (name for name in stored if not self.form.is_outside(name))
         self._stacks_experts = any(name.endswith(".experts.gate_up_proj") for name in trained)
 
-    def weight_rules(self) -> list[WeightRule]:
-        return renamed(super().weight_rules(), _STACKED if self._stacks_experts else {})
+    def as_saved(self, buckets: Iterable[Mapping[str, Tensor]]) -> Iterable[Mapping[str, Tensor]]:
+        return stack_experts(buckets, self.experts) if self._stacks_experts else buckets
 
     @property
     def experts(self) -> int:
