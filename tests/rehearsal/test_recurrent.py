@@ -1,11 +1,16 @@
 """The recurrent layers' CUDA kernels. flash-linear-attention's are the real ones, in Triton's interpreter."""
 
+import sys
+from unittest import mock
+
 import pytest
 import torch
 
+from megatron_rl import InputError, MegatronWorker, WorkerConfig
 from megatron_rl.device import select_device
 from megatron_rl.kernels.delta_rule import fla_delta_rule
 from megatron_rl.kernels.sets import choose_kernels
+from tests.support import recent
 from tests.support.pretend_gpu.launch import on_pretend_gpus
 from tests.support.recurrences import convolution_error, delta_rule_error, forked_pack
 
@@ -19,7 +24,6 @@ def measure(error, dtype, **changes):
         return found, set(gpu.ran), [where for where, _ in gpu.waits if not where.startswith("support/")]
 
     found, ran, waits = on_pretend_gpus(1, run)[0]
-    print(found)
     assert waits == []
     return found, ran
 
@@ -31,7 +35,9 @@ def test_the_convolution(dtype, limit):
     assert {"_convolve", "_rows_gradient"} <= ran
 
 
-@pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 1e-6), (torch.bfloat16, 1e-2)], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "limit"), [(torch.float32, 1e-6), pytest.param(torch.bfloat16, 1e-2, marks=pytest.mark.large)], ids=str
+)
 def test_the_delta_rule_uses_fla_except_in_fp32(dtype, limit):
     error, ran = measure(delta_rule_error, dtype)
     assert error < limit
@@ -41,3 +47,36 @@ def test_the_delta_rule_uses_fla_except_in_fp32(dtype, limit):
 def test_fla_gives_the_exact_gradients_where_nothing_rounds():
     """The interpreter has no TF32."""
     assert measure(delta_rule_error, torch.float32, delta_rule=fla_delta_rule)[0] < 1e-5
+
+
+def test_only_a_recurrent_model_needs_fla_and_it_is_refused_before_any_collective(tmp_path, tiny):
+    recent.cases()["qwen3_next"].config().save_pretrained(tmp_path)
+    llama = tiny("llama")
+
+    def run(gpu):
+        def refusal(start):
+            with pytest.raises(InputError, match="Gated DeltaNet layers need flash-linear-attention") as caught:
+                start()
+            return str(caught.value)
+
+        def worker(path=tmp_path):
+            return MegatronWorker(WorkerConfig(model={"path": str(path)}, device="cuda"))
+
+        with mock.patch.dict(sys.modules, {"fla.ops": mock.Mock(), "fla": mock.Mock(__version__="0.5.0")}):
+            found = [refusal(worker)]
+            sys.modules["fla"].__version__ = "0.6.2"
+            sys.modules["fla.backends"] = mock.Mock(**{"TileLangBackend.is_available.return_value": False})
+            with mock.patch("triton.__version__", "3.6.0"):
+                found.append(refusal(worker))
+        sys.modules["fla"] = None
+        found.append(refusal(worker))
+        groups = len(gpu.nccl_calls)
+        with worker(llama) as student:
+            return groups, *found, refusal(lambda: student.init_teacher_model(str(tmp_path)))
+
+    groups, old, miscompiled, missing, teacher = on_pretend_gpus(1, run)[0]
+    assert groups == 1  # the default one, which was there before
+    assert "0.5.0 is installed" in old
+    assert "Triton 3.6.0 miscompiles" in miscompiled
+    assert "pip install 'megatron-rl[fla]'" in missing
+    assert teacher == missing

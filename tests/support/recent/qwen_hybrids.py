@@ -61,9 +61,10 @@ def add_predictor(folder):
     save_file(stored(folder) | added, folder / "model.safetensors", {"format": "pt"})
 
 
-def stack_experts(folder):
+def as_bf16_release(folder):
+    """Such a release has its experts stacked, and two weights in fp32. The FP8 ones have separate experts."""
     tensors = stored(folder)
-    for block in {name.partition(".experts.")[0] for name in tensors if ".experts." in name}:
+    for block in {name.partition(".experts.")[0] for name in tensors if ".experts." in name and "mtp" not in name}:
         gate, up, down = (
             torch.stack(
                 [tensors.pop(f"{block}.experts.{at}.{one}_proj.weight") for at in range(EXPERTS["num_experts"])]
@@ -71,8 +72,9 @@ def stack_experts(folder):
             for one in ("gate", "up", "down")
         )
         tensors |= {f"{block}.experts.gate_up_proj": torch.cat([gate, up], 1), f"{block}.experts.down_proj": down}
+    in_fp32 = ("A_log", "linear_attn.norm.weight")
+    tensors = {name: one if name.endswith(in_fp32) else one.bfloat16() for name, one in tensors.items()}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    add_predictor(folder)
 
 
 CASES = {
@@ -80,5 +82,5 @@ CASES = {
     "qwen3_5_text": Case(lambda: qwen3_5_text(linear_conv_kernel_dim=3, linear_num_value_heads=4), remember_longer),
     "qwen3_5_moe_text": Case(qwen3_5_moe_text, remember_longer),
     "qwen3_5": Case(qwen3_5, remember_longer, add_predictor),
-    "qwen3_5_moe": Case(qwen3_5_moe, remember_longer, stack_experts, main=True),
+    "qwen3_5_moe": Case(qwen3_5_moe, remember_longer, add_predictor, main=True),
 }
