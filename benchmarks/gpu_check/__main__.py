@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 import torch
 
-from benchmarks.gpu_check import exact_kernels, fusions, kernels, learning, on_policy, speed, training
+from benchmarks.gpu_check import exact_kernels, families, fusions, kernels, learning, on_policy, speed, training
 from benchmarks.gpu_check.runner import Runner, StepFailed
 from benchmarks.systems.base import Setup
 from megatron_rl.ranks import loopback_interface
@@ -74,6 +74,27 @@ def check_rows(runner: Runner, options: argparse.Namespace) -> Iterator[Row]:
                 yield Row(f"{check.__name__} {dtype}", error <= tolerance, f"error {error:.1e}, limit {tolerance:.0e}")
             except StepFailed as failure:
                 yield Row(f"{check.__name__} {dtype}", False, str(failure))
+
+
+def sparse_rows(runner: Runner, options: argparse.Namespace) -> Iterator[Row]:
+    for dtype, limit in KERNEL.items() if "sparse_attention" in options.only else ():
+        try:
+            error = runner.run(families.sparse_attention, options.device, dtype, options.tiny)
+            yield Row(f"sparse_attention {dtype}", error <= limit, f"off by {error:.1e}, limit {limit:.0e}")
+        except StepFailed as failure:
+            yield Row(f"sparse_attention {dtype}", False, str(failure))
+
+
+def family_rows(runner: Runner, options: argparse.Namespace) -> Iterator[Row]:
+    for name in families.main_cases() if "families" in options.only else ():
+        dtype = families.precision(name)
+        try:
+            error, theirs = runner.run(families.check_case, name, options.device)
+        except StepFailed as failure:
+            yield Row(f"family {name} {dtype}", False, str(failure))
+            continue
+        limit = max(MODEL[dtype], 1.5 * theirs)
+        yield Row(f"family {name} {dtype}", error <= limit, f"off by {error:.1e}, limit {limit:.1e}")
 
 
 def exact_kernel_rows(runner: Runner, options: argparse.Namespace) -> Iterator[Row]:
@@ -150,6 +171,7 @@ def exact_model_rows(runner: Runner, options: argparse.Namespace, dtype: str) ->
 
 def main(arguments: Sequence[str] | None = None) -> None:
     names = [check.__name__ for check in CHECKS] + ["exact_kernels", "fusions", "speed", "exact_models"]
+    names += ["sparse_attention", "families"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
     parser.add_argument("--tiny", action="store_true", help="shrink the timed models and samples, to test this script")
@@ -167,7 +189,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     dtype = "bfloat16" if options.device == "cuda" else "float32"  # of what is timed
     with closing(Runner(options.seconds, step_seconds=150)) as runner, options.output.open("w") as table:
         timed = (part(runner, options, dtype) for part in (fusion_rows, speed_rows, exact_model_rows))
-        for row in chain(check_rows(runner, options), exact_kernel_rows(runner, options), *timed):
+        last = chain(sparse_rows(runner, options), family_rows(runner, options))  # their kernels compile slowly
+        for row in chain(check_rows(runner, options), exact_kernel_rows(runner, options), *timed, last):
             rows.append(row)
             print(row, file=table, flush=True)
             print(f"{time.monotonic() - started:4.0f} s  {row}", flush=True)

@@ -9,6 +9,7 @@ import pytest
 
 from benchmarks.gpu_check import runner as runner_module
 from benchmarks.gpu_check.__main__ import CHECKS, SYSTEMS
+from benchmarks.gpu_check.families import main_cases
 from benchmarks.gpu_check.runner import Runner, StepFailed
 from benchmarks.gpu_check.speed import MODELS, WORKLOADS
 from megatron_rl.kernels.layer_passes import LayerPasses
@@ -31,6 +32,8 @@ def test_the_whole_check_passes_on_a_cpu_at_a_tiny_size(tmp_path):
     assert all(row in printed for row in rows)
     assert [row.split()[0] for row in rows if " skipped " in row] == ["transformer_engine"]
     assert sum(" ok " in row and "error" in row for row in rows) == sum(map(len, CHECKS.values())) - 1
+    assert sum(" ok " in row and row.startswith("family ") for row in rows) == len(main_cases())
+    assert sum(" ok " in row and row.startswith("sparse_attention") for row in rows) == 2
     assert sum(" ok " in row and "its twin" in row for row in rows) == len(LayerPasses._fields)
     assert sum(" ok " in row and "change with the call" in row for row in rows) == 2 * 10  # in each dtype
     assert sum(" ok " in row and "0 of 8 log-probs differ" in row for row in rows) == len(MODELS)
