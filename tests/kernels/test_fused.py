@@ -79,6 +79,13 @@ def test_every_kernel_compiles_for_sm_90_and_a_new_number_of_tokens_compiles_not
     assert ("wgmma" in experts.asm["ptx"]) == (dtype == torch.bfloat16)  # in fp32 the tensor cores would round
 
 
+def test_the_clamped_swiglu_loads_and_stores_its_pairs_in_whole_words(tmp_path):
+    with compiling_for_sm_90(tmp_path) as variants:
+        results("clamped", TRITON_LAYER_PASSES, torch.bfloat16)
+    moves = [re.findall(r"(?:ld|st)\.global\S*", variant.asm["ptx"]) for variant in variants.values()]
+    assert [set(own) for own in moves] == [{"ld.global.v4.b32", "st.global.v4.b32"}] * 2
+
+
 def test_at_real_widths_the_norm_and_rope_load_whole_words(tmp_path):
     """Triton loads entry by entry wherever it cannot prove that addresses are adjacent and aligned."""
     with compiling_for_sm_90(tmp_path) as variants:

@@ -6,8 +6,9 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
-from megatron_rl.kernels import copies, grouped, norm_rope, swiglu
+from megatron_rl.kernels import copies, expert_bias, grouped, norm_rope, swiglu
 from megatron_rl.kernels.layer_passes import Activation, Norm, Rope
+from megatron_rl.kernels.products import add_product, add_upcast_product
 
 _EPS = 0.01
 
@@ -126,6 +127,24 @@ def _experts(passes, random, tokens, outputs, inputs):
     return (random(sum(counts), inputs), random(6, outputs, inputs)), kernel, formula
 
 
+def _expert_bias(passes, random, tokens, width, accumulates):
+    """The bias covers the middle third of the columns, as under expert TP."""
+    counts, total = [0, tokens, 0, 9 * tokens, min(tokens, 1), 0], random(6, width).float()
+    ends = torch.tensor(counts, device=total.device).cumsum(0, dtype=torch.int32)
+    product = add_product if total.is_cuda else add_upcast_product
+
+    def kernel(rows, weights, bias):
+        rows = _FromTotal.apply(rows, bias, total) if accumulates else rows.clone()
+        shares = expert_bias.expert_membership(rows, ends) * weights[:, None]
+        return expert_bias.add_expert_bias(rows, shares, bias, width, total if accumulates else None, product)
+
+    def formula(rows, weights, bias):
+        added = torch.cat([part[:, None] * one for part, one in zip(weights.split(counts), bias, strict=True)])
+        return rows + F.pad(added, (width, width))
+
+    return (random(sum(counts), 3 * width), random(sum(counts)), random(6, width)), kernel, formula
+
+
 ELEMENTWISE = {
     "norm": partial(_norm, heads=1, width=2048),
     "norm-of-heads": partial(_norm, heads=9, width=128),
@@ -141,10 +160,13 @@ ELEMENTWISE = {
     "swiglu-weighted": partial(_swiglu, width=776, weighted=True),
     "gelu": partial(_activation, width=300, weighted=False, activation=Activation("gelu_tanh")),
     "relu2-weighted": partial(_activation, width=150, weighted=True, activation=Activation("relu2")),
+    "clamped": partial(_activation, width=720, weighted=False, activation=Activation("clamped", 7.0, 1.702)),
     "clamped-weighted": partial(_activation, width=300, weighted=True, activation=Activation("clamped", 3, 1.702)),
     "copies": partial(_copies, width=1100),
     "copies-narrow": partial(_copies, width=24),
     "experts": partial(_experts, outputs=136, inputs=264),
+    "expert-bias": partial(_expert_bias, width=24, accumulates=True),
+    "expert-bias-unbuffered": partial(_expert_bias, width=5, accumulates=False),
     "experts-unaligned": partial(_experts, outputs=3, inputs=10),
 }
 
