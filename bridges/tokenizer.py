@@ -31,9 +31,8 @@ def check_tokenizers(
     """
     ours, theirs = _vocabulary(os.fspath(student)), _vocabulary(os.fspath(teacher))
     if (ours is None) != (theirs is None):
-        sizes = [
-            read_json(locate(path, ["config.json"]) / "config.json").get("vocab_size") for path in (student, teacher)
-        ]
+        configs = [read_json(locate(path, ["config.json"]) / "config.json") for path in (student, teacher)]
+        sizes = [(config.get("text_config") or {}).get("vocab_size", config.get("vocab_size")) for config in configs]
         if sizes[0] != sizes[1]:
             raise InputError(
                 f"{student} has vocab_size={sizes[0]} and {teacher} has {sizes[1]}, so their token ids may differ. "

@@ -19,6 +19,7 @@ _LABEL_RANKS = (("answer", "label", "ground_truth"), ("reward_model.ground_truth
 _RESPONSE_KEYS = ("response", "completion")
 RARER_PROMPT_KEYS = tuple(key for rank in _PROMPT_RANKS[1:] for key in rank)
 _VOTES = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}
+_MEDIA = {f"<{medium}>": (medium, f"{medium}s") for medium in ("image", "video", "audio")}
 
 
 class Columns:
@@ -77,6 +78,8 @@ class Columns:
         )
         self._additions = _names(self.context, self.history, self.system, self.tools, self.variables)
         self._added_columns = self._additions | {key.partition(".")[0] for key in self._additions}
+        # verl, slime and LLaMA-Factory keep the media in a column, and mark their places in the text.
+        self.media_tags = [tag for tag, keys in _MEDIA.items() if any(one.get(key) for one in records for key in keys)]
         self.summary = self._summarize()
         del self._records  # there may be thousands of files
 

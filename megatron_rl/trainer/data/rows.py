@@ -76,6 +76,9 @@ class RowReader:
         if columns.vote and columns.is_voted_down(record):
             raise NotImitated(f"the response is voted down by {columns.vote!r}")
         prompt = self._prompt(record, columns.prompt)
+        for tag in columns.media_tags:
+            if tag in str(prompt):
+                raise BadRow(f"the prompt has {tag}, which marks a place for media", ". Only text is supported.")
         if columns.response:
             demonstration = self._reply(record, columns.response, prompt)
             if columns.rejected:
