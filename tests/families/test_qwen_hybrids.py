@@ -93,7 +93,7 @@ def test_a_stack_is_passed_on_as_soon_as_it_is_full():
         {"hidden_act": "gelu"},
         {"norm_topk_prob": False},
         {"mlp_only_layers": [1]},
-        {"linear_num_value_heads": 6},
+        {"linear_num_value_heads": 5},
         {"layer_types": ["linear_attention", "sliding_attention"] * 2},
     ],
     ids=lambda change: next(iter(change)),

@@ -6,10 +6,12 @@ from unittest import mock
 import pytest
 import torch
 
-from megatron_rl import InputError, MegatronWorker, WorkerConfig
+from megatron_rl import InputError, MegatronWorker, Sample, WorkerConfig
+from megatron_rl.bridges import read_family
 from megatron_rl.device import select_device
 from megatron_rl.kernels.delta_rule import fla_delta_rule
 from megatron_rl.kernels.sets import choose_kernels
+from megatron_rl.losses import SFTLoss
 from tests.support import recent
 from tests.support.pretend_gpu.launch import on_pretend_gpus
 from tests.support.recurrences import convolution_error, delta_rule_error, forked_pack
@@ -80,3 +82,31 @@ def test_only_a_recurrent_model_needs_fla_and_it_is_refused_before_any_collectiv
     assert "Triton 3.6.0 miscompiles" in miscompiled
     assert "pip install 'megatron-rl[fla]'" in missing
     assert teacher == missing
+
+
+@pytest.mark.large
+def test_a_layer_keeps_what_its_costs_say_and_the_host_never_waits(tmp_path):
+    heads = {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
+    widths = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    layers = {"num_hidden_layers": 1, "layer_types": ["linear_attention"]}
+    path = recent.save_case(tmp_path, "qwen3_5_text", **heads, **widths, **layers)
+    samples = [Sample(prompt=[5] * 500, response=[first] * 251) for first in (1, 2)]
+
+    def run(gpu):
+        marks = []
+
+        def mark(*unused):
+            marks.append(gpu.memory.allocated)
+
+        with MegatronWorker(WorkerConfig(model={"path": path}, device="cuda")) as worker:
+            [layer] = [one for one in worker.model_chunks[0].modules() if hasattr(one, "A_log")]
+            layer.register_forward_pre_hook(mark)
+            layer.register_forward_hook(mark)
+            worker.train_step(samples, SFTLoss())
+        return marks[1] - marks[0], [where for where, _ in gpu.waits]
+
+    kept, waits = on_pretend_gpus(1, run)[0]
+    family = read_family(path)
+    print(kept, waits, 1000 * 2 * family.layer(0).attention.costs(family.hf).saved)
+    assert kept == pytest.approx(1000 * 2 * family.layer(0).attention.costs(family.hf).saved, rel=0.15)
+    assert not [where for where in waits if where.startswith(("kernels/", "attention/", "fused/"))]

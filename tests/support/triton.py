@@ -23,6 +23,7 @@ def mend_interpreter():
     A GPU also adds up each entry of a tile's product in the same way, which NumPy's fp32 product need not do.
     """
     import triton.language as tl
+    from triton.runtime.autotuner import Autotuner
     from triton.runtime.interpreter import ASTTransformer, InterpreterBuilder, TensorHandle
 
     cast = InterpreterBuilder.cast_impl
@@ -57,7 +58,7 @@ def mend_interpreter():
     InterpreterBuilder.binary_op = in_fp32(InterpreterBuilder.binary_op)
     InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot = rounding_cast, dot
     ASTTransformer.visit_For = _with_tensor_counter
-    skip_autotuning()
+    Autotuner.prune_configs = last_configuration(Autotuner.prune_configs)
 
 
 def _with_tensor_counter(transformer, loop):
@@ -67,12 +68,9 @@ def _with_tensor_counter(transformer, loop):
     return transformer.generic_visit(loop)
 
 
-def skip_autotuning():
-    """flash-linear-attention times a kernel's configurations. Without a GPU, take the first one that it allows."""
-    from triton.runtime.autotuner import Autotuner
-
-    allowed = Autotuner.prune_configs
-    Autotuner.prune_configs = lambda tuner, arguments: allowed(tuner, arguments)[:1]
+def last_configuration(prune_configs):
+    """flash-linear-attention times a kernel's configurations. Without a GPU, take the last, which has large tiles."""
+    return lambda tuner, arguments: prune_configs(tuner, arguments)[-1:]
 
 
 @contextmanager

@@ -41,8 +41,8 @@ def qwen3_5_text(**changes):
     return transformers.Qwen3_5TextConfig(**TEXT | changes, rope_parameters=dict(MULTIMODAL_ROPE))
 
 
-def qwen3_5_moe_text():
-    return transformers.Qwen3_5MoeTextConfig(**MOE_TEXT, rope_parameters=dict(MULTIMODAL_ROPE))
+def qwen3_5_moe_text(**changes):
+    return transformers.Qwen3_5MoeTextConfig(**MOE_TEXT | changes, rope_parameters=dict(MULTIMODAL_ROPE))
 
 
 def qwen3_5():
@@ -51,7 +51,10 @@ def qwen3_5():
 
 
 def qwen3_5_moe():
-    return transformers.Qwen3_5MoeConfig(text_config=qwen3_5_moe_text().to_dict(), vision_config=VISION)
+    """It has few recurrent heads and layers, since Triton's interpreter takes them one at a time."""
+    heads = {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+    text = qwen3_5_moe_text(**heads, layer_types=["linear_attention", "full_attention"] * 2)
+    return transformers.Qwen3_5MoeConfig(text_config=text.to_dict(), vision_config=VISION)
 
 
 def add_predictor(folder):
