@@ -9,6 +9,10 @@ from megatron_rl.bridges.companions import TOKENIZER_CONFIG
 from megatron_rl.bridges.tiktoken_files import RANKS_FILE, is_tiktoken, load_tiktoken
 from megatron_rl.errors import InputError
 
+_IS_CODE = (
+    "It is code, which is never run. In a copy of the model's folder, add a tokenizer.json, "
+    f"and remove auto_map from {TOKENIZER_CONFIG}."
+)
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", RANKS_FILE)
 _LOADED = (
     *("config.json", "tokenizer*", "vocab.*", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
@@ -82,4 +86,5 @@ def _build(folder: Path, source: str | Path, name: str) -> Any:
             return load_tiktoken(folder)
         return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     except Exception as error:  # the tokenizers library raises this very class
-        raise InputError(f"The tokenizer of {name} cannot be loaded: {error}") from error
+        reason = _IS_CODE if "trust_remote_code" in str(error) else error  # transformers advises running it
+        raise InputError(f"The tokenizer of {name} cannot be loaded: {reason}") from error
