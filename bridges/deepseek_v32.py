@@ -1,15 +1,13 @@
 """DeepSeek-V3.2: V3 with an indexer in every layer, which chooses the keys that each query attends to."""
 
 from collections.abc import Mapping
-from itertools import islice
 from typing import Any
-
-import torch
 
 from megatron_rl.bridges.deepseek_v3 import DeepSeekV3
 from megatron_rl.bridges.form import Form
 from megatron_rl.bridges.layer_specs import LayerSpec
 from megatron_rl.bridges.reader import Stored
+from megatron_rl.bridges.sigmoid_moe import is_in_fp32
 from megatron_rl.bridges.specs.sparse import SparseSpec
 
 
@@ -18,11 +16,12 @@ class DeepSeekV32(DeepSeekV3):
     architecture = "DeepseekV32ForCausalLM"
     bridge = "deepseek_v3"
     form = Form(frozen=("indexer",))
+    keeps_fp32_routers = True
     _norm_in_fp32 = False
 
     def fit_to(self, stored: Mapping[str, Stored]) -> None:
-        norms = (tensor for name, tensor in stored.items() if name.endswith(".indexer.k_norm.weight"))
-        self._norm_in_fp32 = any(tensor.dtype == torch.float32 for tensor in islice(norms, 1))
+        super().fit_to(stored)
+        self._norm_in_fp32 = is_in_fp32(stored, ".indexer.k_norm.weight")
 
     @property
     def sparse_layers(self) -> list[bool]:
