@@ -10,6 +10,7 @@ from megatron_rl.bridges.auto_family import AutoFamily
 from megatron_rl.bridges.family import Family
 from megatron_rl.bridges.rope import rope_parameters
 from megatron_rl.bridges.specs.base import AttentionSpec
+from megatron_rl.bridges.specs.mlp import MLPSpec
 from megatron_rl.errors import InputError
 
 _OPTIONS = (
@@ -28,13 +29,16 @@ def model_settings(family: Family) -> dict[str, Any]:
     if isinstance(family, AutoFamily):  # any option may matter, but for those that are known not to
         own = {name: value for name, value in family.options.items() if not _HARMLESS.search(name)}
         return json.loads(json.dumps(own, default=lambda value: None))
-    derived = {**family.multipliers._asdict(), **family.megatron_options(), "logit_cap": family.logit_cap}
+    multipliers, plain = family.multipliers._asdict(), MLPSpec()._asdict()
+    del multipliers["rounds_embedding"]  # it follows from the family alone
+    mlp = {f"mlp_{name}": value for name, value in family.mlp_spec._asdict().items() if value != plain[name]}
+    cap = {} if family.logit_cap is None else {"logit_cap": family.logit_cap}
+    derived = {**multipliers, **family.megatron_options(), **mlp, **cap}
     settings = {
         **_of_ropes(family),
         "head_dim": family.head_dim,
         **{name: family.options[name] for name in _OPTIONS if name in family.options},
         **{f"family.{name}": value for name, value in derived.items()},
-        **{f"mlp.{name}": value for name, value in family.mlp_spec._asdict().items()},
         **_of_attention(family),
     }
     return json.loads(json.dumps(settings, default=lambda value: None))  # a function has no lasting name
@@ -52,18 +56,23 @@ def _of_ropes(family: Family) -> dict[str, Any]:
 
 
 def _of_attention(family: Family) -> dict[str, Any]:
-    """Leave out the fields that every kind has, which limit the layouts and change no result."""
+    """Leave out defaults, and the fields that every kind has, which limit the layouts and change no result."""
     common = {field.name for field in dataclasses.fields(AttentionSpec)}
     return {
-        f"layers[{index}].{name}": value
+        f"layers[{index}].{field.name}": value
         for index, spec in enumerate(family.layer_specs)
-        for name, value in dataclasses.asdict(spec.attention).items()
-        if name not in common
+        for field in dataclasses.fields(spec.attention)
+        if field.name not in common and (value := getattr(spec.attention, field.name)) != field.default
     }
 
 
 def check_settings(saved: dict[str, Any], ours: dict[str, Any], path: Path) -> None:
-    """A setting that only one side knows comes from another release, of this library or of transformers."""
+    """A setting that only one side knows comes from another release, of this library or of transformers.
+
+    A window or a cap is the exception: every release that has one records it, so where it is missing there is none.
+    """
+    off = dict.fromkeys(name for name in (*saved, *ours) if name.endswith(("].window", ".logit_cap")))
+    saved, ours = off | saved, off | ours
     for name, value in saved.items():
         if ours.get(name, value) != value:
             raise InputError(

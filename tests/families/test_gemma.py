@@ -94,34 +94,32 @@ def test_the_first_layer_gets_transformers_own_bits_in_bf16(saved):
 )
 def test_the_balance_loss_reads_the_routers_scores_without_the_experts_scales(saved, parallel, moe):
     path, terms = saved("gemma4-moe"), []
-    model = recent.load("gemma4-moe", path)
 
-    def note(router, _, output):
-        scores, chosen = output[0][:-1], output[2][:-1]
-        shares = chosen.flatten().bincount(minlength=scores.shape[1]) * scores.shape[1] / chosen.numel()
-        terms.append((shares * scores.mean(0)).sum())
+    def note(module, _, output):
+        if type(module).__name__ == "Gemma4TextRouter":
+            scores, chosen = output[0][:-1], output[2][:-1]
+            shares = chosen.flatten().bincount(minlength=scores.shape[1]) * scores.shape[1] / chosen.numel()
+            terms.append((shares * scores.mean(0)).sum())
 
-    for layer in model.get_decoder().layers:
-        layer.router.register_forward_hook(note)
-    losses = []
-    for sample in SAMPLES:
-        terms.clear()
-        losses.append(reference.clipped_surrogate(reference.distribution(model, sample), sample) + 0.5 * sum(terms))
-    reference.reduce(losses, SAMPLES, "token_mean").backward()
+    def token_loss(logprobs, sample):
+        balance, terms[:] = sum(terms), []
+        return reference.clipped_surrogate(logprobs, sample) + 0.5 * balance
 
+    with torch.nn.modules.module.register_module_forward_hook(note):
+        wanted = recent.gradient("gemma4-moe", path, SAMPLES, torch.float64, token_loss)
     options = config(path, parallel=parallel, moe={"aux_loss_coef": 0.5, **moe})
 
     def run():
         return train_once(options, SAMPLES, GRPOLoss())[1]
 
-    assert_close(on_ranks(2, run)[0] if parallel else run(), recent.as_gradient(model))
+    assert_close(on_ranks(2, run)[0] if parallel else run(), wanted)
 
 
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"sliding_window": 10}, r"layers\[0\].window=9"),
-        ({"final_logit_softcapping": 3.0}, "family.logit_cap=2.0"),
+        ({"layer_types": ["sliding_attention"] * 3 + ["full_attention"]}, r"layers\[1\].window=None"),
+        ({"final_logit_softcapping": None}, "family.logit_cap=2.0"),
         ({"rope_parameters": gemma3(rope_scaling=None).rope_parameters}, "rope_parameters.full_attention="),
     ],
     ids=["window", "cap", "rope"],
