@@ -66,7 +66,7 @@ $(MEGATRON_19)/.installed: $(VENV)/.installed
 
 test-megatron-0.19: $(MEGATRON_19)/.installed $(TRITON)/.installed
 	PYTHONPATH=$(MEGATRON_19):$(TRITON) $(BIN)/python -W ignore -c 'import megatron.core as core; assert core.__version__.startswith("0.19")'
-	PYTHONPATH=$(MEGATRON_19):$(TRITON) $(BIN)/python -m pytest -m 'not large' tests/model/test_parity.py tests/checkpoint tests/kernels/test_triton.py tests/kernels/test_fused.py tests/kernels/test_ordered.py $(ARGS)
+	PYTHONPATH=$(MEGATRON_19):$(TRITON) $(BIN)/python -m pytest -m 'not large' tests/model/test_parity.py tests/checkpoint tests/kernels/test_triton.py tests/kernels/test_fused.py tests/kernels/test_ordered.py tests/kernels/test_recurrent_triton.py tests/kernels/test_sparse_attention.py $(ARGS)
 	PYTHONPATH=$(MEGATRON_19):$(TRITON) TRITON_INTERPRET=1 $(BIN)/python -m pytest -m rehearsal tests/rehearsal/test_layouts.py
 
 test-slow: install

@@ -34,7 +34,7 @@ def test_the_convolution_compiles_once_for_any_number_of_tokens(tmp_path, has_bi
 @pytest.mark.large
 def test_fla_compiles_for_our_dtypes(tmp_path):
     """The interpreter would not notice a product of a bf16 and an fp32 tile."""
-    pytest.importorskip("fla")
+    pytest.importorskip("fla.ops")  # first, or it would take the compiler's target for a GPU
     pack = forked_pack()
     leaves = [one.requires_grad_() for one in delta_rule_operands(len(pack.key_order), torch.bfloat16, 128, 128)]
     untuned = mock.patch.object(Autotuner, "prune_configs", last_configuration(Autotuner.prune_configs))

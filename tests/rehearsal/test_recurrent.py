@@ -67,7 +67,7 @@ def test_only_a_recurrent_model_needs_fla_and_it_is_refused_before_any_collectiv
         with mock.patch.dict(sys.modules, {"fla.ops": mock.Mock(), "fla": mock.Mock(__version__="0.5.0")}):
             found = [refusal(worker)]
             sys.modules["fla"].__version__ = "0.6.2"
-            sys.modules["fla.backends"] = mock.Mock(**{"TileLangBackend.is_available.return_value": False})
+            sys.modules["fla.backends"] = mock.Mock(**{"TileLangBackend.can_use.return_value": False})
             with mock.patch("triton.__version__", "3.6.0"):
                 found.append(refusal(worker))
         sys.modules["fla"] = None
@@ -107,6 +107,5 @@ def test_a_layer_keeps_what_its_costs_say_and_the_host_never_waits(tmp_path):
 
     kept, waits = on_pretend_gpus(1, run)[0]
     family = read_family(path)
-    print(kept, waits, 1000 * 2 * family.layer(0).attention.costs(family.hf).saved)
     assert kept == pytest.approx(1000 * 2 * family.layer(0).attention.costs(family.hf).saved, rel=0.15)
     assert not [where for where in waits if where.startswith(("kernels/", "attention/", "fused/"))]

@@ -11,6 +11,7 @@ _NAMES: dict[type, str] = {DeltaNetSpec: "Gated DeltaNet", MambaSpec: "Mamba"}
 
 def check_recurrent_kernels(family: Family, device: Device) -> None:
     """Every rank checks for all the layers, so that a pipeline's stages fail together."""
-    names = [_NAMES[kind] for spec in family.layer_specs if (kind := type(spec.attention)) in _NAMES]
-    if names and device.place.type == "cuda":
-        require_fla(names[0], device.place)
+    kinds = {type(spec.attention) for spec in family.layer_specs}
+    for kind, name in _NAMES.items():
+        if kind in kinds and device.place.type == "cuda":
+            require_fla(name, device.place, takes_tilelang=kind is DeltaNetSpec)
