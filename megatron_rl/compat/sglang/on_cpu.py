@@ -4,6 +4,7 @@ Its HTTP layer, scheduler, prefix cache, models and weight loaders are its own. 
 which is why the server has an environment and a process of its own.
 """
 
+import importlib
 import importlib.abc
 import importlib.machinery
 import importlib.util
@@ -16,11 +17,29 @@ from pathlib import Path
 from typing import Any
 
 # The user's own flags come after these, and so win.
-_FLAGS = ["--attention-backend", "torch_native", "--lora-backend", "torch_native", "--grammar-backend", "none"]
+_FLAGS = ["--attention-backend", "intel_amx", "--lora-backend", "torch_native", "--grammar-backend", "none"]
 _FLAGS += ["--dtype", "float32", "--max-total-tokens", "8192", "--sleep-on-idle"]
+# With overlap, the prefix cache would need a GPU's snapshots of the states. Their pool would take most of the memory.
+_RECURRENT_FLAGS = ["--disable-overlap-schedule", "--max-mamba-cache-size", "64"]
 # SGLang imports every model that it ships, which is slow, and some of them need the kernels.
 _MODELS = {"llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "granitemoe", "glm4_moe"}
-_MODELS |= {"deepseek_v2", "olmo2"}
+_MODELS |= {"olmo2"}
+_LATENT = ["latent_rope"]
+_DELTA_NET = ["convolution", "delta_net"]
+# By the start of a `model_type`: its further files among SGLang's models, and among our stand-ins.
+_NEEDS = {
+    "deepseek_v": (["deepseek_v2"], _LATENT),
+    "kimi_k2": (["deepseek_v2", "kimi_k25"], _LATENT),
+    "glm4_moe_lite": (["glm4_moe_lite"], _LATENT),
+    "qwen3_5": (["qwen3_5", "qwen3_5_text"], _DELTA_NET),
+    "qwen3_next": (["qwen3_next"], _DELTA_NET),
+    "gpt_oss": (["gpt_oss"], []),
+    "minimax_m2": (["minimax_m2"], ["wide_norm"]),
+    "gemma3": (["gemma3_causal", "gemma3_mm"], []),
+    "gemma4": (["gemma4_causal", "gemma4_mm"], ["gemma"]),
+    "nemotron_h": (["nemotron_h"], [*_DELTA_NET, "mamba", "ungated_experts"]),
+}
+_SPARSE = ("deepseek_v32", "glm_moe_dsa")
 # Imported at start-up, and never used by a text model on a CPU.
 _ABSENT = ("sgl_kernel", "torchvision", "sglang.srt.multimodal.exact_gpu_image_preprocess")
 
@@ -48,16 +67,18 @@ class _AbsentModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         vars(module)["__getattr__"] = lambda name: _placeholder(module.__name__, name)
 
 
-def prepare(arguments: list[str], ranks: int) -> list[str]:
+def prepare(arguments: list[str], model_type: str, ranks: int, *, is_exact: bool) -> list[str]:
     """Patch this process, and return the server's arguments."""
     if (package := importlib.util.find_spec("sglang")) is None:
         raise SystemExit(f"{sys.executable} has no SGLang. `make install-sglang` makes an environment that has.")
+    own_models, stand_ins = _needs(model_type)
     models = (Path(str(package.origin)).parent / "srt" / "models").glob("*.py")
     cores = ",".join(map(str, sorted(os.sched_getaffinity(0))))
     for name, value in {
         "SGLANG_USE_CPU_ENGINE": "1",
         "SGLANG_CPU_OMP_THREADS_BIND": "|".join([cores] * ranks),  # otherwise each rank wants a NUMA node of its own
-        "SGLANG_DISABLED_MODEL_ARCHS": ",".join(file.stem for file in models if file.stem not in _MODELS),
+        "SGLANG_DISABLED_MODEL_ARCHS": ",".join({file.stem for file in models} - _MODELS - set(own_models)),
+        "SGLANG_MAMBA_CONV_DTYPE": "float32",  # otherwise bf16, whatever the model's dtype
         "SGLANG_NCCL_SO_PATH": os.devnull,  # several ranks would use the NCCL of a torch for CUDA, if it could load
         "TORCHDYNAMO_DISABLE": "1",
     }.items():
@@ -69,10 +90,24 @@ def prepare(arguments: list[str], ranks: int) -> list[str]:
     sys.meta_path.insert(0, _AbsentModules())
     _without_accelerator()
     _without_pinned_memory()
+    for name in ["attention", *stand_ins]:
+        importlib.import_module(f"{__package__}.stand_ins.{name}").install()
     # Forked children inherit these patches, and need not import everything again. Only CUDA needs them spawned.
     multiprocessing.set_start_method("fork", force=True)
     vars(multiprocessing)["set_start_method"] = lambda *args, **kwargs: None
-    return [*_FLAGS, *arguments]
+    flags = [*_FLAGS, *(_RECURRENT_FLAGS if "convolution" in stand_ins else [])]
+    # True On-Policy mode replaces torch_native. A processor of images would need torchvision.
+    flags += ["--attention-backend", "torch_native"] if is_exact else ["--disable-multimodal"]
+    return [*flags, *arguments]
+
+
+def _needs(model_type: str) -> tuple[list[str], list[str]]:
+    if model_type in _SPARSE:
+        raise SystemExit(
+            f"SGLang cannot serve a {model_type} on a CPU: its sparse attention and its FP8 indexer have only GPU "
+            "kernels. Use a GPU, or the embedded engine."
+        )
+    return next((needs for start, needs in _NEEDS.items() if model_type.startswith(start)), ([], []))
 
 
 def _without_accelerator() -> None:

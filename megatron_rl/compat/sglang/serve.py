@@ -6,6 +6,7 @@ With `--true-on-policy`, the server runs the trainer's exact kernels.
 
 import argparse
 import gc
+import json
 import os
 import signal
 import sys
@@ -53,6 +54,35 @@ def run_exact_scheduler(*arguments: Any) -> None:
         run_scheduler_process(*arguments)
 
 
+def run_refolding_scheduler(*arguments: Any) -> None:
+    from sglang.srt.managers.scheduler import run_scheduler_process
+
+    reach_own_package()
+    from megatron_rl.compat.sglang.gemma_router import refold_on_load
+
+    refold_on_load()
+    run_scheduler_process(*arguments)
+
+
+def run_refolding_server(arguments: list[str]) -> None:
+    from sglang.srt.entrypoints.http_server import launch_server
+    from sglang.srt.server_args import prepare_server_args
+
+    server_args = prepare_server_args(arguments)
+    server_args.resolve_once()
+    launch_server(server_args, run_scheduler_process_func=run_refolding_scheduler)
+
+
+def read_options(model: str | None) -> dict[str, Any]:
+    """Return the model's config.json. SGLang itself reports a model that cannot be read."""
+    from transformers.utils import cached_file
+
+    try:
+        return json.loads(Path(cached_file(model or "", "config.json") or "").read_bytes())
+    except (OSError, ValueError):
+        return {}
+
+
 def run_exact_server(arguments: list[str]) -> None:
     from sglang.srt.entrypoints.http_server import launch_server
     from sglang.srt.server_args import ServerArgs, prepare_server_args
@@ -76,6 +106,7 @@ def run_exact_server(arguments: list[str]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--device")
+    parser.add_argument("--model-path", "--model")
     parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--tp-size", "--tp", type=int, default=1)
     parser.add_argument("--nnodes", type=int, default=1)
@@ -101,10 +132,14 @@ def main() -> None:
         store = f"file://{os.environ.pop('MEGATRON_RL_FOLDER', None) or tempfile.mkdtemp(prefix='sglang-')}/store"
         os.environ.setdefault("SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE", store)
     gc.disable()  # what the imports make all stays
+    options = read_options(known.model_path)
     if known.device == "cpu":
-        import on_cpu  # type: ignore[import-not-found]
+        reach_own_package()
+        from megatron_rl.compat.sglang import on_cpu
 
-        arguments = on_cpu.prepare(arguments, known.tp_size)
+        arguments = on_cpu.prepare(
+            arguments, options.get("model_type", ""), known.tp_size, is_exact=known.true_on_policy
+        )
 
     from sglang.launch_server import run_server
     from sglang.srt.server_args import prepare_server_args
@@ -121,6 +156,8 @@ def main() -> None:
     try:
         if known.true_on_policy:
             run_exact_server(arguments)
+        elif (options.get("text_config") or options).get("enable_moe_block"):
+            run_refolding_server(arguments)
         else:
             run_server(prepare_server_args(arguments))
     finally:
