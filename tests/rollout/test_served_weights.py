@@ -19,6 +19,8 @@ from tests.support.servers import listening
 @contextmanager
 def describing(path, tokenizer=None, version="default"):
     info = {"model_path": path, "tokenizer_path": tokenizer or path, "weight_version": version, "max_req_input_len": 99}
+    # A real server of DeepSeek-V3 does not start without these.
+    info["json_model_override_args"] = {"moe_layer_freq": 1, "topk_method": "noaux_tc", "scoring_func": "sigmoid"}
     with listening(lambda request, body: (200, json.dumps(info))) as url:
         yield url
 

@@ -5,11 +5,13 @@ import os
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import httpx
 import torch
 
 from megatron_rl.rollout import SGLangEngine, SGLangTeacher
+from megatron_rl.rollout.sglang.model_flags import with_model_flags
 from megatron_rl.rollout.sglang.process import ServerProcess
 from megatron_rl.rollout.sglang.server import Server
 
@@ -24,7 +26,7 @@ def sglang_python():
 def start(model, **flags):
     environment = {f"SGLANG_{name.upper()}": key for name, key in KEYS.items()}
     flags = {"model_path": model, "device": "cpu", "skip_tokenizer_init": True, **flags}
-    return ServerProcess(sglang_python(), flags, environment)
+    return ServerProcess(sglang_python(), with_model_flags(flags, Path(model)), environment)
 
 
 def engine(url, **options):

@@ -1,13 +1,13 @@
 """A LoRA adapter for a server that keeps it apart from the base."""
 
 import pickle
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from megatron_rl.bridges.served_names import adapted_modules, lone_target
+from megatron_rl.bridges.served_names import adapted_modules, unloadable_target
 from megatron_rl.errors import InputError
 from megatron_rl.rollout.sglang.server import Refused, Server
 from megatron_rl.weights.transports.http import encode
@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from megatron_rl.bridges.peft_targets import PeftTargets
 
 
-def check_adapter(peft: "PeftTargets | None", server: Server) -> None:
+def check_adapter(peft: "PeftTargets | None", server: Server, weights: Collection[str] | None = None) -> None:
+    """`weights` are the names of the model's. Without them, every MLP is taken to have a gate."""
     if peft is None:
         raise InputError("adapter_only=True needs an adapter, but the worker's config has no lora.")
     config, targets = peft.config, peft.targets.values()
@@ -27,8 +28,8 @@ def check_adapter(peft: "PeftTargets | None", server: Server) -> None:
             (target.rank, target.scale) != (config.r, config.lora_alpha / config.r) for target in targets
         ),
     }
-    if lone := lone_target(peft.targets):
-        faults[f"adapts {lone}"] = True
+    if target := unloadable_target(peft.targets, weights):
+        faults[f"adapts {target}"] = True
     if what := next(filter(faults.get, faults), None):
         raise InputError(f"SGLang cannot load an adapter that {what}. Leave out adapter_only, to send it merged.")
     if not server.facts["enable_lora"]:

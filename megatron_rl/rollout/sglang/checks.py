@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from megatron_rl.bridges.served_names import NEVER_SENT
 from megatron_rl.errors import InputError, RolloutError
 from megatron_rl.rollout.base import RolloutEngine
 from megatron_rl.rollout.sglang.completions import sampling_params
@@ -26,7 +27,8 @@ def check_server(server: Server) -> None:
     if server.facts["quantization"]:
         raise InputError(
             f"{server.url} is quantized ({server.facts['quantization']}), and so takes no weights. "
-            "Serve a bf16 or fp32 copy of the model, without a flag that quantizes it."
+            "Serve a bf16 or fp32 copy of the model, without a flag that quantizes it, or launch the server with "
+            "load_format=dummy, so that it starts unquantized and without weights."
         )
 
 
@@ -52,8 +54,8 @@ def checksums(server: Server) -> Checksums:
 
 
 def scramble(server: Server) -> None:
-    """Fill the weights with noise, which is new each time. A speculative draft model is left alone."""
-    server.call("/weights_checker", {"action": "reset_tensors", "selector": "target"})
+    """Fill the weights with noise, which is new each time. What no update holds is left alone, as is a draft model."""
+    server.call("/weights_checker", {"action": "reset_tensors", "selector": "target", "skip_tensor_list": NEVER_SENT})
 
 
 def check_same(url: str, first: Checksums, second: Checksums) -> None:

@@ -16,6 +16,7 @@ from megatron_rl.rollout.sglang.flags import (
     check_true_on_policy_flags,
     records_routes,
 )
+from megatron_rl.rollout.sglang.model_flags import with_model_flags
 from megatron_rl.rollout.sglang.quantization import quantized_by_checkpoint, quantized_by_flag, with_quantization
 from megatron_rl.rollout.sglang.replicas import MAX_REPLICAS, ServerURL, connect
 from megatron_rl.rollout.sglang.teacher import TeacherOptions, check_teacher_temperature
@@ -86,11 +87,18 @@ class SGLangConfig(EngineOptions):
             raise InputError(
                 f"rollout.sglang.flags has {flag}, but a quantized server takes no weights. Remove that flag."
             )
-        elif how := quantized_by_checkpoint(locate(model, ["config.json"]), self.flags):
-            raise InputError(
-                f"The sampler would load model.path quantized ({how}), and could then take no weights. Train from a "
-                "bf16 copy, which save_hf writes, or serve one yourself and name the servers in rollout.sglang.urls."
-            )
+        else:
+            folder = locate(model, ["config.json"])
+            if how := quantized_by_checkpoint(folder, with_model_flags(self.flags, folder)):
+                raise InputError(
+                    f"The sampler would load model.path quantized ({how}), and could then take no weights. Set "
+                    "rollout.sglang.flags.load_format=dummy, so that SGLang starts unquantized and gets its weights "
+                    "from the trainer, or train from a bf16 copy, which save_hf writes."
+                )
+            if self.adapter_only and self.flags.get("load_format") == "dummy":
+                raise InputError(
+                    "With load_format=dummy the servers have no base for adapter_only. Remove one of them."
+                )
 
     def check_interpreter(self, device: str) -> None:
         """Refuse an interpreter that could not run the servers to be launched."""

@@ -72,6 +72,8 @@ class SGLangEngine(RolloutEngine, WeightReceiver):
         self._history = History()
         self._adapter: str | None = None
         self._unready: str | None = None  # why generation is refused
+        if empty := next((server for server in servers if server.lacks_weights()), None):
+            self._unready = f"{empty.url} was started with load_format=dummy, and so has random weights."
         self._released: set[str] = set()
         self._out_of_step: set[str] = set()  # they missed a release or a resume, and so are not used again
         self._probe: Probe | None = None  # a check that waits for the servers' memory
@@ -255,10 +257,14 @@ class SGLangEngine(RolloutEngine, WeightReceiver):
     def load_weights(self, buckets: Iterable[Mapping[str, Tensor]], *, version: int) -> None:
         """Send a stream from this process, inside the requests. `update_weights` is far faster, and checks more."""
         connections = Connections(torch.device("cpu"), self._history, only="http")
+        if form := self._model.form:
+            buckets = ({name: one for name, one in bucket.items() if not form.is_outside(name)} for bucket in buckets)
         with closing(StreamSource(buckets, self._model.shapes)) as source, closing(connections):
             run_update(self, lambda sender: sender.send(source, connections, version), adapter_only=False)
 
     def begin_update(self, *, adapter_only: bool) -> SGLangSender:
+        for server in () if adapter_only else self._replicas.servers:
+            self._model.check_takes_weights(server, self._options.transport)
         with ExitStack() as held:
             held.enter_context(self._replicas.held())
             self._resume({"weights"})
@@ -270,6 +276,7 @@ class SGLangEngine(RolloutEngine, WeightReceiver):
                 model_folder=self._model.folder,
                 history=self._history,
                 shapes=self._model.shapes,
+                form=self._model.form,
                 adapter=f"megatron_rl-{uuid.uuid4().hex[:12]}" if adapter_only else None,
                 probe_tokens=probe_tokens(self._model.text_config.vocab_size, self.context_tokens - 1),
                 can_score=not self._released,

@@ -10,6 +10,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from megatron_rl.bridges.checkpoint import locate
 from megatron_rl.device import resolve
 from megatron_rl.dispatch.cluster import OnRanks, connected
 from megatron_rl.errors import InputError, RolloutError
@@ -23,6 +24,7 @@ from megatron_rl.rollout.sglang.flags import (
     with_absolute_paths,
 )
 from megatron_rl.rollout.sglang.interpreter import anchored
+from megatron_rl.rollout.sglang.model_flags import with_model_flags
 from megatron_rl.rollout.sglang.process import ServerProcess
 from megatron_rl.rollout.sglang.replicas import MAX_REPLICAS, find_key
 
@@ -72,6 +74,7 @@ def launched(
     if true_on_policy:
         check_true_on_policy_flags(flags, tp)
         flags["true_on_policy"] = True
+    flags = with_model_flags(flags, locate(model, ["config.json"]))
     api_key = find_key("api_key", api_key, "SGLANG_API_KEY") or secrets.token_hex(32)
     admin_key = secrets.token_hex(32)
     with connected(), ExitStack() as cleanup:

@@ -3,7 +3,6 @@
 It quantizes as the checkpoint says, whatever `dtype` it is given, and its own `quantization` flag then stays None.
 """
 
-import json
 import logging
 from collections.abc import Mapping
 from dataclasses import replace
@@ -12,9 +11,11 @@ from typing import Any
 
 from megatron_rl.bridges.checkpoint import locate
 from megatron_rl.errors import InputError
+from megatron_rl.rollout.sglang.served_config import Options, in_text_config, served_options, text_options
 from megatron_rl.rollout.sglang.server import Server
 
 _LOG = logging.getLogger(__name__)
+_KEYS = ("quantization_config", "compression_config")
 
 
 def quantized_by_flag(flags: Mapping[str, Any]) -> str | None:
@@ -25,19 +26,19 @@ def quantized_by_flag(flags: Mapping[str, Any]) -> str | None:
 
 def quantized_by_checkpoint(folder: Path, flags: Mapping[str, Any]) -> str | None:
     """Return the method, and where the checkpoint states it."""
-    overrides = flags.get("json_model_override_args") or {}
-    try:
-        config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
-    except (OSError, ValueError) as error:
-        raise InputError(f"{folder} has no readable config.json: {error}") from error
-    try:
-        config |= json.loads(overrides) if isinstance(overrides, str) else overrides
-    except (TypeError, ValueError) as error:
-        raise InputError(f"SGLang's flag json_model_override_args={overrides!r} is not a JSON object.") from error
-    for key in ("quantization_config", "compression_config"):
-        if options := config.get(key):
-            return f"{options.get('quant_method', 'an unnamed method')}, by the {key} of {folder}"
+    options = served_options(folder, flags)
+    for part in (options, text_options(options)):
+        for key in _KEYS:
+            if stated := part.get(key):
+                return f"{stated.get('quant_method', 'an unnamed method')}, by the {key} of {folder}"
     return f"by the hf_quant_config.json of {folder}" if (folder / "hf_quant_config.json").is_file() else None
+
+
+def without_quantization(options: Options) -> Options:
+    """Return the overrides under which SGLang builds the model unquantized. It cannot then read the checkpoint."""
+    inner = {key: None for key in _KEYS if text_options(options).get(key)}
+    # SGLang copies the text config's options to the whole model's before it applies the overrides.
+    return {key: None for key in _KEYS if options.get(key)} | inner | in_text_config(options, inner)
 
 
 def with_quantization(server: Server, given: Path | None = None) -> Server:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
 
+from megatron_rl.bridges.form import Form
 from megatron_rl.bridges.names import HF_OUTPUT_LAYER
 from megatron_rl.errors import InputError, RolloutError, WorkerError
 from megatron_rl.rollout.sglang import checks
@@ -40,6 +41,7 @@ class SGLangSender(Request):
     """Attributes:
     history: The engine's. The ranks have their own.
     shapes: The tensors that the servers' model takes.
+    form: That of the model's family, if it has one.
     adapter: The name under which the adapter goes alone. None sends all the weights.
     can_score: False while the servers have memory for their weights alone.
     true_on_policy: Whether the servers' log-probs must equal the trainer's, whatever `verify` says.
@@ -48,6 +50,7 @@ class SGLangSender(Request):
     servers: Sequence[Server]
     history: History
     shapes: Shapes
+    form: Form | None
     adapter: str | None
     probe_tokens: list[int]
     can_score: bool
@@ -100,18 +103,23 @@ class SGLangSender(Request):
 
     def _check(self, source: WeightSource, merged: set[str]) -> None:
         shapes, peft = source.shapes, source.lora.peft if source.lora else None
-        if peft and peft.adapts_vocabulary and HF_OUTPUT_LAYER not in self.shapes:
+        output_layer = self.form.output_layer if self.form else HF_OUTPUT_LAYER
+        if self.form and self.form.towers:  # the FSDP backend sends them too
+            shapes = {name: shape for name, shape in shapes.items() if not self.form.is_outside(name)}
+        if peft and peft.adapts_vocabulary and output_layer not in self.shapes:
             if not self.adapter:
                 raise InputError(
                     "The adapter changes the embedding and the output layer apart, but the server's model ties them. "
                     "Use adapter_only=True, or serve a folder from this worker's save_hf, which unties them."
                 )
-            shapes = {name: shape for name, shape in shapes.items() if name != HF_OUTPUT_LAYER}
+            shapes = {name: shape for name, shape in shapes.items() if name != output_layer}
         check_shapes(shapes, self.shapes, whole=True)
         for server in self.servers:
             checks.check_server(server)
             if self.adapter:
-                check_adapter(peft, server)
+                check_adapter(peft, server, self.shapes)
+                if server.facts["load_format"] == "dummy":
+                    raise InputError(f"{server.url} was started with load_format=dummy, and so has no base to adapt.")
                 if server.url in merged:
                     raise InputError(f"{server.url} was sent merged weights, so an adapter would count twice there.")
 

@@ -5,9 +5,11 @@ from functools import cached_property
 
 import torch
 
-from megatron_rl.bridges.checkpoint import locate
+from megatron_rl.bridges.checkpoint import locate, read_json
 from megatron_rl.bridges.places import checkpoint_places, meta_model
+from megatron_rl.bridges.registry import FAMILIES, read_config
 from megatron_rl.errors import InputError
+from megatron_rl.rollout.sglang.served_config import check_servable, served_options
 from megatron_rl.rollout.sglang.server import Server
 
 
@@ -17,31 +19,40 @@ class ServedModel:
     """
 
     def __init__(self, servers: list[Server], path: str | None) -> None:
-        from transformers import AutoConfig
-
         self.path = path or servers[0].facts["tokenizer_path"]
         try:
             self.folder = locate(self.path, ["config.json"])
-            self.config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+            self.config = read_config(self.folder)
+            self.model_type = read_json(self.folder / "config.json").get("model_type")  # the config's may be an alias
         except (OSError, ValueError) as error:
             raise InputError(
                 f"The served model's config.json cannot be read. Pass model=... to say where: {error}"
             ) from error
         self.text_config = self.config.get_text_config(decoder=True)  # a part, if the model is multimodal
+        self.form = FAMILIES[self.model_type].form if self.model_type in FAMILIES else None
         if os.path.isdir(os.path.expanduser(self.path)):  # transformers reads no `~`, and the working folder may change
             self.path = str(self.folder)
         for server in servers:
             info = server.call("/model_info", admin=False)
-            if (served := info.get("model_type")) not in (None, self.config.model_type):
+            if (served := info.get("model_type")) not in (None, self.model_type, self.config.model_type):
                 raise InputError(
-                    f"{server.url} serves a {server.quote(served)}, but {self.path} is a {self.config.model_type}."
+                    f"{server.url} serves a {server.quote(served)}, but {self.path} is a {self.model_type}."
+                )
+            check_servable(served_options(self.folder, server.facts), server.facts["max_req_input_len"] + 1, server.url)
+            backend = server.facts["prefill_attention_backend"] or server.facts["attention_backend"]
+            if backend == "torch_native" and hasattr(self.text_config, "kv_lora_rank"):
+                raise InputError(
+                    f"{server.url} has attention_backend=torch_native, whose prefill takes MLA's cached latents for "
+                    "its keys and values. Start it without that flag."
                 )
 
     @property
     def routes_shape(self) -> tuple[int, int] | None:
         """The layers and the top k of a token's routes, or None for a dense model."""
-        top_k = getattr(self.text_config, "num_experts_per_tok", None)
-        return (self.text_config.num_hidden_layers, top_k) if top_k else None
+        text = self.text_config
+        top_k = getattr(text, "top_k_experts" if getattr(text, "enable_moe_block", False) else "num_experts_per_tok", 0)
+        is_dense = text.model_type == "nemotron_h" and "moe" not in text.layers_block_type
+        return (text.num_hidden_layers, top_k) if top_k and not is_dense else None
 
     def dtype_on(self, server: Server) -> str:
         """SGLang reports its flag. Under `auto` it takes the checkpoint's dtype, but fp16 for fp32."""
@@ -52,8 +63,25 @@ class ServedModel:
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of the checkpoint's tensors, by name."""
-        return {name: place.shape for name, place in checkpoint_places(meta_model(self.config)).items()}
+        """Of the tensors that an update must bring, by name. A family's towers are not among them."""
+        if self.form is None:
+            return {name: place.shape for name, place in checkpoint_places(meta_model(self.config)).items()}
+        places = checkpoint_places(meta_model(self.config), self.form.is_outside)
+        return {self.form.respell(name): place.shape for name, place in places.items()}
+
+    def check_takes_weights(self, server: Server, transport: str) -> None:
+        """Refuse an update that the server would accept, and might then not follow."""
+        if getattr(self.text_config, "enable_moe_block", False) and not server.facts["refolds_routers"]:
+            raise InputError(
+                f"{server.url} would go on routing with the old scales of Gemma 4's routers, which SGLang reads only "
+                "once. Start it with megatron_rl/compat/sglang/serve.py, or have the engine launch it."
+            )
+        shares_a_buffer = server.facts["device"] == "cpu" and server.ranks > 1 and server.beside is None
+        if self.model_type == "gpt_oss" and transport == "shared_memory" and shares_a_buffer:
+            raise InputError(
+                f"The ranks of {server.url} may read one buffer, in which SGLang overwrites the biases of gpt-oss's "
+                "experts. Choose another transport than shared_memory."
+            )
 
     @cached_property
     def stop_token_ids(self) -> list[int]:

@@ -12,21 +12,18 @@ from pathlib import Path
 import torch
 
 from megatron_rl.bridges.checkpoint import ADAPTER_CONFIG, INDEX_FILE, is_hub_name, read_json, weight_files
-from megatron_rl.bridges.names import HF_EMBEDDING, HF_OUTPUT_LAYER
 from megatron_rl.bridges.reader import CheckpointReader
-from megatron_rl.bridges.registry import FAMILIES
 from megatron_rl.bridges.served_names import first_missing
 from megatron_rl.errors import InputError
 from megatron_rl.rollout.sglang.served_model import ServedModel
 from megatron_rl.rollout.sglang.server import Server
 
-_TIED = (HF_EMBEDDING, HF_OUTPUT_LAYER)
 _LOG = logging.getLogger(__name__)
 
 
 def check_served_weights(servers: list[Server], model: ServedModel, *, is_given: bool) -> None:
     """`is_given` says that the user named the model. Otherwise its path is only that of the servers' tokenizer."""
-    if model.config.model_type not in FAMILIES:  # the names that SGLang takes for another family are not known
+    if model.form is None:  # the names that SGLang takes for another family are not known
         return
     # A version that is a number comes from an update, which has replaced what the server loaded.
     paths = {server.facts["model_path"] or "": server for server in servers if not server.weight_version().isdigit()}
@@ -58,7 +55,7 @@ def _hub_names(name: str) -> Collection[str]:
 
 
 def _skipped(names: Collection[str], model: ServedModel) -> str | None:
-    missing = first_missing(model.shapes, names)
+    missing = first_missing(model.shapes, names, may_stack=model.model_type.startswith("qwen3_5"))
     return missing and f"SGLang takes {missing} under no other name, and the checkpoint lacks it"
 
 
@@ -72,8 +69,10 @@ def _folder_fault(folder: Path, model: ServedModel) -> str | None:
         if CheckpointReader([other]).tensors().keys() & model.shapes.keys():
             return f"SGLang reads other weights, from {other.name}"
     tensors = CheckpointReader(files).tensors()
-    if model.config.tie_word_embeddings and tensors.keys() >= set(_TIED):
-        embedding, output = (tensors[name].contiguous() for name in _TIED)
+    assert model.form is not None
+    tied = model.form.embedding_weight, model.form.output_layer
+    if model.config.tie_word_embeddings and tensors.keys() >= set(tied):
+        embedding, output = (tensors[name].contiguous() for name in tied)
         if not torch.equal(embedding, output.to(embedding.dtype)):
             return "SGLang ties the embedding and the output layer, which differ"
     return _skipped(tensors, model)

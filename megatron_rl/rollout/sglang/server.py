@@ -24,7 +24,7 @@ _FLUSH_PAUSES = (0.25, 0.5, 1, 2, 4, 8, 16)
 _FACTS = ["tp_size", "pp_size", "dp_size", "device", "dtype", "base_gpu_id", "gpu_id_step", "quantization"]
 _FACTS += ["tokenizer_path", "max_req_input_len", "enable_lora", "enable_return_routed_experts", "moe_runner_backend"]
 _FACTS += ["model_path", "modelopt_quant", "json_model_override_args", "enable_deterministic_inference"]
-_FACTS += ["true_on_policy"]
+_FACTS += ["true_on_policy", "load_format", "attention_backend", "prefill_attention_backend", "refolds_routers"]
 
 
 class Refused(RolloutError):
@@ -141,6 +141,10 @@ class Server:
 
     def weight_version(self) -> str:
         return str(self.briefly().call("/model_info", admin=False).get("weight_version"))
+
+    def lacks_weights(self) -> bool:
+        """Whether it started with random weights, and has had no update. The version of an update is a number."""
+        return self.facts["load_format"] == "dummy" and not self.weight_version().isdigit()
 
     def set_weight_version(self, version: str) -> None:
         self.call("/update_weight_version", {"new_version": version, "abort_all_requests": False})

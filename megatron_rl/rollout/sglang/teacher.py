@@ -48,6 +48,8 @@ class SGLangTeacher:
         servers = describe(
             url, timeout=checked.timeout, api_key=key, key_name=f"the teacher's api_key, ${_KEY_VARIABLE}"
         )
+        if empty := next((server for server in servers if server.lacks_weights()), None):
+            raise InputError(f"{empty.url} was started with load_format=dummy, and so has random weights.")
         served = ServedModel(servers, None if model is None else os.fspath(model))
         check_served_weights(servers, served, is_given=model is not None)
         self.model_path, self._vocab_size = served.path, served.text_config.vocab_size

@@ -57,7 +57,8 @@ class Disk(Transport):
         return self._thread.submit(save_file, bucket.layout.views(bucket.buffer), file, {"format": "pt"}).result
 
     def end(self, servers: Sequence[Endpoint]) -> None:
-        body = {"model_path": str(self._folder), "flush_cache": False}
+        # The server's own format may be `dummy`, which reads no folder.
+        body = {"model_path": str(self._folder), "load_format": "auto", "flush_cache": False}
         each(servers, lambda server: server.call("/update_weights_from_disk", body))
         # Only now, since a server goes back to its last folder if a load fails.
         for earlier in set(self._root.glob("megatron_rl-weights-*")) - {self._folder}:
