@@ -25,7 +25,8 @@ def activate(
     """Like `swiglu`, which it is without an `activation`."""
     pair: tuple[Callable[..., Any], ...] = passes.swiglu, passes.swiglu_gradient
     if activation is not None:
-        pair = tuple(partial(one, activation=activation) for one in (passes.activate, passes.activate_gradient))
+        pair = passes.activate, passes.activate_gradient
+        pair = tuple(partial(one, activation=activation) for one in pair)
     return _Activation.apply(source.contiguous(), None if weights is None else weights.contiguous(), *pair)
 
 

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from megatron_rl import MegatronWorker, Sample
 from megatron_rl.bridges import read_family
 from megatron_rl.bridges.layout import check_layout
-from megatron_rl.losses import GKDLoss, GRPOLoss, ValueLoss
+from megatron_rl.losses import GKDLoss, GRPOLoss, SFTLoss, ValueLoss
 from megatron_rl.plan.activations import training_bytes
 from megatron_rl.plan.parameters import Parameters
 from megatron_rl.rollout import EmbeddedEngine
@@ -138,6 +138,22 @@ def test_training_resumes_in_another_layout(saved, tmp_path, name):
     middle, loaded, straight, resumed = on_ranks(2, run)[0]
     torch.testing.assert_close(loaded, middle, rtol=0, atol=0)
     reference.assert_close(resumed, straight, 1e-6)
+
+
+@main_cases
+def test_weight_decay_shrinks_the_trained_matrices_alone_on_both_backends(saved, name):
+    shrunk = []
+    for backend in ("megatron", "fsdp"):
+        after = []
+        for decay in (0.0, 0.5):
+            optimizer = {"name": "sgd", "lr": 0.1, "weight_decay": decay}
+            with MegatronWorker(config(saved(name), backend=backend, optimizer=optimizer)) as worker:
+                worker.train_step(SAMPLES[:1], SFTLoss())
+                after.append(weights(worker))
+        shrunk.append({key: one.ndim for key, one in after[0].items() if not torch.allclose(one, after[1][key], 1e-3)})
+    assert shrunk[0]
+    assert not [key for key, axes in shrunk[0].items() if axes < 2 or key.endswith("bias") or ".indexer." in key]
+    assert shrunk[1] == shrunk[0]
 
 
 @main_cases

@@ -98,7 +98,8 @@ class FSDPBackend(Backend):
 
     @cached_property
     def _optimizer(self) -> Optimizer:
-        return Optimizer(self._weights, self.config.optimizer, self.device)
+        biases = {one for name, one in self._model.hf.named_parameters() if name.endswith("bias")}
+        return Optimizer(self._weights, biases, self.config.optimizer, self.device)
 
     @property
     def _weights(self) -> list[Tensor]:
