@@ -11,7 +11,8 @@ from megatron_rl.bridges.layer_specs import LayerSpec
 def half_layer(spec: LayerSpec, whole: ModuleSpec) -> ModuleSpec:
     """The missing half hands its input on, and has no step that would add the residual to it."""
     if spec.mlp == "none":
-        missing = {"pre_mlp_layernorm": IdentityOp, "mlp": IdentityOp, "mlp_bda": IdentityFuncOp}
+        parts = replace(whole.submodules, pre_mlp_layernorm=IdentityOp, mlp=IdentityOp, mlp_bda=IdentityFuncOp)
     else:
-        missing = {"input_layernorm": IdentityOp, "self_attention": IdentityOp, "self_attn_bda": IdentityFuncOp}
-    return replace(whole, submodules=replace(whole.submodules, **missing))
+        parts = replace(whole.submodules, input_layernorm=IdentityOp, self_attention=IdentityOp)
+        parts.self_attn_bda = IdentityFuncOp
+    return replace(whole, submodules=parts)

@@ -9,6 +9,8 @@ from megatron_rl.kernels.state_space import FlashPasses
 from tests.support.pretend_gpu.launch import on_pretend_gpus
 from tests.support.state_space import state_space_error
 
+PUBLISHED = {"heads": 2, "groups": 1, "state_size": 128, "width": 80}  # a state of Nemotron Nano 2
+
 
 def measure(dtype, changes, **sizes):
     """Return the error, and whether flash-linear-attention ran. The host may wait only to read the results."""
@@ -32,7 +34,7 @@ def test_it_uses_fla_except_in_fp32(dtype, limit):
 
 
 @pytest.mark.large
-@pytest.mark.parametrize("sizes", [{}, {"state_size": 128, "width": 80}], ids=["small", "published"])
+@pytest.mark.parametrize("sizes", [{}, PUBLISHED], ids=["small", "published"])
 def test_fla_gives_the_exact_gradients_where_nothing_rounds(sizes):
     """The interpreter has no TF32."""
     error, used_fla = measure(torch.float32, {"state_space": FlashPasses.apply}, **sizes)
