@@ -38,8 +38,9 @@ class KimiK25(DeepSeekV3):
 
     def __init__(self, hf_config: Any) -> None:
         super().__init__(hf_config)
-        if self.hf.model_type != "deepseek_v3":
+        if type(self.hf).model_type != "deepseek_v3":
             raise InputError(
                 f"kimi_k25 with text_config.model_type={self.hf.model_type!r} is not supported "
                 "(supported: 'kimi_k2', 'deepseek_v3')."
             )
+        self.hf.model_type = "deepseek_v3"  # some releases of transformers leave it as config.json has it

@@ -148,16 +148,16 @@ class PackedINT4:
     def unpack(self, sources: dict[str, Source]) -> dict[str, Quantized]:
         names = [name.removesuffix("_packed") for name in sources if name.endswith(".weight_packed")]
         parts = {name: _take(sources, name, "_packed", "_scale", "_shape") for name in names}
-        return {name: _INT4Matrix(name, *own, self.group) for name, own in parts.items()}
+        return {name: _INT4Matrix(name, self.group, *own) for name, own in parts.items()}
 
 
 @dataclass(frozen=True)
 class _INT4Matrix:
     name: str
+    group: int
     packed: Source
     scales: Source
     stated_shape: Source
-    group: int
 
     @property
     def shape(self) -> list[int]:
@@ -183,7 +183,7 @@ def _int4_faults(options: Mapping[str, Any], groups: Sequence[Any]) -> list[str]
     if not groups or not all(isinstance(group, dict) and isinstance(group.get("weights"), dict) for group in groups):
         return ["no weights in its config_groups"]
     size = groups[0]["weights"].get("group_size")
-    implemented = {
+    implemented: dict[str, tuple[Any, ...]] = {
         "format": ("pack-quantized",),
         "type": (None, "int"),
         "num_bits": (4,),
