@@ -97,5 +97,10 @@ class AutoFamily(Family):
         return not weight.ndim or self.stays_fp32(name)
 
 
+def is_exempt_from_decay(name: str) -> bool:
+    """The biases of stacked experts are matrices. An indexer gets no gradient, so decay would only wear it away."""
+    return name.endswith("bias") or ".indexer." in name
+
+
 def _is_stacked(name: str, weight: Tensor) -> bool:
     return weight.ndim == 3 and "experts." in name

@@ -140,14 +140,17 @@ def test_training_resumes_in_another_layout(saved, tmp_path, name):
     reference.assert_close(resumed, straight, 1e-6)
 
 
-@main_cases
-def test_weight_decay_shrinks_the_trained_matrices_alone_on_both_backends(saved, name):
+@pytest.mark.filterwarnings("ignore:.*cannot be packed")
+@pytest.mark.parametrize("name", ["gpt-oss", "glm-dsa"])
+def test_weight_decay_shrinks_the_trained_matrices_alone_on_both_backends(saved, tmp_path, name):
+    recent.load(name, saved(name)).save_pretrained(tmp_path)
     shrunk = []
     for backend in ("megatron", "fsdp"):
         after = []
         for decay in (0.0, 0.5):
             optimizer = {"name": "sgd", "lr": 0.1, "weight_decay": decay}
-            with MegatronWorker(config(saved(name), backend=backend, optimizer=optimizer)) as worker:
+            options = config(tmp_path, backend=backend, optimizer=optimizer, packing={"max_tokens": 32})
+            with MegatronWorker(options) as worker:
                 worker.train_step(SAMPLES[:1], SFTLoss())
                 after.append(weights(worker))
         shrunk.append({key: one.ndim for key, one in after[0].items() if not torch.allclose(one, after[1][key], 1e-3)})

@@ -21,7 +21,7 @@ from megatron_rl.backend.fsdp.shards import Shard, local
 from megatron_rl.backend.offload import HostStore
 from megatron_rl.backend.world import joined_world
 from megatron_rl.bridges.auto_convert import AutoConverter
-from megatron_rl.bridges.auto_family import AutoFamily
+from megatron_rl.bridges.auto_family import AutoFamily, is_exempt_from_decay
 from megatron_rl.bridges.family import Family
 from megatron_rl.bridges.peft_targets import PeftTargets
 from megatron_rl.bridges.pieces import Piece
@@ -98,8 +98,8 @@ class FSDPBackend(Backend):
 
     @cached_property
     def _optimizer(self) -> Optimizer:
-        biases = {one for name, one in self._model.hf.named_parameters() if name.endswith("bias")}
-        return Optimizer(self._weights, biases, self.config.optimizer, self.device)
+        exempt = {one for name, one in self._model.hf.named_parameters() if is_exempt_from_decay(name)}
+        return Optimizer(self._weights, exempt, self.config.optimizer, self.device)
 
     @property
     def _weights(self) -> list[Tensor]:

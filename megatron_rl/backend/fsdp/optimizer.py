@@ -20,8 +20,8 @@ class Optimizer:
     moments: By weight and then by torch's name. With `offload` they are in host memory between steps.
     """
 
-    def __init__(self, weights: Sequence[Tensor], biases: Set[Tensor], config: OptimizerConfig, device: Device) -> None:
-        self._biases = biases  # those of stacked experts are matrices, and do not decay either
+    def __init__(self, weights: Sequence[Tensor], exempt: Set[Tensor], config: OptimizerConfig, device: Device) -> None:
+        self._exempt = exempt  # from weight decay, as vectors are
         self.weights, self._config, self._device, self.steps_done = weights, config, device, 0
         place = torch.device("cpu") if config.offload else device.place
         self.moments = {
@@ -65,7 +65,7 @@ class Optimizer:
         for weight, gradient in gradients.items():
             master = local(weight)
             master.grad = gradient
-            groups[config.weight_decay if weight.ndim > 1 and weight not in self._biases else 0.0].append(master)
+            groups[config.weight_decay if weight.ndim > 1 and weight not in self._exempt else 0.0].append(master)
             states[master] = {kind: moment.to(master.device) for kind, moment in self.moments[weight].items()}
             states[master]["step"] = master.new_full((), self.steps_done)
         kind, options = torch_optimizer(config)
