@@ -12,6 +12,7 @@ from megatron_rl import InputError, MegatronWorker, RolloutError, Sample
 from megatron_rl.losses import GRPOLoss
 from megatron_rl.rollout import SGLangEngine, SGLangTeacher
 from megatron_rl.rollout.sglang.checks import checksums
+from megatron_rl.rollout.sglang.served_model import ServedModel
 from tests.support import recent, servers
 from tests.support.models import MODELS, save_model
 from tests.support.workers import config
@@ -93,19 +94,20 @@ def worst_gap(worker, engine, **options):
 
 
 def large(name, flags):
-    return pytest.param(name, flags, marks=pytest.mark.large, id=name)
+    return pytest.param(name, flags, marks=pytest.mark.large, id=name + "-tp2" * ("tp_size" in flags))
 
 
 @pytest.mark.parametrize(
     ("name", "flags"),
     [
         pytest.param("qwen3_5_moe", ROUTES | WITH_TOWER, id="qwen3_5_moe"),
-        pytest.param("gpt-oss", ROUTES, id="gpt-oss"),
+        pytest.param("gpt-oss", ROUTES | {"dtype": "float32"}, id="gpt-oss"),
         pytest.param("deepseek", ROUTES, id="deepseek"),
         *(large(name, {}) for name in ("qwen3_5", "qwen3_5_text", "mistral", "nemotron-h")),
         *(large(name, {}) for name in ("gemma3", "gemma3-text", "gemma4-text")),
         *(large(name, ROUTES) for name in ("qwen3_5_moe_text", "qwen3_next", "minimax-m2", "gemma4-moe", "nemotron-3")),
         *(large(name, ROUTES) for name in ("deepseek-lite", "glm4-moe-lite", "kimi-k2", "kimi-k25")),
+        *(large(name, {"tp_size": 2}) for name in ("qwen3_5", "deepseek")),
     ],
 )
 def test_a_server_follows_the_trainer(tmp_path, name, flags):
@@ -149,7 +151,7 @@ def test_a_launched_server_starts_without_the_weights_of_a_quantized_checkpoint(
     options = json.loads(Path(ours, "config.json").read_text()) | {"quantization_config": {"quant_method": "mxfp4"}}
     del options["dtype"]  # as published
     (tmp_path / "config.json").write_text(json.dumps(options))
-    flags = {"load_format": "dummy", "skip_tokenizer_init": True}
+    flags = {"load_format": "dummy", "skip_tokenizer_init": True, "dtype": "float32"}
     sync = {"transport": transport, **({"folder": tmp_path / "sync"} if transport == "disk" else {})}
     with (
         SGLangEngine.launch(
@@ -196,3 +198,12 @@ def test_sparse_attention_is_refused_with_the_reason(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "glm_moe_dsa"}))
     with pytest.raises(RolloutError, match="cannot serve a glm_moe_dsa on a CPU"), serving(tmp_path):
         pass
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("name", ["deepseek-v32", "glm-dsa"])
+def test_an_update_has_the_tensors_that_a_gpu_server_of_sparse_attention_is_expected_to_take(tmp_path, name):
+    path = recent.save_case(tmp_path, name)
+    with MegatronWorker(config(path)) as worker:
+        sent = {key: tuple(one.shape) for bucket in worker.export_weights() for key, one in bucket.items()}
+    assert sent == ServedModel([], path).shapes

@@ -30,8 +30,8 @@ def with_model_flags(flags: Mapping[str, Any], folder: Path) -> dict[str, Any]:
         ours["language_model_only"] = True
     if flags.get("enable_return_routed_experts") and text.get("enable_moe_block"):
         ours = merged(ours, in_text_config(options, {"num_experts_per_tok": text.get("top_k_experts")}))
-    if options.get("model_type") == "gpt_oss" and flags.get("dtype") in ("bfloat16", "float16", "float32"):
-        ours["dtype"] = flags["dtype"]  # its attention and routers take the config's dtype, whatever the flag says
+    if options.get("model_type") == "gpt_oss" and flags.get("dtype") not in (None, "auto"):
+        ours["dtype"] = None  # otherwise its attention and its routers take the config's, whatever the flag says
     ours = merged(ours, overrides_of(flags))
     check_servable(merged(options, ours), flags.get("context_length"), "SGLang")
     # Kimi's tokenizer and processor are code in its checkpoint, and an engine sends only token ids.
