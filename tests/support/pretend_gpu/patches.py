@@ -124,11 +124,14 @@ def nccl(gpu):
 
 
 def triton_kernels(gpu):
+    from transformers.integrations import hub_kernels
     from triton.runtime.interpreter import InterpretedFunction
 
     from megatron_rl.kernels import convolution, fused, layer_passes, passes, sets, triton_passes
     from megatron_rl.kernels.fused import convolution as fused_convolution
 
+    # transformers' own layers would find flash-linear-attention too, and spend minutes in the interpreter.
+    hub_kernels._PACKAGE_SUPPORTED_DEVICES["fla"] = ()
     if gpu.twins:
         fused_convolution.TRITON_CONVOLUTION, sets.cuda_delta_rule = convolution.TORCH_CONVOLUTION, sets.delta_rule
         fused.TRITON_LAYER_PASSES, triton_passes.TRITON_PASSES = layer_passes.TORCH_LAYER_PASSES, passes.TORCH_PASSES
