@@ -134,6 +134,7 @@ def triton_kernels(gpu):
     hub_kernels._PACKAGE_SUPPORTED_DEVICES["fla"] = ()
     if gpu.twins:
         fused_convolution.TRITON_CONVOLUTION, sets.cuda_delta_rule = convolution.TORCH_CONVOLUTION, sets.delta_rule
+        sets.flash_state_space = sets.chunked_state_space
         fused.TRITON_LAYER_PASSES, triton_passes.TRITON_PASSES = layer_passes.TORCH_LAYER_PASSES, passes.TORCH_PASSES
         return
     assert isinstance(triton_passes._moments, InterpretedFunction), "Set TRITON_INTERPRET=1 before Triton is imported."
