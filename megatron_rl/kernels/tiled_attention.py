@@ -44,8 +44,11 @@ def tiled_attention(
     window: int | None = None,
     sinks: Tensor | None = None,
     product: Product = upcast_product,
+    tile_heads: int = 1,
 ) -> Tensor:
-    return _Tiled.apply(query, key, value, sinks, list(_tiles(spans, window)), scale, product)
+    """With fewer heads than `tile_heads`, a tile takes more queries, so that it is as much work as with that many."""
+    queries = min(TILE_KEYS, TILE_QUERIES * max(1, tile_heads // query.shape[1]))
+    return _Tiled.apply(query, key, value, sinks, list(_tiles(spans, window, queries)), scale, product)
 
 
 def within_window(span: Span, window: int | None) -> Span:
@@ -96,11 +99,11 @@ class _Tile(NamedTuple):
         return scores
 
 
-def _tiles(spans: Sequence[Span], window: int | None) -> Iterator[_Tile]:
+def _tiles(spans: Sequence[Span], window: int | None, most_queries: int) -> Iterator[_Tile]:
     """A query's first tile holds its own key, so its log-sum-exp is finite from then on."""
     for queries, keys, prefixes in spans:
-        for first in range(queries.start, queries.stop, TILE_QUERIES):
-            rows = slice(first, min(first + TILE_QUERIES, queries.stop))
+        for first in range(queries.start, queries.stop, most_queries):
+            rows = slice(first, min(first + most_queries, queries.stop))
             seen = within_window(Span(rows, slice(keys.start, keys.stop - queries.stop + rows.stop), prefixes), window)
             lead = rows.start - rows.stop
             for part in (seen.keys, *reversed(seen.prefixes)):

@@ -6,6 +6,7 @@ The kernel aligns a window in the same way, and the keys before a span's first w
 """
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -24,6 +25,8 @@ from megatron_rl.packing.pack import Span
 # The backward kernel holds a gradient for each gathered key and query head, so more than these take another call.
 MOST_KEYS = 1 << 15
 _WIDEST_HEAD = 256  # that the kernel takes
+# Wider heads are computed in tiles. TP leaves a rank few heads, and the GPU would wait for the launches of small tiles.
+_wide_attention = partial(tiled_attention, product=half_product, tile_heads=32)
 
 
 class _Call(NamedTuple):
@@ -92,7 +95,7 @@ def varlen_attention(
     if query.dtype == torch.float32:
         return sdpa_attention(query, key, value, spans, scale, window=window, sinks=sinks)
     if width > _WIDEST_HEAD:
-        return tiled_attention(query, key, value, spans, scale, window=window, sinks=sinks, product=half_product)
+        return _wide_attention(query, key, value, spans, scale, window=window, sinks=sinks)
     calls = (spans if isinstance(spans, IndexedSpans) else IndexedSpans(spans)).calls(key, window)
     options = {"scale": scale} | ({} if window is None else {"window_size_left": window - 1, "window_size_right": 0})
     operands = (x if x.shape[-1] == width else F.pad(x, (0, width - x.shape[-1])) for x in (query, key, value))

@@ -1,4 +1,5 @@
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -128,6 +129,22 @@ def test_only_heads_that_fit_go_to_the_flash_kernel(width, calls, options):
     with FlashInPlainTorch() as flash:
         assert_matches_a_dense_mask(varlen_attention, *tree(), *PRECISIONS[1], (width, width), **options)
     assert flash.calls == calls
+
+
+def test_wide_heads_take_fewer_tiles_where_a_rank_has_few_heads(monkeypatch):
+    monkeypatch.setattr(tiled, "TILE_QUERIES", 2)
+    monkeypatch.setattr(tiled, "TILE_KEYS", 8)
+
+    def products(heads):
+        spans, keys = fan(64, 0, 1)
+        query, key = (torch.empty(keys, count, 512, dtype=torch.bfloat16) for count in (heads, 1))
+        with mock.patch.object(tiled, "add_product") as product:
+            varlen_attention(query, key, key, spans, 0.3)
+        return product.call_count
+
+    assert products(32) == 2 * products(16) == 4 * products(8) == 4 * products(1)
+    with FlashInPlainTorch():
+        assert_matches_a_dense_mask(varlen_attention, *tree(3), *PRECISIONS[1], (512, 512))
 
 
 def test_each_window_has_an_index_that_gathers_only_the_keys_in_reach():
