@@ -4,12 +4,14 @@ The states are ordinary tensors of the graph, so a parent gets the sum of its br
 the host, and nothing here makes the host wait for the device.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from megatron_rl.device import Device
 from megatron_rl.kernels.copies import index_copies, make_copies, reorder
@@ -137,12 +139,32 @@ def tree_scan(
     table: list[Tensor] = []
     sizes = [int(level.host_edges[-1]) for level in lineage.levels]
     for level, *parts in zip(lineage.levels, *(operand.split(sizes) for operand in operands), strict=True):
-        first = None
-        if level.parents is not None:
-            first = make_copies(torch.cat(table).flatten(1), level.parents, passes).unflatten(1, table[0].shape[1:])
-        output, last = kernel(*parts, first, level)
+        with _first_states(table, level.parents, passes) as first:
+            output, last = kernel(*parts, first, level)
         outputs.append(output)
         if level.continued:
             assert last is not None
             table += [last] if table else [torch.zeros_like(last[:1]), last]
     return lineage.in_rank_order(torch.cat(outputs) if len(outputs) > 1 else outputs[0])
+
+
+@contextmanager
+def _first_states(table: list[Tensor], parents: Copies | None, passes: LayerPasses) -> Iterator[Tensor | None]:
+    """Yield each segment's copy of its parent's state. Where the block saves them, the backward pass copies them again.
+
+    A state is as large as the activations of some thirty tokens, and a prompt may have many shorter responses.
+    """
+    if parents is None:
+        yield None
+        return
+
+    def copied(states: list[Tensor]) -> Tensor:
+        return make_copies(torch.cat(states).flatten(1), parents, passes).unflatten(1, states[0].shape[1:])
+
+    first, kept = copied(table), [states.detach() for states in table]
+    mark = id(first)  # the graph holds the hooks, and so all that they refer to
+    with saved_tensors_hooks(
+        lambda tensor: None if id(tensor) == mark else tensor.detach(),
+        lambda saved: copied(kept) if saved is None else saved,
+    ):
+        yield first

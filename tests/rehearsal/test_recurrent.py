@@ -1,5 +1,6 @@
 """The recurrent layers' CUDA kernels. flash-linear-attention's are the real ones, in Triton's interpreter."""
 
+import gc
 import sys
 from unittest import mock
 
@@ -10,8 +11,10 @@ from megatron_rl import InputError, MegatronWorker, Sample, WorkerConfig
 from megatron_rl.bridges import read_family
 from megatron_rl.device import select_device
 from megatron_rl.kernels.delta_rule import fla_delta_rule
+from megatron_rl.kernels.lineage import Lineage, tree_scan
 from megatron_rl.kernels.sets import choose_kernels
 from megatron_rl.losses import SFTLoss
+from megatron_rl.packing.pack import build_pack
 from tests.support import recent
 from tests.support.pretend_gpu.launch import on_pretend_gpus
 from tests.support.recurrences import convolution_error, delta_rule_error, forked_pack
@@ -109,3 +112,22 @@ def test_a_layer_keeps_what_its_costs_say_and_the_host_never_waits(tmp_path):
     family = read_family(path)
     assert kept == pytest.approx(1000 * 2 * family.layer(0).attention.costs(family.hf).saved, rel=0.15)
     assert not [where for where in waits if where.startswith(("kernels/", "attention/", "fused/"))]
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(("kernel", "rates"), [("delta_rule", 2), ("state_space", 1)])
+def test_short_responses_keep_no_copy_of_their_prompts_state(kernel, rates):
+    pack = build_pack([Sample(prompt=[5, 6], response=[first, 1]) for first in range(12)], share=True)
+
+    def run(gpu):
+        device = select_device("cuda")
+        kernels, lineage = choose_kernels(device.place), Lineage(pack, device)
+        heads = [torch.randn(14, 1, 128, dtype=torch.bfloat16) for _ in range(3)]
+        operands = [device.take(one).requires_grad_() for one in (*heads, *-torch.rand(rates, 14, 1))]
+        before = gpu.memory.allocated
+        output = tree_scan(getattr(kernels, kernel), operands, lineage, kernels.layers)
+        assert output.requires_grad
+        gc.collect()  # the interpreter leaves a kernel's operands in cycles
+        return (gpu.memory.allocated - before) / (4 * 128 * 128)
+
+    assert on_pretend_gpus(1, run)[0] < 3  # the prompt's state, and one of zeros
