@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -164,8 +165,9 @@ class Family:
         attention = LatentSpec(interleaved=bool(self.hf.rope_interleave)) if is_latent else GroupedQuerySpec()
         return LayerSpec(attention, "experts" if self.sparse_layers[index] else "dense")
 
-    @property
+    @cached_property
     def layer_specs(self) -> list[LayerSpec]:
+        """`plan` asks thousands of times."""
         return [self.layer(index) for index in range(self.hf.num_hidden_layers)]
 
     @property

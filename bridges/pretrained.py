@@ -35,7 +35,7 @@ class Pretrained:
         self.checkpoint, self._config = checkpoint, config
         self.dtype: torch.dtype = getattr(torch, config.model.dtype)
         with together():
-            family.fit_to(checkpoint.open())
+            _fit(family, checkpoint)
         base = converter_for(family)
         if family.hf.tie_word_embeddings and config.model.head == "lm":
             base = _as_stored(base, checkpoint, self.dtype)
@@ -114,6 +114,11 @@ def read_teacher_rows(family: Family, checkpoint: HFCheckpoint, rows: range) -> 
     return {kind: _read_rows(tensors[name], rows.start, len(rows)) for kind, name in names.items() if name in tensors}
 
 
+def _fit(family: Family, checkpoint: HFCheckpoint) -> None:
+    family.fit_to(checkpoint.open())
+    vars(family).pop("layer_specs", None)  # they are cached, and may depend on the checkpoint's dtypes
+
+
 def _read_rows(matrix: Stored, start: int, count: int) -> Tensor:
     """Return `count` rows of a matrix or a vector, with zeros for those past its end."""
     if (real := min(count, matrix.shape[0] - start)) <= 0:
@@ -140,5 +145,5 @@ def _untied(family: Family, checkpoint: HFCheckpoint) -> Converter:
     config.tie_word_embeddings = config.get_text_config(decoder=True).tie_word_embeddings = False
     untied = type(family)(config)
     with together():
-        untied.fit_to(checkpoint.open())
+        _fit(untied, checkpoint)
     return converter_for(untied)
