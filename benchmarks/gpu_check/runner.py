@@ -1,7 +1,9 @@
 """Run one step after another in a child process. A failure may have broken its CUDA context, so it is then replaced."""
 
+import importlib
 import os
 import signal
+import sys
 import time
 import traceback
 from collections.abc import Callable
@@ -51,4 +53,9 @@ def _start() -> int:
 
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
+    # transformers' layers bind flash-linear-attention's kernels as they are imported. Those round fp32 to TF32.
+    sys.modules["fla"] = None
+    for name in ("qwen3_5", "qwen3_5_moe", "nemotron_h"):
+        importlib.import_module(f"transformers.models.{name}.modeling_{name}")
+    del sys.modules["fla"]
     return os.getpid()

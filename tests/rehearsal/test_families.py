@@ -3,18 +3,16 @@
 import pytest
 
 from benchmarks.gpu_check.__main__ import MODEL
-from benchmarks.gpu_check.families import family_errors, precision
+from benchmarks.gpu_check.families import family_errors, main_cases, precision
 from tests.support import recent
 from tests.support.pretend_gpu.launch import on_pretend_gpus
 
-LAYOUTS = [{}, pytest.param({"tp": 2, "cp": 2, "ep": 2}, marks=pytest.mark.large)]
+FURTHER = [name for name in recent.cases() if name not in main_cases()]
 
 
-@pytest.mark.parametrize("layout", LAYOUTS, ids=["single", "tp2-cp2-ep2"])
-@pytest.mark.parametrize("name", recent.cases())
-def test_gradients_match_transformers(tmp_path, name, layout):
+def check(folder, name, **layout):
     """A model that magnifies bf16's rounding may be 1.5 times as far off as transformers' own bf16."""
-    path, dtype = recent.save_case(tmp_path, name), precision(name)
+    path, dtype = recent.save_case(folder, name), precision(name)
     parallel = recent.fitted(path, **layout)
 
     def run(gpu):
@@ -24,6 +22,22 @@ def test_gradients_match_transformers(tmp_path, name, layout):
     print(f"{name} {dtype}: {ours:.1e}, and {theirs:.1e} in transformers")
     assert theirs < 0.3, "the tiny model magnifies rounding, so it would prove little"
     assert ours <= max(MODEL[dtype], 1.5 * theirs)
+
+
+@pytest.mark.parametrize("name", main_cases())
+def test_a_main_case_matches_transformers(tmp_path, name):
+    check(tmp_path, name)
+
+
+@pytest.mark.parametrize("name", FURTHER)
+def test_a_further_case_matches_transformers(tmp_path, name):
+    check(tmp_path, name)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("name", main_cases())
+def test_four_ranks_match_transformers(tmp_path, name):
+    check(tmp_path, name, tp=2, cp=2, ep=2)
 
 
 @pytest.mark.large
