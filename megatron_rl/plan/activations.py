@@ -39,7 +39,7 @@ def training_bytes(
     waiting = parallel.pp - stage + (parallel.pp - 1) / parallel.vpp * (parallel.vpp > 1)
     each = {layer: layer_bytes(config, family, layer) for layer in set(layers)}
     # The gradients of the layer at work. Flash attention has one for each gathered key and value under each query head.
-    widest = max(layer.attention.costs(family.hf).pair for layer in each)
+    widest = max((costs.pair for layer in each if not (costs := layer.attention.costs(family.hf)).scan), default=0)
     backward = max(each.values()) // 2 + size * MOST_KEYS * widest // parallel.tp
     if config.model.recompute == "full":
         # A layer with an indexer also keeps its choice of keys, in 4 bytes each.
