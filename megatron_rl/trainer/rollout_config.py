@@ -46,9 +46,10 @@ class RolloutConfig(Section):
     above this. `auto` follows from the precision, and `null` is no limit."""
 
     def check_engine(self, model: str, timeout: float | None = None, *, true_on_policy: bool = False) -> None:
-        """Refuse an engine that could not serve a run. A running server that does not answer raises `RolloutError`."""
-        served = self.sglang or SGLangConfig()  # the embedded engine refuses the same checkpoints
-        served.check_servers(model, routes=self.replay_routes is True, true_on_policy=true_on_policy, timeout=timeout)
+        """Refuse servers that could not serve a run. A running one that does not answer raises `RolloutError`."""
+        if self.sglang:  # the embedded engine reads whatever a worker does
+            routes = self.replay_routes is True
+            self.sglang.check_servers(model, routes=routes, true_on_policy=true_on_policy, timeout=timeout)
 
     @property
     def wants_routes(self) -> bool:
