@@ -1,6 +1,6 @@
 """The files that travel with a model's weights: its tokenizer, chat templates and generation config.
 
-They are found by their usual names, and by the names that the tokenizer's config and code give. No code is run.
+They are found by their usual names, and by the names that their configs and code give. No code is run.
 """
 
 import glob
@@ -22,6 +22,7 @@ TOKENIZER_FILES = (
 )
 _NEVER = re.compile(r"config\.json|adapter_.*|pytorch_model.*|training_args\.bin|.*\.(safetensors|pth?|index\.json)")
 _FILE_IN_CODE, _IMPORT = re.compile(r"""["'](?:\./)?([\w.-]+\.\w+)["']"""), re.compile(r"\bfrom\s+\.(\w+)\s+import\b")
+_AUTO_CLASS = re.compile(r'"Auto\w+"\s*:\s*"(\w+)\.\w+"')
 
 
 def companions(folder: Path, fetch: Callable[[Sequence[str]], object] = lambda patterns: None) -> list[Path]:
@@ -54,6 +55,8 @@ def _names_in(file: Path) -> list[str]:
     if file.suffix == ".py":
         code = file.read_text(encoding="utf-8", errors="replace")
         return [*_FILE_IN_CODE.findall(code), *(f"{module}.py" for module in _IMPORT.findall(code))]
+    if file.match(PROCESSOR_FILES):
+        return [f"{module}.py" for module in _AUTO_CLASS.findall(file.read_text(encoding="utf-8", errors="replace"))]
     if file.name != TOKENIZER_CONFIG:
         return []
     config = read_json(file)

@@ -20,6 +20,8 @@ CODE = {
     "class Mine(PreTrainedTokenizerFast):\n    vocab_files_names = {'tokenizer_file': 'tokenizer.json', 'own': FILE}\n",
     "word_lists.py": "FILE = 'words.dat'\nOTHERS = ['optimizer.pt', 'pytorch_model.bin']\n",
     "words.dat": "one two",
+    "preprocessor_config.json": json.dumps({"auto_map": {"AutoImageProcessor": "vision_processing.Mine"}}),
+    "vision_processing.py": "",
 }
 VOCABULARIES = ("qwen.tiktoken", "tekken.json", "spiece.model", "tokenizer.model.v3", "chat_template.json")
 LEFTOVERS = (
