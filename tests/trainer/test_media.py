@@ -31,7 +31,7 @@ def test_a_row_with_media_is_a_bad_row(tmp_path, record, reason):
 
 
 def test_text_may_speak_of_images(tmp_path):
-    result = {"role": "tool", "content": [{"image": "ubuntu"}]}
+    result = {"role": "tool", "content": [{"image": "ubuntu"}, {"type": "video", "title": "Cats", "url": "a.mp4"}]}
     assert len(read(tmp_path, {"prompt": "What is SVG's <image>?"}, {"prompt": [ASK, result]}).rows) == 2
 
 

@@ -30,6 +30,7 @@ _MEDIA = {
     for medium, kind in {"image": "an image", "video": "a video", "audio": "audio"}.items()
     for name in ("{}", "{}_url", "input_{}")
 }
+_MEDIA_FIELDS = {*_MEDIA, "type", "url", "path", "data", "source", "mimeType", "detail"}
 _LIST_END = re.compile(r"\}\s*\]")
 # How OpenAI, ms-swift, slime and axolotl mark an assistant's turn that is only context.
 _WEIGHT_KEYS = ("weight", "loss", "step_loss_mask", "train")
@@ -138,8 +139,11 @@ def _refuse_media(content: Any, *, is_any_json: bool) -> None:
     """A chat template would write a placeholder for such a part, and the model would never see what it holds."""
     for part in content if isinstance(content, list) else [] if is_any_json else [content]:
         if isinstance(part, dict):
-            keys = [] if is_any_json else [key for key, value in part.items() if value is not None]
-            if kind := next((_MEDIA[name] for name in map(str, (part.get("type"), *keys)) if name in _MEDIA), None):
+            keys = [key for key, value in part.items() if value is not None]
+            if is_any_json and not _MEDIA_FIELDS.issuperset(keys):
+                continue  # a record that speaks of media, such as a search result
+            names = map(str, (part.get("type"), *([] if is_any_json else keys)))
+            if kind := next((_MEDIA[name] for name in names if name in _MEDIA), None):
                 raise BadRow(f"has a message whose content is not text but {kind}", ". Only text is supported.")
 
 
