@@ -108,6 +108,14 @@ def test_a_teacher_may_have_stacked_experts_and_a_tower(tmp_path, caplog):
     assert caplog.text == ""
 
 
+def test_a_server_takes_its_dtype_from_the_text_config(tmp_path):
+    config = recent.cases()["qwen3_5_moe"].config()
+    config.text_config.dtype = "bfloat16"
+    config.save_pretrained(tmp_path)
+    with describing(tmp_path, dtype="auto", **with_model_flags({}, tmp_path)) as url, SGLangEngine(url) as engine:
+        assert engine.dtype == "bfloat16"
+
+
 def test_targets_that_sglang_would_drop_are_named():
     up, gate = "mixer.up_proj.weight", "mixer.gate_proj.weight"
     assert unloadable_target([up], [up]) is None

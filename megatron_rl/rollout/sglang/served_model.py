@@ -55,10 +55,12 @@ class ServedModel:
         return (text.num_hidden_layers, top_k) if top_k and not is_dense else None
 
     def dtype_on(self, server: Server) -> str:
-        """SGLang reports its flag. Under `auto` it takes the checkpoint's dtype, but fp16 for fp32."""
+        """SGLang reports its flag. Under `auto` it takes the language model's, but narrows fp32: Gemma's to bf16."""
         name = server.facts["dtype"]
         if name == "auto":
-            name = "bfloat16" if self.config.dtype == torch.bfloat16 else "float16"
+            stated = self.text_config.dtype or self.config.dtype
+            is_gemma = self.text_config.model_type.startswith("gemma")
+            name = "bfloat16" if stated == torch.bfloat16 or (is_gemma and stated != torch.float16) else "float16"
         return {"float": "float32", "half": "float16"}.get(name, name)
 
     @cached_property
