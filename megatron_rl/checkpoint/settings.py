@@ -15,7 +15,7 @@ from megatron_rl.errors import InputError
 
 _OPTIONS = (
     *("rms_norm_eps", "hidden_act", "num_attention_heads", "num_key_value_heads", "tie_word_embeddings"),
-    *("rope_interleave", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"),
+    *("rope_interleave", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim", "index_topk"),
     *("num_experts_per_tok", "norm_topk_prob", "n_group", "topk_group", "routed_scaling_factor"),
     *("embedding_multiplier", "residual_multiplier", "attention_multiplier", "logits_scaling"),
 )
