@@ -32,8 +32,8 @@ def test_a_sound_machine_passes():
 def test_a_kernel_that_is_wrong_only_in_its_gradient_is_caught(monkeypatch):
     attention = sets.CPU_KERNELS.attention
 
-    def faulty(query, key, *rest):
-        return attention(query, 1.01 * key - 0.01 * key.detach(), *rest)
+    def faulty(query, key, *rest, **options):
+        return attention(query, 1.01 * key - 0.01 * key.detach(), *rest, **options)
 
     monkeypatch.setattr(sets, "CPU_KERNELS", sets.CPU_KERNELS._replace(attention=faulty))
     result = doctor("device=cpu")

@@ -6,7 +6,7 @@ import pytest
 
 from megatron_rl.kernels.sets import CPU_KERNELS
 from megatron_rl.losses import GRPOLoss
-from tests.support import reference
+from tests.support import recent, reference
 from tests.support.models import make_samples
 from tests.support.workers import config, train_once
 
@@ -32,18 +32,21 @@ def counted(kernels, calls):
     return type(kernels)(*map(wrap, kernels._fields, kernels))
 
 
-def test_a_step_calls_every_kernel_of_its_set(tiny, train_with):
+def test_the_families_call_every_kernel_of_their_set(tiny, train_with, tmp_path):
     calls = Counter()
-    _, gradient = train_with(counted(CPU_KERNELS, calls), tiny("moe"))
+    kernels = counted(CPU_KERNELS, calls)
+    _, gradient = train_with(kernels, tiny("moe"))
+    for name in ("qwen3_5_text", "nemotron-h", "deepseek-v32"):
+        train_with(kernels, recent.save_case(tmp_path / name, name))
     assert {name for name, count in calls.items() if not count} == {"divergence_sums", "divergence_gradient"}
     reference.assert_close(gradient, reference.gradient(tiny("moe"), make_samples())[1])
 
 
 def test_a_set_that_cannot_share_prefixes_gets_none_and_stays_within_the_budget(tiny, train_with):
-    def attention(query, key, value, spans, scale):
+    def attention(query, key, value, spans, scale, **options):
         assert not any(span.prefixes for span in spans)
         assert len(query) <= 24
-        return CPU_KERNELS.attention(query, key, value, spans, scale)
+        return CPU_KERNELS.attention(query, key, value, spans, scale, **options)
 
     kernels = CPU_KERNELS._replace(attention=attention, shares_prefixes=False)
     _, gradient = train_with(kernels, tiny("qwen3"), packing={"max_tokens": 24})

@@ -94,11 +94,11 @@ def build_on_meta(family, config):
 
 def checkpoint_shapes(family):
     """From transformers, which stacks a layer's experts where most checkpoints have three matrices for each."""
-    shapes, stays_stacked = {}, family.model_type in ("gpt_oss", "qwen3_5_moe")
+    shapes, stays_stacked = {}, family.model_type == "gpt_oss"
     for name, tensor in meta_model(family.whole_config).state_dict().items():
         if ".visual." in name:
             continue
-        if tensor.ndim < 3 or stays_stacked:
+        if ".experts." not in name or stays_stacked:
             shapes[name] = list(tensor.shape)
             continue
         (experts, rows, columns), (stem, _, leaf) = tensor.shape, name.rpartition(".")
@@ -136,7 +136,7 @@ def test_every_weight_has_one_place_in_each_replica(job, layers, tmp_path, monke
             assert len(places) == parallel.world_size // parallel.pp // sharing
             for name, shape in converters[family].hf_shapes(piece).items():
                 shapes[name] = shape
-                parts[name].append((piece.index, piece.count))
+                parts[name, piece.expert].append((piece.index, piece.count))
                 stages[name].update(places)
         assert shapes == checkpoint_shapes(family)
         assert all(sorted(found) == [(at, len(found)) for at in range(len(found))] for found in parts.values())
