@@ -23,10 +23,10 @@ def activate(
     source: Tensor, activation: Activation | None, passes: LayerPasses, weights: Tensor | None = None
 ) -> Tensor:
     """Like `swiglu`, which it is without an `activation`."""
-    pair: tuple[Callable[..., Any], ...] = passes.swiglu, passes.swiglu_gradient
+    pair: list[Callable[..., Any]] = [passes.swiglu, passes.swiglu_gradient]
     if activation is not None:
-        pair = passes.activate, passes.activate_gradient
-        pair = tuple(partial(one, activation=activation) for one in pair)
+        general: list[Callable[..., Any]] = [passes.activate, passes.activate_gradient]
+        pair = [partial(one, activation=activation) for one in general]
     return _Activation.apply(source.contiguous(), None if weights is None else weights.contiguous(), *pair)
 
 

@@ -55,7 +55,7 @@ def _hub_names(name: str) -> Collection[str]:
 
 
 def _skipped(names: Collection[str], model: ServedModel) -> str | None:
-    missing = first_missing(model.shapes, names, may_stack=model.model_type.startswith("qwen3_5"))
+    missing = first_missing(model.shapes, names, may_stack=model.model_type in ("qwen3_5_moe", "qwen3_5_moe_text"))
     return missing and f"SGLang takes {missing} under no other name, and the checkpoint lacks it"
 
 

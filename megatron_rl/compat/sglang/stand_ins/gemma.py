@@ -33,12 +33,17 @@ def _weigh(logits: Tensor, experts: Tensor, scales: Tensor) -> tuple[Tensor, Ten
     return logits.float().softmax(-1) * scales[experts].float(), experts.int()
 
 
+def _route(logits: Tensor, scales: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
+    best, experts = logits.topk(top_k)
+    return _weigh(best, experts, scales)
+
+
 def install() -> None:
     vars(torch.ops.sgl_kernel).update(
         gemma_qkv_rmsnorm_cpu=_norm_heads,
         gemma_rmsnorm_residual_scalar_cpu=_end_layer,
         gemma_dual_rmsnorm_residual_scalar_cpu=_end_sparse_layer,
-        gemma4_fused_routing_cpu=lambda logits, scales, top_k: _weigh(*logits.topk(top_k), scales),
+        gemma4_fused_routing_cpu=_route,
         gemma_routing_post_topk_cpu=_weigh,
     )
     from sglang.srt.layers.layernorm import Gemma4RMSNorm
