@@ -26,7 +26,7 @@ _SCATTERS = {aten.scatter_add_, aten.index_add_}
 _ONLY_WRITE = {aten.zeros_like, aten.ones_like, aten.new_zeros, aten.new_full, aten.new_ones, aten.zero_, aten.fill_}
 # A Triton kernel reads or writes each of its tensors once, but for these, which it reads and then writes.
 _OVERWRITTEN = {"_softmax_gradient": "logits", "_divergence_gradient": "student"}
-_OVERWRITTEN |= {"_swiglu_gradient": "both", "_add_expert_gradients": "total"}
+_OVERWRITTEN |= {"_activate_gradient": "source", "_add_expert_gradients": "total"}
 _TRITON_KINDS = dict.fromkeys(("_moments", "_softmax_gradient", "_divergence_sums", "_divergence_gradient"), "head")
 _TRITON_KINDS |= {"_add_expert_gradients": "product"}
 

@@ -73,7 +73,7 @@ def test_every_kernel_compiles_for_sm_90_and_a_new_number_of_tokens_compiles_not
             sums_onto_a_total(TRITON_LAYER_PASSES)
             counts.append(len(variants))
     assert counts == [counts[0]] * 3
-    assert len({variant.name for variant in variants.values() if variant.asm["cubin"]}) == len(TRITON_LAYER_PASSES)
+    assert len({variant.name for variant in variants.values() if variant.asm["cubin"]}) == len(set(TRITON_LAYER_PASSES))
     [experts] = [variant for variant in variants.values() if variant.name == "_add_expert_gradients"]
     assert experts.metadata.shared <= 99 << 10
     assert ("wgmma" in experts.asm["ptx"]) == (dtype == torch.bfloat16)  # in fp32 the tensor cores would round

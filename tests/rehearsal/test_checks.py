@@ -35,7 +35,7 @@ def test_each_check_passes(check, dtype, limit):
     assert error <= limit
     if check is training.replay:
         wanted = {f"_{name}" for name in (*LayerPasses._fields, "moments", "softmax_gradient", "grouped_mm")}
-        wanted -= {"_activate", "_activate_gradient"}  # its model has plain SwiGLU
+        wanted -= {"_swiglu", "_swiglu_gradient"}  # the kernels of `activate` compute these too
         in_bf16 = {"addmm", "_flash_attention_forward", "_flash_attention_backward"}
         assert set(ran) == wanted | (in_bf16 if dtype == "bfloat16" else set())
 

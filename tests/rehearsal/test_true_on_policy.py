@@ -49,7 +49,7 @@ def test_ranks_have_the_engines_logprobs_and_the_right_gradient_and_no_kernel_wa
         assert (unequal, waits) == (0, [])
         assert largest_error(gradient, wanted)[0] <= MODEL[dtype]
         assert {"_product", "_attention", "_norm", "_rotate"} <= set(ran)
-        assert not {"_norm_rope", "_swiglu", "_flash_attention_forward"} & set(ran)
+        assert not {"_norm_rope", "_activate", "_flash_attention_forward"} & set(ran)
 
 
 def test_ranks_that_share_a_sum_get_the_bits_of_one_rank():

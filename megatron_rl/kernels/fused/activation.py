@@ -1,4 +1,7 @@
-"""The activations other than plain SwiGLU, with the router's weights. The programs divide the work as SwiGLU's do."""
+"""An MLP's activation, with the router's weights. Without an `Activation` it is plain SwiGLU.
+
+In the backward pass a program takes whole rows, to sum each weight's gradient.
+"""
 
 from typing import Any
 
@@ -9,7 +12,7 @@ from torch import Tensor
 
 from megatron_rl.kernels.layer_passes import Activation
 
-_TILE, _MOST_COLUMNS = 2048, 256
+_TILE, _MOST_COLUMNS = 2048, 256  # experts are often no wider than a few times that
 
 
 @triton.jit
@@ -36,7 +39,10 @@ def _with_slopes(
 
     It bounds with `where`, since `minimum` and `maximum` would turn a NaN into a number.
     """
-    if KIND == "relu2":
+    if KIND == "swiglu":
+        opening = 1 / (1 + tl.exp(-gate))
+        hidden, by_gate, by_up = gate * opening * up, opening * (1 + gate * (1 - opening)) * up, gate * opening
+    elif KIND == "relu2":
         positive = tl.where(gate < 0, 0.0, gate)
         hidden, by_gate, by_up = positive * positive, 2 * positive, positive
     elif KIND == "gelu_tanh":
@@ -117,15 +123,16 @@ def _activate_gradient(
         tl.store(weights_grad + row, tl.sum(sums, 1)[:, None], row < rows)
 
 
-def _constants(source: Tensor, activation: Activation) -> dict[str, Any]:
+def _constants(source: Tensor, activation: Activation | None) -> dict[str, Any]:
     assert source.is_contiguous()
-    width = source.shape[1] // (1 if activation.kind == "relu2" else 2)
+    kind, limit, alpha = activation or ("swiglu", 0.0, 1.0)
+    width = source.shape[1] // (1 if kind == "relu2" else 2)
     columns = min(_MOST_COLUMNS, triton.next_power_of_2(width))
     sizes = {"INPUTS": source.shape[1], "WIDTH": width, "ROWS": _TILE // columns, "COLUMNS": columns}
-    return sizes | {"KIND": activation.kind, "LIMIT": float(activation.limit), "ALPHA": float(activation.alpha)}
+    return sizes | {"KIND": kind, "LIMIT": float(limit), "ALPHA": float(alpha)}
 
 
-def activate(source: Tensor, weights: Tensor | None, activation: Activation) -> Tensor:
+def activate(source: Tensor, weights: Tensor | None, activation: Activation | None = None) -> Tensor:
     constants = _constants(source, activation)
     output = source.new_empty((len(source), constants["WIDTH"]))
     grid = triton.cdiv(len(source), constants["ROWS"]), triton.cdiv(constants["WIDTH"], constants["COLUMNS"])
@@ -133,7 +140,9 @@ def activate(source: Tensor, weights: Tensor | None, activation: Activation) -> 
     return output
 
 
-def activate_gradient(grad: Tensor, source: Tensor, weights: Tensor | None, activation: Activation) -> Tensor | None:
+def activate_gradient(
+    grad: Tensor, source: Tensor, weights: Tensor | None, activation: Activation | None = None
+) -> Tensor | None:
     constants, weights_grad = _constants(source, activation), None if weights is None else torch.empty_like(weights)
     grid = (triton.cdiv(len(source), constants["ROWS"]),)
     _activate_gradient[grid](grad, source, weights, weights_grad, len(source), **constants)
