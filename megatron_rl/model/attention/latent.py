@@ -8,12 +8,12 @@ is the exception: it passes expanded keys and values round the CP ranks.
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from megatron.core.tensor_parallel import copy_to_tensor_model_parallel_region, gather_from_sequence_parallel_region
 from megatron.core.transformer.spec_utils import ModuleSpec
 from torch import Tensor
 
 from megatron_rl.bridges.specs.latent import LatentSpec
+from megatron_rl.compat.linear import CopiedLinear
 from megatron_rl.kernels.copies import reorder
 from megatron_rl.kernels.layer_passes import Rope
 from megatron_rl.kernels.norm_rope import rotate
@@ -30,15 +30,6 @@ def rope_order(rotated: Tensor, *plain: Tensor, interleaved: bool) -> Tensor:
     """Put a head's entries in the order that `rotate` expects. Queries and keys move alike, so their products stay."""
     halves = (rotated[..., 0::2], rotated[..., 1::2]) if interleaved else (rotated,)
     return torch.cat([*halves, *plain], -1)
-
-
-class CopiedLinear(torch.nn.Module):
-    def __init__(self, config: Any, outputs: int) -> None:
-        super().__init__()
-        self.weight = torch.nn.Parameter(torch.empty(outputs, config.hidden_size, dtype=config.params_dtype))
-
-    def forward(self, hidden: Tensor) -> tuple[Tensor, None]:
-        return F.linear(hidden, self.weight), None
 
 
 class LatentAttention(torch.nn.Module):
@@ -58,16 +49,19 @@ class LatentAttention(torch.nn.Module):
         def column(inputs: int, width: int) -> torch.nn.Module:
             return parts.linear_q_proj(inputs, heads * width, gather_output=False, **common)
 
+        def copied(width: int) -> torch.nn.Module:
+            return CopiedLinear(config.hidden_size, width, **common)
+
         if config.q_lora_rank is None:
             self.linear_q_proj = column(config.hidden_size, key_width)
         else:
-            self.linear_q_down_proj = CopiedLinear(config, config.q_lora_rank)
+            self.linear_q_down_proj = copied(config.q_lora_rank)
             self.q_layernorm = parts.q_layernorm(config, config.q_lora_rank, _LATENT_EPS)
             if (tp := self.tp_group.size()) > 1 and not config.sequence_parallel:
                 # Each copy gets the whole gradient, and Megatron adds up the copies of any norm of this name.
                 self.q_layernorm.weight.register_hook(lambda grad: grad / tp)
             self.linear_q_up_proj = column(config.q_lora_rank, key_width)
-        self.linear_kv_down_proj = CopiedLinear(config, config.kv_lora_rank + config.qk_pos_emb_head_dim)
+        self.linear_kv_down_proj = copied(config.kv_lora_rank + config.qk_pos_emb_head_dim)
         self.kv_layernorm = parts.q_layernorm(config, config.kv_lora_rank, _LATENT_EPS)
         self.linear_kv_up_proj = column(config.kv_lora_rank, config.qk_head_dim + config.v_head_dim)
         self.core_attention = parts.core_attention(
