@@ -10,7 +10,7 @@ from megatron_rl import Sample
 
 VOCAB = 37  # divides by no TP size
 
-_COMMON = {
+SMALL = {
     "vocab_size": VOCAB,
     "hidden_size": 32,
     "intermediate_size": 48,
@@ -21,8 +21,8 @@ _COMMON = {
     "initializer_range": 0.12,
     "bos_token_id": None,
     "eos_token_id": 1,
-    "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
 }
+_COMMON = SMALL | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}
 _MOE = {"head_dim": 16, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "norm_topk_prob": True}
 _LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 _YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}

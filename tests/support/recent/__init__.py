@@ -21,21 +21,9 @@ from torch.overrides import TorchFunctionMode
 from megatron_rl import Sample
 from megatron_rl.bridges import read_family
 from tests.support import reference
-from tests.support.models import VOCAB, make_samples
+from tests.support.models import SMALL, VOCAB, make_samples
 
-COMMON = {
-    "vocab_size": VOCAB,
-    "hidden_size": 32,
-    "intermediate_size": 48,
-    "num_hidden_layers": 4,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 256,
-    "initializer_range": 0.12,
-    "bos_token_id": None,
-    "pad_token_id": None,
-    "eos_token_id": 1,
-}
+COMMON = SMALL | {"pad_token_id": None}
 
 
 class Case(NamedTuple):
