@@ -109,6 +109,14 @@ class LossBase(ABC):
     def check(self, samples: Sequence[Sample]) -> None:  # noqa: B027
         """Raise `InputError` for a batch that this loss cannot use. It sees the whole call, before any rank starts."""
 
+    def prepare(self, samples: Sequence[Sample], logprobs: Sequence[Tensor]) -> Sequence[Sample]:
+        """Return the step's samples, with whatever `forward` needs to know of the other samples."""
+        return samples
+
+    @property
+    def _prepares(self) -> bool:
+        return type(self).prepare is not LossBase.prepare
+
     def adds_no_gradient(self, sample: Sample) -> bool:
         """Say that this sample's loss is zero whatever the weights, so that it is counted but not computed.
 

@@ -20,8 +20,9 @@ from megatron_rl.config import WorkerConfig
 from megatron_rl.dispatch.decorator import DispatchSpec, own_spec
 from megatron_rl.dispatch.modes import COLLECT_MODES, DISPATCH_MODES, Call, World
 from megatron_rl.errors import InputError, WorkerError
+from megatron_rl.weights.engine_update import update_engine
 from megatron_rl.weights.sender import WeightLoader, WeightReceiver
-from megatron_rl.worker import MegatronWorker, update_engine
+from megatron_rl.worker import MegatronWorker
 
 # How long the workers' `shutdown` may take while an error, or an interrupt, waits to be raised.
 _ERROR_SHUTDOWN_SECONDS, _INTERRUPT_SHUTDOWN_SECONDS = 60.0, 5.0
@@ -180,9 +181,11 @@ class WorkerGroup:
                 self._on_all("close_stream", key)
             raise
 
-    def update_weights(self, engine: WeightLoader | WeightReceiver, adapter_only: bool = False) -> dict[str, float]:
+    def update_weights(
+        self, engine: WeightLoader | WeightReceiver, adapter_only: bool = False, *, interrupt: bool = False
+    ) -> dict[str, float]:
         """See `MegatronWorker.update_weights`. The weights for an SGLang server do not pass through the driver."""
-        return update_engine(self, engine, adapter_only)
+        return update_engine(self, engine, adapter_only, interrupt)
 
     def shutdown(self) -> None:
         """Wait for the submitted calls, shut the workers down, and stop what this group started. Safe to call twice.

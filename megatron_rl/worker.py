@@ -2,9 +2,7 @@
 
 import gc
 import os
-import time
 from collections.abc import Generator, Sequence
-from contextlib import closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, cast, overload
 
@@ -16,14 +14,16 @@ from megatron_rl.ambient import torch_defaults
 from megatron_rl.backend.choice import backend_class, backend_device
 from megatron_rl.config import WorkerConfig
 from megatron_rl.dispatch import World, dispatch_collect
+from megatron_rl.dispatch.modes import Inputs
 from megatron_rl.errors import InputError, LossError, RolloutError, WorkerError
 from megatron_rl.losses import LossBase
+from megatron_rl.losses.base import check_choice
 from megatron_rl.packing.plan import RankBatch
 from megatron_rl.ranks import ParallelInfo, gather
 from megatron_rl.sample import Sample, TopK
-from megatron_rl.weights.equality import check_same_mode, prove_equal
+from megatron_rl.weights.engine_update import update_engine
 from megatron_rl.weights.export import BUCKET_BYTES
-from megatron_rl.weights.sender import Report, WeightLoader, WeightReceiver, WeightSender, run_update
+from megatron_rl.weights.sender import Report, WeightLoader, WeightReceiver, WeightSender
 
 if TYPE_CHECKING:
     from megatron_rl.step.training import Training
@@ -32,15 +32,20 @@ if TYPE_CHECKING:
 class MegatronWorker:
     """Runs in one process, under torchrun, or in a `WorkerGroup`.
 
-    Under torchrun every rank makes the same calls with the same samples, and gets the same results. The worker uses
-    the default process group if there is one, and otherwise makes it.
+    Under torchrun every rank makes the same calls. The worker uses the default process group if there is one, and
+    otherwise makes it.
+
+    Args:
+        inputs: With `global`, every rank passes all the samples, and gets all the results. With `local`, a rank passes
+            its DP rank's share, and gets the results for that share. Metrics are always those of the whole call.
 
     Attributes:
         parallel_info: This rank's place in the layout.
     """
 
-    def __init__(self, config: WorkerConfig) -> None:
+    def __init__(self, config: WorkerConfig, *, inputs: Inputs = "global") -> None:
         self.config = WorkerConfig.model_validate(config)
+        check_choice("inputs", inputs, Inputs)
         lockstep.check()
         device, backend = backend_device(self.config), backend_class(self.config)
         from megatron_rl.step.models import RankModels
@@ -50,7 +55,7 @@ class MegatronWorker:
             models = RankModels(self.config, backend, device)
         self._training: Training | None = Training(models)
         self.parallel_info: ParallelInfo = models.info
-        self._world = World(self.config, gather(self.parallel_info), models.costs)
+        self._world = World(self.config, gather(self.parallel_info), models.costs, inputs)
         self._dispatched = False
 
     @property
@@ -75,7 +80,7 @@ class MegatronWorker:
         self, samples: Sequence[Sample], *, return_routes: Literal[True]
     ) -> tuple[list[Tensor], list[Tensor]]: ...
 
-    @dispatch_collect("samples", "_logprobs_and_routes")
+    @dispatch_collect("samples", "_sample_lists")
     def compute_logps(self, samples: Sequence[Sample], *, return_routes: bool = False) -> Any:
         """Return one fp32 CPU tensor per sample, as long as its response, with 0 where `loss_mask` is 0.
 
@@ -186,12 +191,15 @@ class MegatronWorker:
         with lockstep.watched(), torch_defaults():
             return self._ready("weights").models.outputs.stream(bucket_bytes, adapter_only)
 
-    def update_weights(self, engine: WeightLoader | WeightReceiver, adapter_only: bool = False) -> dict[str, float]:
+    def update_weights(
+        self, engine: WeightLoader | WeightReceiver, adapter_only: bool = False, *, interrupt: bool = False
+    ) -> dict[str, float]:
         """Give a rollout engine the current weights, and return the `sync/*` metrics.
 
-        A LoRA adapter is merged in, or with `adapter_only` is all that an SGLang server gets.
+        A LoRA adapter is merged in, or with `adapter_only` is all that an SGLang server gets. The update waits for
+        the requests that are running. With `interrupt` it does not, and they go on under the new weights.
         """
-        return update_engine(self, engine, adapter_only)
+        return update_engine(self, engine, adapter_only, interrupt)
 
     @dispatch_collect("broadcast", "first")
     def _run_sender(self, sender: WeightSender) -> Report:
@@ -275,25 +283,6 @@ class MegatronWorker:
         if settle:
             training.settle()
         return training
-
-
-def update_engine(workers: Any, engine: WeightLoader | WeightReceiver, adapter_only: bool) -> dict[str, float]:
-    """`update_weights` on the caller's side, where `workers` is a worker or a group."""
-    started, metrics = time.perf_counter(), {}
-    check_same_mode(workers.config, engine)
-    if isinstance(engine, WeightReceiver):
-        report = run_update(engine, workers._run_sender, adapter_only=adapter_only)
-        metrics = {"sync/bytes": float(report.sent_bytes), "sync/replicas": float(len(report.urls))}
-    elif adapter_only:
-        raise InputError(f"{type(engine).__name__} takes only merged weights. Leave out adapter_only.")
-    else:
-        with closing(workers.export_weights()) as buckets:
-            engine.load_weights(buckets, version=workers.weight_version)
-        if workers.config.true_on_policy:
-            prove_equal(cast(Any, engine), workers._run_sender, workers.config.packing.max_tokens)
-    with suppress(AttributeError):  # a user's engine may be frozen, and then has no default that could be changed
-        cast(Any, engine).temperature = workers.config.temperature
-    return {"sync/seconds": time.perf_counter() - started, **metrics}
 
 
 def _whole(samples: Sequence[Sample]) -> RankBatch:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +13,8 @@ from megatron_rl.errors import InputError
 from megatron_rl.losses.base import LossBase
 from megatron_rl.packing.plan import ModelCosts, RankBatch, plan
 from megatron_rl.ranks import ParallelInfo
+
+Inputs = Literal["global", "local"]
 
 
 class Call(NamedTuple):
@@ -35,6 +37,7 @@ class World:
     config: WorkerConfig
     ranks: Sequence[ParallelInfo]
     costs: ModelCosts
+    inputs: Inputs = "global"
 
 
 Dispatch = Callable[[World, Call], Sequence[Call]]
@@ -168,10 +171,12 @@ def _in_input_order(world: World, calls: Sequence[Call], results: dict[int, Any]
     return [ordered[index] for index in range(len(ordered))]
 
 
-def _logprobs_and_routes(world: World, calls: Sequence[Call], results: dict[int, Any]) -> Any:
-    if not calls[0].kwargs.get("return_routes"):
+def _sample_lists(world: World, calls: Sequence[Call], results: dict[int, Any]) -> Any:
+    """Like `samples`, for a method that may also return a tuple of such lists."""
+    if not isinstance(next(iter(results.values())), tuple):
         return _in_input_order(world, calls, results)
-    return tuple(_in_input_order(world, calls, {rank: pair[at] for rank, pair in results.items()}) for at in (0, 1))
+    columns = zip(*results.values(), strict=True)
+    return tuple(_in_input_order(world, calls, dict(zip(results, lists, strict=True))) for lists in columns)
 
 
 def _holds_output(info: ParallelInfo) -> bool:
@@ -185,4 +190,4 @@ register_collect("first", _first, sends=lambda info: info.rank == 0)
 register_collect("dp", _in_dp_order, sends=_holds_output)
 register_collect("dp_flat", _dp_flat, sends=_holds_output)
 register_collect("samples", _in_input_order, sends=_holds_output)
-register_collect("_logprobs_and_routes", _logprobs_and_routes, sends=_holds_output)
+register_collect("_sample_lists", _sample_lists, sends=_holds_output)

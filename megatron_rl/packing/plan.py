@@ -117,7 +117,8 @@ def plan(
             if prompt is not None and (length := prompt.numel() + sample.response.numel()) > capacity:
                 raise InputError(f"samples[{index}] has {length} tokens{note}, over {_budget(config)}")
 
-    sets = _sets_to_run(samples, readings, loss, read_all, may_skip=not config.moe.aux_loss_coef)
+    may_skip = not (config.moe.aux_loss_coef or (loss is not None and loss._prepares))
+    sets = _sets_to_run(samples, readings, loss, read_all, may_skip)
     bundler = _bundler(readings, sets, config, costs)
     for atom in bundler.atoms:
         if atom.tokens > bundler.capacity:

@@ -19,7 +19,9 @@ class Completion:
     """Attributes:
     tokens: Exactly what was sampled. A stop token is included if it was drawn, and never added.
     logprobs: Of each token, under the distribution that it was drawn from. NaN under a `Truncation`.
+    weight_version: Of the first token.
     routed_experts: If asked for, the experts that the prompt and the response went to, as a `Sample` takes them.
+    updates: For each weight update that interrupted the response, the index of the next token and its version.
     """
 
     tokens: list[int]
@@ -27,6 +29,15 @@ class Completion:
     stop_reason: Literal["stop", "length"]
     weight_version: int
     routed_experts: Tensor | None = None
+    updates: tuple[tuple[int, int], ...] = ()
+
+    @property
+    def token_versions(self) -> list[int]:
+        """The weight version that drew each token."""
+        versions = [self.weight_version] * len(self.tokens)
+        for start, version in self.updates:
+            versions[start:] = [version] * (len(versions) - start)
+        return versions
 
 
 @dataclass(frozen=True, kw_only=True)
