@@ -5,10 +5,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
+from typing import Any
 
 from megatron_rl import Sample
 from megatron_rl.trainer.data import Row
-from megatron_rl.trainer.episodes import Failure
+from megatron_rl.trainer.reward_script import Failure
 
 
 @dataclass(kw_only=True)
@@ -20,7 +21,7 @@ class Response:
         turns: The text of each of the model's turns.
         stopped: Whether the model ended the attempt itself. None if the response is ready-made, or its episode failed.
         reward: None if it failed, or if the run has no reward.
-        failure: Why its episode failed, if it did.
+        failure: Why its episode or its reward failed, if one did. `reward_failed` says which.
     """
 
     row: Row
@@ -31,6 +32,11 @@ class Response:
     stopped: bool | None = None
     reward: float | None = None
     failure: Failure | None = None
+    reward_failed: bool = False
+
+    @property
+    def is_ready_made(self) -> bool:
+        return self.stopped is None and self.failure is None
 
     @property
     def text(self) -> str:
@@ -109,3 +115,12 @@ def pass_rates(responses: Sequence[Response], ks: Iterable[int], threshold: floa
         for k in ks
         if attempts
     }
+
+
+def attach(samples: Sequence[Sample], field: str, values: Sequence[Any]) -> list[Sample]:
+    return [sample.replace(**{field: value}) for sample, value in zip(samples, values, strict=True)]
+
+
+def fill(samples: Sequence[Sample], field: str, values: Sequence[Any]) -> list[Sample]:
+    pairs = zip(samples, values, strict=True)
+    return [sample.replace(**{field: value}) if getattr(sample, field) is None else sample for sample, value in pairs]

@@ -8,13 +8,15 @@ from typing import Any, cast
 import numpy as np
 import torch
 
-from megatron_rl import InputError, Sample, WorkerError, WorkerGroup, advantages, check_tokenizers
+from megatron_rl import InputError, Sample, WorkerError, WorkerGroup, check_tokenizers
 from megatron_rl.bridges import read_family
 from megatron_rl.losses import LossBase, SFTLoss, ValueLoss
 from megatron_rl.rollout import SGLangTeacher
+from megatron_rl.trainer.batch import attach, fill
 from megatron_rl.trainer.config import RunConfig
+from megatron_rl.trainer.estimator import Estimator
 from megatron_rl.trainer.mismatch import check_equal, gap_metrics, must_be_equal
-from megatron_rl.trainer.signals import check_rewarded, corrects_by_ratio, served_top_k, wants_advantages
+from megatron_rl.trainer.signals import corrects_by_ratio, served_top_k, wants_advantages
 
 _MAX_SKIPPED = 3
 Reductions = Mapping[str, tuple[str, float]]
@@ -31,9 +33,8 @@ class Learner:
         for other in (teacher, critic):
             if other and other.path:
                 check_tokenizers(config.model.path, other.path, may_add=other is critic)
-        self._penalty = advantages.KLPenalty(
-            coef=estimator.kl_coef, target=estimator.kl_target, horizon=estimator.kl_horizon
-        )
+        self._estimator = Estimator(config, loss)
+        self._penalty = self._estimator.penalty
         self._family, self._gap_is_known = read_family(config.model.path, "lm", config.backend), False
         self._skipped: dict[str, int] = {}  # each worker's optimizer steps in a row
         self._diverged: str | None = None
@@ -122,15 +123,17 @@ class Learner:
             current = self.actor.compute_logps(samples)
             check_equal([samples[at] for at in fresh], [current[at] for at in fresh])
         if config.updates_per_rollout > 1 or self._penalty.coef or (config.teacher and config.teacher.advantage_coef):
-            samples = _fill(samples, "old_logprobs", current := current or self.actor.compute_logps(samples))
+            samples = fill(samples, "old_logprobs", current := current or self.actor.compute_logps(samples))
         if wants_advantages(self._loss):
-            samples = self._with_advantages(samples, episodes)
+            samples = self._estimator.with_advantages(
+                samples, episodes, reference=self.actor.compute_ref_logps, critic=self._values, teacher=self._taught
+            )
         if self._penalty.coef:
             metrics |= {"reward/kl": self._penalty.last_kl, "reward/kl_coef": self._penalty.coef}
         if self._teacher is not self.actor and "teacher" in self._loss.requires:
-            samples = _fill(samples, "teacher_hidden", self._teacher.compute_teacher_hidden(samples))
+            samples = fill(samples, "teacher_hidden", self._teacher.compute_teacher_hidden(samples))
         if self._served and (k := served_top_k(self._loss)):
-            samples = _fill(samples, "teacher_topk", self._served.compute_teacher_topk(samples, k))
+            samples = fill(samples, "teacher_topk", self._served.compute_teacher_topk(samples, k))
 
         if config.critic:
             updates = self._update("critic", self._for_critic(samples), ValueLoss(clip=config.critic.clip))
@@ -144,7 +147,7 @@ class Learner:
             # An importance weight starts from the current log-probs, which the step finds with no further pass.
             if corrects_by_ratio(self._loss):
                 old = [one.rollout_logprobs if one.old_logprobs is None else one.old_logprobs for one in given]
-                samples = _attach(samples, "old_logprobs", old)
+                samples = attach(samples, "old_logprobs", old)
             else:
                 samples = [one.replace(weight_version=None) for one in samples]
         started = time.perf_counter()
@@ -164,54 +167,13 @@ class Learner:
             speed["perf/mfu"] = flops / seconds / (config.log.peak_tflops * 1e12 * config.parallel.world_size)
         return speed
 
-    def _with_advantages(self, samples: list[Sample], episodes: list[int]) -> list[Sample]:
-        options, teacher = self._config.advantage, self._config.teacher
-        if any(sample.advantages is not None for sample in samples) and options != type(options)():
-            raise InputError(
-                f"{self._config.rollout.function} returned samples with advantages of their own, on which the "
-                "advantage section would have no effect. Remove one of the two."
-            )
-        if any(sample.advantages is None for sample in samples):
-            samples = self._with_estimates(samples, episodes)
-        if teacher and teacher.advantage_coef:
-            taught = (
-                self._served.compute_teacher_logps(samples, temperature=self._config.temperature)
-                if self._served
-                else self._teacher.compute_teacher_logps(samples)
-            )
-            values = advantages.distillation_advantages(samples, taught, coef=teacher.advantage_coef)
-            samples = _attach(samples, "advantages", values)
-        return samples
+    def _values(self, samples: list[Sample]) -> list[torch.Tensor]:
+        return self._critic.compute_values(self._for_critic(samples))
 
-    def _with_estimates(self, samples: list[Sample], episodes: list[int]) -> list[Sample]:
-        options, rewarded = self._config.advantage, all("reward" in sample.extra for sample in samples)
-        if "advantages" in self._loss.requires and not self._config.teacher and not rewarded:
-            raise InputError("A sample has no reward. Set reward.name, or return episode.sample(reward=...).")
-        check_rewarded(self._config, self._loss, has_reward=True)
-        rewards: Sequence[Any] = [sample.extra.get("reward", 0.0) for sample in samples]
-        if self._penalty.coef:
-            samples = _fill(samples, "ref_logprobs", self.actor.compute_ref_logps(samples))
-            rewards = self._penalty.apply(samples, rewards)
-        totals = [torch.as_tensor(reward, dtype=torch.float64).sum().item() for reward in rewards]
-        groups = [sample.group for sample in samples]
-        values: Sequence[Any]
-        match options.name:
-            case "grpo":
-                values = advantages.group_advantages(totals, groups, normalize=options.normalize, episodes=episodes)
-            case "rloo":
-                values = advantages.rloo_advantages(totals, groups, episodes=episodes)
-            case "opmd":
-                values = advantages.opmd_advantages(
-                    totals, groups, baseline=options.baseline, tau=options.tau, episodes=episodes
-                )
-            case "reinforce_pp":
-                values = advantages.reinforce_pp_advantages(samples, rewards, gamma=options.gamma)
-            case "gae":
-                samples = _fill(samples, "old_values", self._critic.compute_values(self._for_critic(samples)))
-                values, returns = advantages.gae(samples, rewards, gamma=options.gamma, lam=options.lam)
-                samples = _fill(samples, "returns", returns)
-                values = advantages.whiten(samples, values) if options.normalize else values
-        return _fill(samples, "advantages", values)
+    def _taught(self, samples: list[Sample]) -> list[torch.Tensor]:
+        if self._served:
+            return self._served.compute_teacher_logps(samples, temperature=self._config.temperature)
+        return self._teacher.compute_teacher_logps(samples)
 
     def _update(self, name: str, samples: list[Sample], loss: LossBase) -> dict[str, float]:
         """Take `updates_per_rollout` steps, each on whole groups."""
@@ -265,12 +227,3 @@ def _merged(steps: Sequence[tuple[Mapping[str, float], Reductions]]) -> dict[str
         else:
             merged[name] = float(getattr(np, kinds[0])(values))  # unlike Python's max, NumPy's keeps a NaN
     return merged
-
-
-def _attach(samples: Sequence[Sample], field: str, values: Sequence[Any]) -> list[Sample]:
-    return [sample.replace(**{field: value}) for sample, value in zip(samples, values, strict=True)]
-
-
-def _fill(samples: Sequence[Sample], field: str, values: Sequence[Any]) -> list[Sample]:
-    pairs = zip(samples, values, strict=True)
-    return [sample.replace(**{field: value}) if getattr(sample, field) is None else sample for sample, value in pairs]

@@ -7,7 +7,7 @@ import math
 import os
 import shutil
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from operator import itemgetter
 from pathlib import Path
@@ -18,8 +18,8 @@ from ruamel.yaml import YAML
 from megatron_rl.disk import locked
 from megatron_rl.errors import InputError
 from megatron_rl.terminal import printable, without_passwords
+from megatron_rl.trainer.batch import Batch
 from megatron_rl.trainer.config import RunConfig
-from megatron_rl.trainer.data import Row
 from megatron_rl.trainer.monitors import Monitor, make_monitors
 
 FORMAT_VERSION = 1
@@ -157,11 +157,11 @@ class RunLog:
             parts.append(f"{elapsed:.0f} s, about {elapsed / done * (steps - step):.0f} s left")
         self.say(" | ".join(parts))
 
-    def write_samples(self, graded: Sequence[tuple[Row, str, float | None]]) -> None:
-        """Record the best and the worst of these rows, responses and rewards, under the step last written."""
+    def write_samples(self, batch: Batch) -> None:
+        """Record the best and the worst of a step's attempts, under the step last written."""
         scored = [
             {"reward": reward, "where": row.where, "prompt": row.prompt, "label": row.label, "response": text}
-            for row, text, reward in graded
+            for row, text, reward in ((one.row, one.text, one.reward) for one in batch.drawn)
             if reward is not None
         ]
         if not scored:

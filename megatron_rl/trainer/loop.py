@@ -132,7 +132,7 @@ def _step(
 
 
 def _report(batch: Batch, log: RunLog, *, needs_variance: bool) -> None:
-    log.write_samples([(response.row, response.text, response.reward) for response in batch.drawn])
+    log.write_samples(batch)
     for warning in batch.warnings:
         log.say(f"Warning: {warning}")
     if needs_variance and batch.is_uniform():

@@ -21,7 +21,8 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
-Outcome = float | tuple[str, str]  # a reward, or the kind of failure and its description
+Failure = tuple[str, str]  # its kind, and what follows "it" in a message
+Outcome = float | Failure
 _IMPORT_MACHINERY = ("<frozen ", pkgutil.__file__, importlib.__file__)
 
 

@@ -2,11 +2,10 @@
 
 import random
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from itertools import islice
-from statistics import fmean
-from typing import Any, cast
+from typing import Any
 
 from megatron_rl import InputError, Sample, check_samples
 from megatron_rl.bridges import Family, load_tokenizer, read_family
@@ -15,12 +14,8 @@ from megatron_rl.sample import TOKEN_FIELDS
 from megatron_rl.trainer.batch import Batch, Response
 from megatron_rl.trainer.config import RunConfig
 from megatron_rl.trainer.data import PromptFile, Row
-from megatron_rl.trainer.decoding import TurnDecoder
 from megatron_rl.trainer.episodes import Failure, RolloutFunction, Task
-from megatron_rl.trainer.grader import Grader
-from megatron_rl.trainer.reward_script import Outcome, checked
-from megatron_rl.trainer.rewards import Attempt, RewardConfig
-from megatron_rl.trainer.turns import model_turns
+from megatron_rl.trainer.grading import Grading
 
 Engine = EmbeddedEngine | SGLangEngine
 
@@ -47,16 +42,11 @@ class Sampler:
         shared, held_out = held_out_from, held_out_from is not None
         self._config, self._data, self.function, self._held_out = config, data, function, held_out
         self._truncation = truncation
-        self._graders: dict[tuple[RewardConfig, bool], Grader] = shared._graders if shared else {}
-        reward, has_labels = config.reward if data.reads_labels else RewardConfig(name="none"), bool(data.label_key)
-        if (key := (reward, has_labels or ":" in reward.name)) not in self._graders:
-            self._graders[key] = cleanup.enter_context(Grader(reward, has_labels=has_labels))
-        self._grader = self._graders[key]
-        self.has_reward = self._grader.name != "none" or function is not None
         self.family: Family = shared.family if shared else read_family(config.model.path, "lm", config.backend)
         self.tokenizer: Any = shared.tokenizer if shared else load_tokenizer(config.model.path)
         data.placeholders = self.family.placeholders
-        self._decoder, self._end_tokens = TurnDecoder(self.tokenizer), data.end_token_ids(self.tokenizer)
+        self.grading: Grading = Grading(config, data, self.tokenizer, cleanup, shared.grading if shared else None)
+        self.has_reward, self._end_tokens = self.grading.has_reward, data.end_token_ids(self.tokenizer)
         self._random, self._draws = random.Random(config.seed), data.draws(config.seed, tokenizer=self.tokenizer)
         # `fits` raises if no row does, and that should come before the model loads.
         if config.sft and not held_out:
@@ -125,8 +115,10 @@ class Sampler:
         drawn = list(self._draw(engine, starts, rows))
         generated = time.perf_counter()
         stops = set(self.stop_tokens(engine))
-        responses = [self._response(rows[at], starts[at], result, episode, stops) for at, result, episode in drawn]
-        failures, warnings = self._grade(responses)
+        responses = [
+            self.grading.response(rows[at], starts[at], result, episode, stops) for at, result, episode in drawn
+        ]
+        failures, warnings = self.grading.grade(responses)
         totals = {"time/generate": generated - started, "time/reward": time.perf_counter() - generated, **failures}
         totals["tokens/generated"] = sum(response.generated_tokens for response in responses)
         return Batch(ready + responses, totals, warnings)
@@ -195,59 +187,6 @@ class Sampler:
             if needs_routes and sample.routed_experts is None:
                 return "returned a sample with no routes. Use episode.sample(), or set rollout.replay_routes=false."
         return None
-
-    def _response(
-        self, row: Row, start: Sample, result: list[Sample] | Failure, episode: Episode | None, stops: Set[int]
-    ) -> Response:
-        group = cast(int, start.group)
-        if isinstance(result, tuple):
-            return Response(row=row, group=group, samples=[], failure=result)
-        if episode and episode.has_overflowed:  # perhaps after its last sample was made
-            result = [*result[:-1], result[-1].replace(extra={**result[-1].extra, "stopped": False})]
-        samples = [
-            sample.replace(
-                teacher_prompt=start.teacher_prompt if sample.teacher_prompt is None else sample.teacher_prompt,
-                group=group,
-                extra={"stopped": True, "sft_weight": 0.0, **sample.extra},  # GKD imitates only ready-made ones
-            )
-            for sample in result
-        ]
-        turns = model_turns(result, episode.turns, stops) if episode else [result[0].response.tolist()]
-        texts, stopped = self._decoder.decode(turns, result[0].prompt.tolist()), bool(samples[-1].extra["stopped"])
-        tokens = sum(map(len, turns))
-        return Response(row=row, group=group, samples=samples, turns=texts, generated_tokens=tokens, stopped=stopped)
-
-    def _grade(self, responses: Sequence[Response]) -> tuple[dict[str, float], list[str]]:
-        """Give each attempt one reward, and the same to those of its samples that have none of their own."""
-        if not self.has_reward:
-            return {}, []
-        items = [response.failure or self._to_grade(response) for response in responses]
-        # An attempt with nothing to grade still counts as one that did not fail.
-        places = [response.row.where for response in responses]
-        grades = self._grader.grade([0.0 if item is None else item for item in items], places)
-        for response, item, reward in zip(responses, items, grades.rewards, strict=True):
-            if reward is None:
-                response.samples = []
-            elif item is not None:
-                response.reward = reward
-                response.samples = [
-                    sample.replace(extra={**sample.extra, "reward": float(sample.extra.get("reward", reward))})
-                    for sample in response.samples
-                ]
-        return grades.metrics, [grades.warning] if grades.warning else []
-
-    def _to_grade(self, response: Response) -> Attempt | Outcome | None:
-        if own := [checked(sample.extra["reward"]) for sample in response.samples if "reward" in sample.extra]:
-            numbers = [reward for reward in own if isinstance(reward, float)]
-            if len(numbers) < len(own):
-                return next(reward for reward in own if isinstance(reward, tuple))
-            return numbers[0] if len(set(numbers)) == 1 else fmean(numbers)  # a mean of equals may round
-        if self._grader.name == "none":
-            return None
-        row, turns = response.row, tuple(response.turns) if len(response.turns) > 1 else ()
-        return Attempt(
-            text=response.text, turns=turns, stopped=bool(response.stopped), label=row.label, row=row.columns
-        )
 
 
 def _prompt_tokens(sample: Sample, start: Sample) -> int:
