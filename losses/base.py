@@ -117,6 +117,11 @@ class LossBase(ABC):
     def _prepares(self) -> bool:
         return type(self).prepare is not LossBase.prepare
 
+    @property
+    def _required_inputs(self) -> tuple[str, ...]:
+        """What can be checked before any rank starts. `prepare` may add fields, so its loss is checked after it."""
+        return () if self._prepares else self.requires
+
     def adds_no_gradient(self, sample: Sample) -> bool:
         """Say that this sample's loss is zero whatever the weights, so that it is counted but not computed.
 
@@ -180,6 +185,10 @@ class WeightedSum(LossBase):
     @property
     def requires(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(name for _, loss in self.terms for name in loss.requires))
+
+    @property
+    def _required_inputs(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(name for _, loss in self.terms for name in loss._required_inputs))
 
     @property
     def uses_old_logprobs(self) -> bool:
