@@ -135,6 +135,11 @@ class WorkerGroup:
             [recipe] = ranks.share([Recipe(self._size, patience, prepare, functools.partial(worker_cls, theirs))])
             starts = [(recipe, rank, ranks.host, ranks.port, ranks.threads[rank]) for rank in range(self._size)]
             self._world: World = ranks.wait(ranks.submit("start", starts), None)[0]
+            if self._world.inputs == "local":  # a method that gets its arguments whole would count each sample dp times
+                raise InputError(
+                    f"{worker_cls.__name__} sets inputs='local', but a WorkerGroup takes the whole batch on the driver "
+                    "and shares it out. Use inputs='global' here, and 'local' under torchrun or in your own actors."
+                )
             if self._world.config != theirs:  # the subclass has changed it
                 self.config = self._world.config
         except BaseException:

@@ -44,6 +44,8 @@ class ParallelInfo:
 class _Control:
     group: dist.ProcessGroup | None = None
     for_saving: dist.ProcessGroup | None = None
+    of_peers: dist.ProcessGroup | None = None
+    timeout: timedelta | None = None
 
 
 @contextmanager
@@ -53,20 +55,28 @@ def control_group(timeout: timedelta) -> Iterator[None]:
     On NCCL each message would make the host wait for the GPU, and a waiting rank would keep its GPU busy.
     """
     _Control.group, _Control.for_saving = (dist.new_group(backend="gloo", timeout=timeout) for _ in range(2))
+    _Control.timeout = timeout
     try:
         lockstep.start(broadcast(uuid.uuid4().hex))
         yield
     finally:
-        for group in (_Control.group, _Control.for_saving):
+        for group in (_Control.group, _Control.for_saving, _Control.of_peers):
             if group in dist.distributed_c10d._world.pg_map:  # the user may have destroyed all groups
                 dist.destroy_process_group(group)
-        _Control.group = _Control.for_saving = None
+        _Control.group = _Control.for_saving = _Control.of_peers = None
 
 
 def saving_group() -> dist.ProcessGroup:
     """Return a second gloo group, for a checkpoint's messages alone."""
     assert _Control.for_saving is not None
     return _Control.for_saving
+
+
+def peer_group(peers: list[list[int]]) -> dist.ProcessGroup:
+    """Return a gloo group of this rank's peers, given every DP rank's. The first call is a collective."""
+    if _Control.of_peers is None:
+        _Control.of_peers, _ = dist.new_subgroups_by_enumeration(peers, _Control.timeout, "gloo")
+    return _Control.of_peers
 
 
 def gather(value: T, group: dist.ProcessGroup | None = None) -> list[T]:
@@ -79,13 +89,24 @@ def gather(value: T, group: dist.ProcessGroup | None = None) -> list[T]:
     return values
 
 
-def broadcast(value: T, group: dist.ProcessGroup | None = None) -> T:
-    """Return rank 0's `value`."""
+def broadcast(value: T, group: dist.ProcessGroup | None = None, source: int = 0) -> T:
+    """Return the `value` of rank `source`."""
     if dist.get_world_size() == 1:
         return value
     lockstep.check()
     values = [value]
-    dist.broadcast_object_list(values, 0, group or _Control.group)
+    dist.broadcast_object_list(values, source, group or _Control.group)
+    return values[0]
+
+
+def send(value: Any, rank: int) -> None:
+    """Send to one rank, which calls `receive`. Wrap both in `lockstep.watched(sends=True)`."""
+    dist.send_object_list([value], rank, _Control.group)
+
+
+def receive(rank: int) -> Any:
+    values = [None]
+    dist.recv_object_list(values, rank, _Control.group)
     return values[0]
 
 

@@ -120,7 +120,7 @@ class RankActor:
     def _call(self, name: str, call: Call, send: bool) -> Any:
         method = getattr(self._worker, name)
         spec = own_spec(method)
-        result = spec.run(self._worker, call) if spec else method(*call.args, **call.kwargs)
+        result = spec.start(self._worker, call) if spec else method(*call.args, **call.kwargs)
         return result if send else None
 
     def _get(self, name: str) -> Any:

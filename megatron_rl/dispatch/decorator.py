@@ -1,25 +1,23 @@
 """`@dispatch_collect`, which gives a worker method the same meaning in one process, under torchrun and on Ray.
 
-On Ray the driver dispatches and collects. Without Ray every rank does both for itself, from the same arguments.
+On Ray the driver dispatches and collects. Without Ray every rank does both for itself, from the same arguments or,
+with local inputs, from its own share of the samples.
 """
 
 import functools
 import inspect
-import zlib
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
-import torch
-from torch import Tensor
-
 from megatron_rl import lockstep
 from megatron_rl.ambient import torch_defaults
+from megatron_rl.dispatch.agreement import check_routes, check_same_batch
+from megatron_rl.dispatch.local import collect_share, plan_share
 from megatron_rl.dispatch.modes import COLLECT_MODES, DISPATCH_MODES, Call, Collect, Dispatch, DispatchSamples, World
 from megatron_rl.errors import InputError, suggest
 from megatron_rl.packing.plan import RankBatch
 from megatron_rl.ranks import gather, together
-from megatron_rl.sample import Sample
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -48,8 +46,14 @@ class DispatchSpec:
         with torch_defaults():
             return self.collect.merge(world, calls, sent)
 
+    def start(self, worker: Any, call: Call) -> Any:
+        """Run this rank's share of a call that has just been split, after the checks that are left to the ranks."""
+        if isinstance(self.dispatch, DispatchSamples):
+            worker._check_open()
+            check_routes(call.args[0], worker._world, worker.parallel_info)
+        return self.run(worker, call)
+
     def run(self, worker: Any, call: Call) -> Any:
-        """Run this rank's share of a call."""
         outer, worker._dispatched = worker._dispatched, True
         try:
             with lockstep.watched(), torch_defaults():
@@ -62,7 +66,7 @@ def dispatch_collect(dispatch: str = "broadcast", collect: str = "all") -> Calla
     """Say how a method of a `MegatronWorker` subclass shares out its arguments and gathers its results.
 
     Inside a decorated method, a call to another one runs on this rank alone, with the arguments as given. The exception
-    is a plain list passed to a `samples` method, which every rank must pass and which is dispatched as usual.
+    is a plain list passed to a `samples` method, which is dispatched as if it came from outside.
     """
     for kind, name, modes in (("dispatch", dispatch, DISPATCH_MODES), ("collect", collect, COLLECT_MODES)):
         if name not in modes:
@@ -98,28 +102,18 @@ def _call_without_driver(worker: Any, spec: DispatchSpec, call: Call) -> Any:
         return spec.run(worker, call)
     world, info = worker._world, worker.parallel_info
     with lockstep.watched(), torch_defaults():
-        with together():
-            calls = spec.split(world, call)
-        if takes_samples and info.world_size > 1 and len(set(gather(_fingerprint(call.args[0])))) > 1:
-            raise InputError(
-                "The ranks passed different samples. Pass the whole batch on every rank: the worker shares it out."
-            )
-        result = spec.run(worker, calls[info.rank])
+        if isinstance(spec.dispatch, DispatchSamples) and world.inputs == "local":
+            own = call.with_first(plan_share(spec.dispatch, world, info, call))
+            calls: Sequence[Call] = [
+                own if one.dp_rank == info.dp_rank else call.with_first(None) for one in world.ranks
+            ]
+        else:
+            with together():
+                calls = spec.split(world, call)
+            if isinstance(spec.dispatch, DispatchSamples) and info.world_size > 1:
+                check_same_batch(spec.dispatch.request(world, call).samples)
+        result = spec.start(worker, calls[info.rank])
+        if world.inputs == "local" and spec.collect.is_per_sample:
+            return collect_share(spec.collect, world, info, calls, result)
         results = gather(result if spec.collect.sends(info) else None)
     return spec.merge(world, calls, results)
-
-
-def _fingerprint(samples: Sequence[Sample]) -> int:
-    """Each rank trains on its own share of its own list, so lists that differ would silently lose samples."""
-    checksum = 0
-    groups: dict[Hashable, int] = {}
-    for sample in samples:
-        values = [groups.setdefault(sample.group, len(groups)), *(value for _, value in sorted(sample.extra.items()))]
-        values += [value for name, value in vars(sample).items() if name != "group"]
-        values += vars(sample.teacher_topk).values() if sample.teacher_topk else []
-        for value in values:
-            if isinstance(value, Tensor):
-                plain = value.view(torch.int16) if value.dtype == torch.bfloat16 else value  # NumPy lacks that type
-                checksum = zlib.crc32(plain.numpy().tobytes(), checksum)
-            checksum = zlib.crc32(repr(value).encode() if isinstance(value, int | float) else b"|", checksum)
-    return checksum

@@ -13,6 +13,7 @@ from megatron_rl.errors import InputError
 from megatron_rl.losses.base import LossBase
 from megatron_rl.packing.plan import ModelCosts, RankBatch, plan
 from megatron_rl.ranks import ParallelInfo
+from megatron_rl.sample import Sample
 
 Inputs = Literal["global", "local"]
 
@@ -25,6 +26,9 @@ class Call(NamedTuple):
 
     def values(self) -> list[Any]:
         return [*self.args, *self.kwargs.values()]
+
+    def with_first(self, value: Any) -> "Call":
+        return self._replace(args=(value, *self.args[1:]))
 
     def map(self, change: Callable[[Any], Any]) -> "Call":
         return Call(tuple(map(change, self.args)), {name: change(value) for name, value in self.kwargs.items()})
@@ -39,6 +43,10 @@ class World:
     costs: ModelCosts
     inputs: Inputs = "global"
 
+    def peers(self, dp_rank: int) -> list[int]:
+        """Return the TP, PP and CP ranks that run one DP rank's samples."""
+        return [info.rank for info in self.ranks if info.dp_rank == dp_rank]
+
 
 Dispatch = Callable[[World, Call], Sequence[Call]]
 Merge = Callable[[World, Sequence[Call], dict[int, Any]], Any]
@@ -47,6 +55,10 @@ Merge = Callable[[World, Sequence[Call], dict[int, Any]], Any]
 class Collect(NamedTuple):
     merge: Merge
     sends: Callable[[ParallelInfo], bool]
+
+    @property
+    def is_per_sample(self) -> bool:
+        return self.merge in (_in_input_order, _sample_lists)
 
 
 DISPATCH_MODES: dict[str, Dispatch] = {}
@@ -71,7 +83,7 @@ def _broadcast(world: World, call: Call) -> list[Call]:
 
 def _path(world: World, call: Call) -> list[Call]:
     """Make the first argument absolute, for ranks on machines that lack the driver's working directory."""
-    return _broadcast(world, call._replace(args=(os.path.abspath(os.path.expanduser(call.args[0])), *call.args[1:])))
+    return _broadcast(world, call.with_first(os.path.abspath(os.path.expanduser(call.args[0]))))
 
 
 def _model_path(world: World, call: Call) -> list[Call]:
@@ -117,17 +129,32 @@ def _dp_split(world: World, call: Call) -> list[Call]:
     return _by_dp_rank(world, lambda rank: _take(call, slice(edges[rank], edges[rank + 1])))
 
 
+class Request(NamedTuple):
+    """What a call wants planned. The samples have not been checked."""
+
+    samples: Sequence[Sample]
+    loss: LossBase | None
+    read_all: bool
+
+
 @dataclass(frozen=True)
 class DispatchSamples:
     """Plans the first argument, for the loss among the others if there is one.
 
     Attributes:
         for_policy: Routes belong to the policy. For a reference, a teacher or a critic they are not even sent.
+        may_skip: Leave out the samples that add no gradient to the loss.
     """
 
     for_policy: bool = True
+    may_skip: bool = True
 
     def __call__(self, world: World, call: Call) -> list[Call]:
+        samples, loss, read_all = self.request(world, call)
+        batches = plan(samples, loss, world.config, world.costs, read_all=read_all, may_skip=self.may_skip)
+        return _by_dp_rank(world, lambda rank: call.with_first(batches[rank]))
+
+    def request(self, world: World, call: Call) -> Request:
         if not call.args:
             raise InputError("Dispatch 'samples' needs the samples as the method's first argument.")
         samples = call.args[0]
@@ -136,8 +163,7 @@ class DispatchSamples:
                 s.replace(routed_experts=None) if getattr(s, "routed_experts", None) is not None else s for s in samples
             ]
         loss = next((value for value in call.values() if isinstance(value, LossBase)), None)
-        batches = plan(samples, loss, world.config, world.costs, read_all=bool(call.kwargs.get("return_routes")))
-        return _by_dp_rank(world, lambda rank: call._replace(args=(batches[rank], *call.args[1:])))
+        return Request(samples, loss, read_all=bool(call.kwargs.get("return_routes")))
 
 
 def _all(world: World, calls: Sequence[Call], results: dict[int, Any]) -> list[Any]:
@@ -168,7 +194,7 @@ def _in_input_order(world: World, calls: Sequence[Call], results: dict[int, Any]
         if len(items) != len(batch):
             raise InputError(f"rank {rank} returned {len(items)} results for its {len(batch)} samples.")
         ordered.update(zip(batch.indices, items, strict=True))
-    return [ordered[index] for index in range(len(ordered))]
+    return [ordered[index] for index in sorted(ordered)]
 
 
 def _sample_lists(world: World, calls: Sequence[Call], results: dict[int, Any]) -> Any:
@@ -185,6 +211,7 @@ def _holds_output(info: ParallelInfo) -> bool:
 
 DISPATCH_MODES.update(broadcast=_broadcast, dp=_dp, dp_split=_dp_split, samples=DispatchSamples())
 DISPATCH_MODES.update(_path=_path, _model_path=_model_path, _without_routes=DispatchSamples(for_policy=False))
+DISPATCH_MODES.update(_every_sample=DispatchSamples(may_skip=False))
 register_collect("all", _all)
 register_collect("first", _first, sends=lambda info: info.rank == 0)
 register_collect("dp", _in_dp_order, sends=_holds_output)

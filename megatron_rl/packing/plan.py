@@ -4,6 +4,7 @@ Every sample is in exactly one batch. Samples that add no gradient are in no mic
 """
 
 import math
+from bisect import bisect
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -20,7 +21,7 @@ from megatron_rl.packing.validate import (
     carried_teacher_data,
     check_loss_inputs,
     check_positions,
-    check_routes,
+    check_route_shapes,
     check_samples,
 )
 from megatron_rl.sample import Sample
@@ -58,6 +59,7 @@ class Summary:
         teacher_data: The field in which the samples carry a teacher's outputs, if they do.
         teacher_prompts: How many samples have a `teacher_prompt`.
         read_all: Whether the model reads untrained tokens at the end of a response too, so that they get routes.
+        starts: With local inputs, the index of each DP rank's first sample.
     """
 
     samples: int
@@ -70,6 +72,14 @@ class Summary:
     teacher_prompts: int
     has_routes: bool
     read_all: bool
+    starts: tuple[int, ...] = ()
+
+    def name(self, index: int) -> str:
+        """Return what a message that every rank raises calls the sample with this index."""
+        if not self.starts:
+            return f"samples[{index}]"
+        rank = bisect(self.starts, index) - 1
+        return f"DP rank {rank}'s samples[{index - self.starts[rank]}]"
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,7 +87,7 @@ class RankBatch(Sequence[Sample]):
     """One DP rank's samples, as a sequence, with how to run them.
 
     Attributes:
-        indices: Each sample's place in the caller's list.
+        indices: Each sample's place in the whole call. Local shares follow each other in the order of the DP ranks.
         micro_batches: Places in this batch. An empty one is filler.
         teacher_micro_batches: The same samples, packed by their lengths with `teacher_prompt`.
         loss: The loss that the plan was made for, if any.
@@ -96,52 +106,98 @@ class RankBatch(Sequence[Sample]):
     def __getitem__(self, index: Any) -> Any:
         return self.samples[index]
 
+    @property
+    def places(self) -> Sequence[int]:
+        """Each sample's place in the list that this rank was passed, for a message that names the rank."""
+        return range(len(self)) if self.summary.starts else self.indices
+
     def for_teacher(self) -> "RankBatch":
         return replace(self, samples=list(map(_teacher_view, self)), micro_batches=self.teacher_micro_batches)
 
 
 @without_collections()
 def plan(
-    samples: Sequence[Sample], loss: LossBase | None, config: WorkerConfig, costs: ModelCosts, *, read_all: bool = False
+    samples: Sequence[Sample],
+    loss: LossBase | None,
+    config: WorkerConfig,
+    costs: ModelCosts,
+    *,
+    read_all: bool = False,
+    may_skip: bool = True,
 ) -> list[RankBatch]:
     check_samples(samples, costs.vocab_size, costs.placeholders)
-    check_routes(samples, costs.routers, config.backend)
-    if costs.longest_sample < math.inf:
-        check_positions(enumerate(samples), costs.longest_sample, "model")
-    if loss is not None:
-        check_loss_inputs(samples, loss)
-    readings, capacity = [], _capacity(config)
-    for index, sample in enumerate(samples):
-        readings.append(Reading.of(sample, read_all))
-        for prompt, note in ((sample.prompt, ""), (sample.teacher_prompt, " with its teacher_prompt")):
-            if prompt is not None and (length := prompt.numel() + sample.response.numel()) > capacity:
-                raise InputError(f"samples[{index}] has {length} tokens{note}, over {_budget(config)}")
+    return Planner(samples, loss, config, costs, read_all=read_all, may_skip=may_skip).cut(config.parallel.dp)
 
-    may_skip = not (config.moe.aux_loss_coef or (loss is not None and loss._prepares))
-    sets = _sets_to_run(samples, readings, loss, read_all, may_skip)
-    bundler = _bundler(readings, sets, config, costs)
-    for atom in bundler.atoms:
-        if atom.tokens > bundler.capacity:
-            members = bundler.samples(atom)
-            raise InputError(
-                f"{type(loss).__name__} keeps group {samples[members[0]].group!r} (samples{members}) in one "
-                f"micro-batch, but its {atom.tokens} tokens are over {_budget(config)}"
-            )
-    schedule = teacher_schedule = _balance(bundler, config.parallel.dp, config, costs)
-    idle = sorted(set(range(len(samples))).difference(*sets))
-    summary = _summarize(samples, readings, loss, idle, read_all)
-    # The teacher takes no routes, so with them too its prefix tree is another.
-    if summary.teacher_prompts or (summary.has_routes and loss is not None and "teacher" in loss.requires):
-        views = [Reading.of(_teacher_view(sample), read_all) for sample in samples]
-        teacher_schedule = _repack(views, schedule, config, costs)
 
-    batches = []
-    for rank, both in enumerate(zip(schedule, teacher_schedule, strict=True)):
-        indices = sorted([index for members in both[0] for index in members] + idle[rank :: len(schedule)])
-        place = {index: at for at, index in enumerate(indices)}
-        own, teachers = ([[place[index] for index in members] for members in micro_batches] for micro_batches in both)
-        batches.append(RankBatch([samples[index] for index in indices], indices, own, teachers, summary, loss))
-    return batches
+class Planner:
+    """Samples that have passed `check_samples`, with which of them must run, and which must run together.
+
+    Args:
+        may_skip: Leave out the samples that add no gradient.
+        is_share: These are one DP rank's local inputs, and not the whole call.
+    """
+
+    def __init__(
+        self,
+        samples: Sequence[Sample],
+        loss: LossBase | None,
+        config: WorkerConfig,
+        costs: ModelCosts,
+        *,
+        read_all: bool,
+        may_skip: bool,
+        is_share: bool = False,
+    ) -> None:
+        self._samples, self._loss, self._config, self._costs = samples, loss, config, costs
+        check_route_shapes(samples, costs.routers, config.backend)
+        if costs.longest_sample < math.inf:
+            check_positions(enumerate(samples), costs.longest_sample, "model")
+        if loss is not None and samples:
+            check_loss_inputs(samples, loss, is_share=is_share)
+        readings, capacity = [], _capacity(config)
+        for index, sample in enumerate(samples):
+            readings.append(Reading.of(sample, read_all))
+            for prompt, note in ((sample.prompt, ""), (sample.teacher_prompt, " with its teacher_prompt")):
+                if prompt is not None and (length := prompt.numel() + sample.response.numel()) > capacity:
+                    raise InputError(f"samples[{index}] has {length} tokens{note}, over {_budget(config)}")
+
+        may_skip = may_skip and not (config.moe.aux_loss_coef or (loss is not None and loss._prepares))
+        sets = _sets_to_run(samples, readings, loss, read_all, may_skip)
+        self._bundler = bundler = _bundler(readings, sets, config, costs)
+        for atom in bundler.atoms:
+            if atom.tokens > bundler.capacity:
+                members = bundler.samples(atom)
+                raise InputError(
+                    f"{type(loss).__name__} keeps group {samples[members[0]].group!r} (samples{members}) in one "
+                    f"micro-batch, but its {atom.tokens} tokens are over {_budget(config)}"
+                )
+        self._idle = sorted(set(range(len(samples))).difference(*sets))
+        self._summary = _summarize(samples, readings, loss, self._idle, read_all)
+
+    def cut(self, ranks: int) -> list[RankBatch]:
+        samples, loss, summary = self._samples, self._loss, self._summary
+        schedule = teacher_schedule = _balance(self._bundler, ranks, self._config, self._costs)
+        # The teacher takes no routes, so with them too its prefix tree is another.
+        if summary.teacher_prompts or (summary.has_routes and loss is not None and "teacher" in loss.requires):
+            views = [Reading.of(_teacher_view(sample), summary.read_all) for sample in samples]
+            teacher_schedule = _repack(views, schedule, self._config, self._costs)
+
+        batches = []
+        for rank, both in enumerate(zip(schedule, teacher_schedule, strict=True)):
+            indices = sorted([index for members in both[0] for index in members] + self._idle[rank::ranks])
+            place = {index: at for at, index in enumerate(indices)}
+            own, teachers = ([[place[index] for index in members] for members in packs] for packs in both)
+            batches.append(RankBatch([samples[index] for index in indices], indices, own, teachers, summary, loss))
+        return batches
+
+    def spread(self, count: int) -> list[list[int]]:
+        """Return `count` micro-batches of like cost for one rank. `cut(1)` must not have needed more."""
+        enough = self._costs.enough_tokens * self._config.parallel.cp
+        return with_filler(balance(self._bundler, ranks=1, multiple=count, enough=enough)[0], count)
+
+
+def with_filler(micro_batches: list[list[int]], count: int) -> list[list[int]]:
+    return micro_batches + [[] for _ in range(count - len(micro_batches))]
 
 
 def _sets_to_run(
@@ -193,7 +249,7 @@ def _repack(readings: list[Reading], schedule: Schedule, config: WorkerConfig, c
         sets = [[index] for members in micro_batches for index in members]
         repacked += _balance(_bundler(readings, sets, config, costs), 1, config, costs)
     count = max(map(len, repacked))
-    return [mine + [[] for _ in range(count - len(mine))] for mine in repacked]
+    return [with_filler(mine, count) for mine in repacked]
 
 
 def _summarize(
@@ -211,8 +267,8 @@ def _summarize(
         complete=not any(readings[index].targets for index in idle),
         missing=frozenset(name for name in required if any(vars(sample).get(name, 0) is None for sample in samples)),
         on_policy_versions=versions,
-        has_routes=samples[0].routed_experts is not None,
+        has_routes=bool(samples) and samples[0].routed_experts is not None,
         read_all=read_all,
-        teacher_data=carried_teacher_data(samples[0]),
+        teacher_data=carried_teacher_data(samples[0]) if samples else None,
         teacher_prompts=sum(sample.teacher_prompt is not None for sample in samples),
     )

@@ -83,7 +83,7 @@ def _check_text_only(samples: Sequence[Sample], placeholders: Mapping[int, str])
                 )
 
 
-def check_routes(samples: Sequence[Sample], routers: Routers | None, backend: str = "megatron") -> None:
+def check_route_shapes(samples: Sequence[Sample], routers: Routers | None, backend: str) -> None:
     have = [sample.routed_experts is not None for sample in samples]
     if not any(have):
         return
@@ -94,7 +94,6 @@ def check_routes(samples: Sequence[Sample], routers: Routers | None, backend: st
         )
     if routers is None:
         raise InputError(f"samples[{have.index(True)}] has routed_experts, but the model has no experts.")
-    layers = np.flatnonzero(routers.sparse_layers)
     for index, sample in enumerate(samples):
         where = f"samples[{index}].routed_experts"
         if sample.routed_experts is None:
@@ -103,24 +102,29 @@ def check_routes(samples: Sequence[Sample], routers: Routers | None, backend: st
         if list(sample.routed_experts.shape) != shape:
             found = list(sample.routed_experts.shape)
             raise InputError(f"{where} has shape {found}, not {shape}: every token but the last, every layer, top k.")
-        # [top k, tokens, layers]: NumPy is many times quicker along a long last axis.
-        routes = np.ascontiguousarray(sample.routed_experts.numpy().take(layers, 1).transpose(2, 0, 1))
-        repeats = np.zeros(routes.shape[1:], dtype=bool)
-        for rank in range(1, routers.top_k):
-            repeats |= (routes[:rank] == routes[rank]).any(0)
-        outside = (routes.min(0) < 0) | (routes.max(0) >= routers.experts)
-        faults = {f"is outside the model's {routers.experts} experts": outside, "repeats an expert": repeats}
-        for fault, bad in faults.items():
-            if bad.any():
-                token, layer = np.argwhere(bad)[0]
-                chosen = sorted(routes[:, token, layer].tolist())
-                raise InputError(f"{where}[{token}, {layers[layer]}] is {chosen}, which {fault}.")
 
 
-def check_loss_inputs(samples: Sequence[Sample], loss: LossBase) -> None:
+def check_route_values(where: str, routed_experts: Tensor, routers: Routers) -> None:
+    """This reads every route, which takes longer than all else in a plan. So the ranks do it, a few samples each."""
+    layers = np.flatnonzero(routers.sparse_layers)
+    # [top k, tokens, layers]: NumPy is many times quicker along a long last axis.
+    routes = np.ascontiguousarray(routed_experts.numpy().take(layers, 1).transpose(2, 0, 1))
+    repeats = np.zeros(routes.shape[1:], dtype=bool)
+    for rank in range(1, routers.top_k):
+        repeats |= (routes[:rank] == routes[rank]).any(0)
+    outside = (routes.min(0) < 0) | (routes.max(0) >= routers.experts)
+    faults = {f"is outside the model's {routers.experts} experts": outside, "repeats an expert": repeats}
+    for fault, bad in faults.items():
+        if bad.any():
+            token, layer = np.argwhere(bad)[0]
+            chosen = sorted(routes[:, token, layer].tolist())
+            raise InputError(f"{where}[{token}, {layers[layer]}] is {chosen}, which {fault}.")
+
+
+def check_loss_inputs(samples: Sequence[Sample], loss: LossBase, *, is_share: bool = False) -> None:
     name = type(loss).__name__
     check_declarations(loss)
-    required = [field for field in loss.requires if field not in _SUPPLIED] + ["group"] * loss.whole_groups
+    required = [field for field in loss._required_inputs if field not in _SUPPLIED] + ["group"] * loss.whole_groups
     for index, sample in enumerate(samples):
         for field in required:
             own = field not in vars(sample)
@@ -136,7 +140,8 @@ def check_loss_inputs(samples: Sequence[Sample], loss: LossBase) -> None:
         kinds = [carried_teacher_data(sample) or "no teacher data" for sample in samples]
         if (odd := next((index for index, kind in enumerate(kinds) if kind != kinds[0]), None)) is not None:
             raise InputError(f"{name} needs one kind: samples[0] has {kinds[0]}, but samples[{odd}] has {kinds[odd]}.")
-    loss.check(samples)
+    if not (is_share and loss._prepares):  # such a loss checks the samples that are gathered for it
+        loss.check(samples)
 
 
 def carried_teacher_data(sample: Sample) -> str | None:
