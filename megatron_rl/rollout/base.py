@@ -5,6 +5,7 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any, Literal
 
 import numpy as np
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 from megatron_rl.errors import InputError
+from megatron_rl.rollout.stops import Stop, check_stop
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +42,12 @@ class Completion:
         return versions
 
 
+def version_fields(starts: Iterable[tuple[int, int]]) -> dict[str, Any]:
+    """Return a `Completion`'s `weight_version` and `updates`, from the version at the start of each run of tokens."""
+    first, *later = (next(run) for _, run in groupby(starts, key=operator.itemgetter(1)))
+    return {"weight_version": first[1], "updates": tuple(later)}
+
+
 @dataclass(frozen=True, kw_only=True)
 class Truncation:
     """Draw only from the likeliest tokens, for evaluation.
@@ -66,6 +74,11 @@ def truncation_option(truncation: Truncation | None) -> dict[str, Any]:
     return {"truncation": truncation} if truncation else {}
 
 
+def stop_option(stop: Stop) -> dict[str, Any]:
+    """An engine that is never given a stop string need not know the keyword."""
+    return {"stop": strings} if (strings := check_stop(stop)) else {}
+
+
 class RolloutEngine(ABC):
     """Samples from the whole distribution, unless a call brings a `Truncation`.
 
@@ -87,10 +100,16 @@ class RolloutEngine(ABC):
         max_new_tokens: int,
         temperature: float | None = None,
         stop_token_ids: Sequence[int] | None = None,
+        stop: str | Sequence[str] | None = None,
         return_routes: bool = False,
         truncation: Truncation | None = None,
     ) -> list[list[Completion]]:
-        """Return a list of completions for each prompt. The stop tokens default to the model's own."""
+        """Return a list of completions for each prompt.
+
+        Args:
+            stop_token_ids: Defaults to the model's own.
+            stop: A response ends on the token that completes one of these texts.
+        """
 
     async def complete(
         self,
@@ -99,6 +118,7 @@ class RolloutEngine(ABC):
         max_new_tokens: int,
         temperature: float | None = None,
         stop_token_ids: Sequence[int] | None = None,
+        stop: str | Sequence[str] | None = None,
         return_routes: bool = False,
         affinity: int | None = None,
         truncation: Truncation | None = None,
@@ -114,6 +134,7 @@ class RolloutEngine(ABC):
             temperature=self._or_default(temperature),
             stop_token_ids=stop_token_ids,
             return_routes=return_routes,
+            **stop_option(stop),
             **truncation_option(truncation),
         )[0][0]
 

@@ -1,12 +1,12 @@
 """A rollout engine on transformers, in the caller's process: no server and no extra dependency, for small models."""
 
-import inspect
-import math
+import os
 import sys
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -16,25 +16,26 @@ from megatron_rl.bridges.placeholders import read_placeholders_as_text
 from megatron_rl.bridges.registry import read_config
 from megatron_rl.compat.exact_transformers import use_exact_sampling
 from megatron_rl.device import resolve
-from megatron_rl.errors import InputError, RolloutError
+from megatron_rl.errors import InputError
 from megatron_rl.kernels.exact.interface import ExactKernels
-from megatron_rl.kernels.exact.logprobs import apply_temperature, log_softmax
 from megatron_rl.kernels.exact_coverage import check_coverage
 from megatron_rl.kernels.sets import choose_kernels
 from megatron_rl.rollout.base import Completion, RolloutEngine, Truncation, check_count, check_request
+from megatron_rl.rollout.embedded_access import ModelAccess
+from megatron_rl.rollout.embedded_decoding import Decoding, Row, Sampling, forward
+from megatron_rl.rollout.embedded_rounds import Report, Rounds
 from megatron_rl.rollout.embedded_weights import load_model, update_model
 from megatron_rl.rollout.routes import RouteRecorder
+from megatron_rl.rollout.stops import Stop, StopStrings
+from megatron_rl.weights.sender import Interruptible
+
+_SEEDED: "ContextVar[tuple[EmbeddedEngine, torch.Generator] | None]" = ContextVar("seeded", default=None)
 
 
-class _Reply(NamedTuple):
-    limit: int
-    tokens: list[int]
-    logprobs: list[float]
-    routes: list[Tensor]  # of each forward pass; the first starts with those of the padding
-
-
-class EmbeddedEngine(RolloutEngine):
+class EmbeddedEngine(RolloutEngine, Interruptible):
     """Ignores the sampling settings of generation_config.json, and draws from a random generator of its own.
+
+    It is safe to use from several threads.
 
     Args:
         path: A hub name or a folder.
@@ -67,8 +68,6 @@ class EmbeddedEngine(RolloutEngine):
         model = load_model(checkpoint, config, getattr(torch, dtype))
         self._model = model.to(self._device).eval().requires_grad_(False)
         self._text_config = model.config.get_text_config(decoder=True)
-        # transformers has renamed this argument. Its older releases ignore the new name, and its newer warn of the old.
-        self._cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
         self.true_on_policy = true_on_policy
         self._exact: ExactKernels | None = None
         if true_on_policy:
@@ -77,7 +76,9 @@ class EmbeddedEngine(RolloutEngine):
             self._exact = kernels.exact
         self.generator = torch.Generator(self._device).manual_seed(seed)
         self._version: int | None = 0
-        self._is_shut_down = False
+        self._loads = 0
+        self._stop_strings = StopStrings(str(checkpoint.folder if os.path.isdir(os.path.expanduser(path)) else path))
+        self._access, self._rounds = ModelAccess(), Rounds(self._batch_size)
 
     @property
     def stop_token_ids(self) -> list[int]:
@@ -99,12 +100,13 @@ class EmbeddedEngine(RolloutEngine):
 
     @cached_property
     def can_return_routes(self) -> bool:
-        try:
-            with RouteRecorder(self._model) as recorder:
-                self._forward(self._tensor([[0]]))
-                recorder.take(1, 1)
-        except InputError:
-            return False
+        with self._access.request(), self._access.turn():
+            try:
+                with RouteRecorder(self._model) as recorder:
+                    forward(self._model, torch.tensor([[0]], device=self._model.device))
+                    recorder.take(1, 1)
+            except InputError:
+                return False
         return True
 
     def generate(
@@ -115,116 +117,110 @@ class EmbeddedEngine(RolloutEngine):
         max_new_tokens: int | Sequence[int],
         temperature: float | None = None,
         stop_token_ids: Sequence[int] | None = None,
+        stop: str | Sequence[str] | None = None,
         return_routes: bool = False,
         truncation: Truncation | None = None,
     ) -> list[list[Completion]]:
-        if self._version is None:
-            raise InputError("The last weight update did not finish, so the weights are mixed. Update them again.")
+        options = temperature, stop_token_ids, stop, return_routes, truncation
+        rows = self._rows(prompts, samples_per_prompt, max_new_tokens, *options)
+        drawn: dict[Row, Completion] = {}
+        self._decode(rows, drawn.update)
+        flat = [drawn[row] for row in rows]
+        return [flat[start : start + samples_per_prompt] for start in range(0, len(flat), samples_per_prompt)]
+
+    async def complete(
+        self,
+        prompt: Sequence[int],
+        *,
+        max_new_tokens: int,
+        temperature: float | None = None,
+        stop_token_ids: Sequence[int] | None = None,
+        stop: str | Sequence[str] | None = None,
+        return_routes: bool = False,
+        affinity: int | None = None,
+        truncation: Truncation | None = None,
+    ) -> Completion:
+        """One completion, for a coroutine. The calls of one event loop are decoded in batches, in another thread."""
+        options: dict[str, Any] = {"max_new_tokens": max_new_tokens, "temperature": temperature, "stop": stop}
+        options |= {"stop_token_ids": stop_token_ids, "return_routes": return_routes, "truncation": truncation}
+        if type(self).generate is not EmbeddedEngine.generate:  # a subclass's own must see every turn
+            return await super().complete(prompt, **options)
+        return (await self._complete_group(prompt, 1, **options))[0]
+
+    async def _complete_group(
+        self, prompt: Sequence[int], count: int, *, affinity: int | None = None, **options: Any
+    ) -> list[Completion]:
+        """Like `complete`, for `count` samples that share their prefill."""
+        return await self._rounds.complete(self._rows([prompt], count, **options), self._decode)
+
+    @contextmanager
+    def _seeded(self, seed: int) -> Iterator[None]:
+        """Calls from this context draw from a generator of their own, in batches of their own."""
+        earlier = _SEEDED.set((self, torch.Generator(self._device).manual_seed(seed)))
+        try:
+            yield
+        finally:
+            _SEEDED.reset(earlier)
+
+    def _rows(
+        self,
+        prompts: Sequence[Sequence[int]],
+        count: int,
+        max_new_tokens: int | Sequence[int],
+        temperature: float | None = None,
+        stop_token_ids: Sequence[int] | None = None,
+        stop: Stop = None,
+        return_routes: bool = False,
+        truncation: Truncation | None = None,
+    ) -> list[Row]:
         temperature = self._or_default(temperature)
-        limits = check_request(prompts, self._text_config.vocab_size, samples_per_prompt, max_new_tokens, temperature)
+        limits = check_request(prompts, self._text_config.vocab_size, count, max_new_tokens, temperature)
         for at, (prompt, limit) in enumerate(zip(prompts, limits, strict=True)):
             if self._exact and len(prompt) + limit > self._exact.longest:
                 raise InputError(
                     f"prompts[{at}] and its response may have {len(prompt) + limit} tokens, but on this device "
                     f"true_on_policy covers up to {self._exact.longest}. Shorten the prompt, or lower max_new_tokens."
                 )
-
-        stops = set(self.stop_token_ids if stop_token_ids is None else stop_token_ids)
-        rows = [tuple(map(int, prompt)) for prompt in prompts for _ in range(samples_per_prompt)]
-        replies = [_Reply(limit, [], [], []) for limit in limits for _ in range(samples_per_prompt)]
-        with RouteRecorder(self._model) if return_routes else nullcontext() as recorder:
-            for start in range(0, len(rows), self._batch_size):
-                batch = slice(start, start + self._batch_size)
-                self._decode(rows[batch], replies[batch], temperature, truncation, stops, recorder)
-        flat = [
-            Completion(
-                tokens=reply.tokens,
-                logprobs=reply.logprobs,
-                stop_reason="stop" if reply.tokens[-1] in stops else "length",
-                weight_version=self._version,
-                routed_experts=torch.cat(reply.routes)[1 - len(prompt) - len(reply.tokens) :]
-                if return_routes
-                else None,
-            )
-            for prompt, reply in zip(rows, replies, strict=True)
+        stops = set(map(int, self.stop_token_ids if stop_token_ids is None else stop_token_ids))
+        new_matcher, seeded = self._stop_strings.matchers(stop), _SEEDED.get()
+        generator = seeded[1] if seeded and seeded[0] is self else self.generator
+        sampling = Sampling(temperature, truncation, generator, bool(return_routes))
+        return [
+            Row(prompt, limit, stops, new_matcher(), sampling)
+            for prompt, limit in zip((tuple(map(int, prompt)) for prompt in prompts), limits, strict=True)
+            for _ in range(count)
         ]
-        return [flat[start : start + samples_per_prompt] for start in range(0, len(flat), samples_per_prompt)]
 
-    def _forward(self, inputs: Tensor, **options: Any) -> Any:
-        with torch.no_grad(), torch.autocast(self._device.type, enabled=False):  # whatever the caller has turned on
-            return self._model(inputs, logits_to_keep=1, **options)
+    def _decode(self, rows: Sequence[Row], report: Report) -> None:
+        """After each token, report the rows that it has ended."""
+        with self._access.request():
+            for start in range(0, len(rows), self._batch_size):
+                self._decode_batch(rows[start : start + self._batch_size], report)
 
-    def _decode(
-        self,
-        prompts: Sequence[tuple[int, ...]],
-        replies: list[_Reply],
-        temperature: float,
-        truncation: Truncation | None,
-        stops: set[int],
-        recorder: RouteRecorder | None,
-    ) -> None:
-        """Fill the replies. Read each distinct prompt once, and drop each row from the batch when it stops."""
-        distinct = list(dict.fromkeys(prompts))
-        width = max(map(len, distinct))
-        inputs = self._tensor([[0] * (width - len(prompt)) + list(prompt) for prompt in distinct])
-        mask = self._tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in distinct])
-        active, cache = replies, None
-        sources = [distinct.index(prompt) for prompt in prompts]  # each active reply's row in the model's batch
-        for step in range(max(reply.limit for reply in replies)):
-            if self._is_shut_down:
-                raise RolloutError("The engine has been shut down.")
-            positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -inputs.shape[1] :]
-            caching = {"use_cache": True, self._cache_name: cache}
-            output = self._forward(inputs, attention_mask=mask, position_ids=positions, **caching)
-            if recorder is not None:
-                routes = recorder.take(*inputs.shape)
-                for reply, row in zip(active, sources, strict=True):
-                    reply.routes.append(routes[row])
-            logits, cache = output.logits[:, -1], output[self._cache_name]
-            if step == 0:
-                cache.reorder_cache(self._tensor(sources))
-                logits, mask = logits[sources], mask[sources]
-            inputs, logprobs = self._draw(logits.float(), temperature, truncation)
-            for reply, token, logprob in zip(active, inputs[:, 0].tolist(), logprobs, strict=True):
-                reply.tokens.append(token)
-                reply.logprobs.append(logprob)
-            going = [row for row, one in enumerate(active) if one.tokens[-1] not in stops and step + 1 < one.limit]
-            if not going:
-                break
-            if len(going) < len(active):
-                cache.reorder_cache(self._tensor(going))
-                active, inputs, mask = [active[row] for row in going], inputs[going], mask[going]
-            sources, mask = list(range(len(active))), torch.nn.functional.pad(mask, (0, 1), value=1)
+    def _decode_batch(self, rows: Sequence[Row], report: Report) -> None:
+        decoding, loads = None, None
+        while rows := [row for row in rows if not row.is_over]:
+            with self._access.turn():
+                if self._version is None:
+                    raise InputError(
+                        "The last weight update did not finish, so the weights are mixed. Update them again."
+                    )
+                if decoding is None or loads != self._loads:  # the old weights made the cache
+                    decoding, loads = Decoding(self._model, self._exact, rows, self._version), self._loads
+                decoding.step()
+            if ended := {row: row.completion() for row in rows if row.stop_reason}:
+                report(ended)
 
-    def _draw(self, logits: Tensor, temperature: float, truncation: Truncation | None) -> tuple[Tensor, list[float]]:
-        """Return each row's next token, `[rows, 1]`, and its log-prob."""
-        from transformers import TopKLogitsWarper, TopPLogitsWarper
-
-        if truncation is None:
-            if self._exact:
-                logprobs = log_softmax(self._exact, apply_temperature(logits, temperature))
-            else:
-                logprobs = (logits / temperature).log_softmax(-1)
-            tokens = torch.multinomial(logprobs.exp(), 1, generator=self.generator)
-            return tokens, logprobs.gather(1, tokens)[:, 0].tolist()
-        unknown = [math.nan] * len(logits)
-        if truncation.top_k == 1:  # the warper would keep every token that ties for the first place
-            return logits.argmax(-1, keepdim=True), unknown
-        warpers: list[Any] = [TopKLogitsWarper(int(truncation.top_k))] if truncation.top_k > 0 else []
-        warpers += [TopPLogitsWarper(truncation.top_p)] if truncation.top_p < 1 else []
-        logits = logits / temperature
-        for warper in warpers:
-            logits = warper(None, logits)
-        return torch.multinomial(logits.softmax(-1), 1, generator=self.generator), unknown
+    def _held(self, interrupt: bool) -> AbstractContextManager[None]:
+        return self._access.update(interrupt, is_mixed=lambda: self._version is None)
 
     def load_weights(self, buckets: Iterable[Mapping[str, Tensor]], *, version: int) -> None:
-        self._version = None
-        update_model(self._model, buckets)
-        self._version = version
+        with self._held(interrupt=False):
+            self._version, self._loads = None, self._loads + 1
+            update_model(self._model, buckets)
+            self._version = version
 
     def shutdown(self) -> None:
-        """End a generation that another thread is running, at its next token, and refuse later ones."""
-        self._is_shut_down = True
-
-    def _tensor(self, values: Sequence[object]) -> Tensor:
-        return torch.tensor(values, device=self._device)
+        """End every generation at its next token, wait for the threads that run them, and refuse later ones."""
+        self._access.close()
+        self._rounds.close()

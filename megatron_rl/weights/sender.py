@@ -5,6 +5,7 @@ Control goes one way. The worker calls the engine and the sender, and neither ca
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -12,6 +13,8 @@ from torch import Tensor
 
 from megatron_rl.weights.connections import Connections
 from megatron_rl.weights.source import WeightSource
+
+RETRY_SECONDS = 60.0  # how long requests wait for the next update to start, if one has interrupted them and failed
 
 
 class WeightLoader(Protocol):
@@ -42,6 +45,14 @@ class WeightReceiver(ABC):
     @abstractmethod
     def end_update(self, outcome: Report | BaseException) -> None:
         """Record what the sender returned or raised, and admit requests again. Internal."""
+
+
+class Interruptible(ABC):
+    """An engine whose requests can go on under new weights."""
+
+    @abstractmethod
+    def _held(self, interrupt: bool) -> AbstractContextManager[None]:
+        """Keep other threads from generating. Their running requests end first, or with `interrupt` go on after."""
 
 
 def run_update(engine: WeightReceiver, send: Callable[[WeightSender], Report], *, adapter_only: bool) -> Report:

@@ -26,7 +26,7 @@ class SyncOptions(Section):
     verify: Literal["all", "logprobs", "none"] = "all"
     """[The checks](rollouts.md#checks) of a server's first weight update."""
     timeout: Seconds = 1200.0
-    """Seconds to wait for one reply, or for a launched server to start."""
+    """Seconds that a server may [be silent](rollouts.md#generating), or that a launched server may take to start."""
 
 
 class Endpoint(Protocol):

@@ -7,9 +7,9 @@ from tests.support import servers
 from tests.support.runs import save_tokenizer
 
 SERVERS = {
-    "qwen3": {"tp_size": 2},
+    "qwen3": {"tp_size": 2, "skip_tokenizer_init": False},
     "llama3-tied": {"enable_lora": True, "max_lora_rank": 8, "lora_target_modules": "all"},
-    "moe": {"tp_size": 2, "enable_return_routed_experts": True},
+    "moe": {"tp_size": 2, "enable_return_routed_experts": True, "incremental_streaming_output": True},
 }
 
 

@@ -49,7 +49,7 @@ def test_a_later_turn_fetches_only_the_new_rows_unless_a_subclass_completes_it(r
 
 def test_a_large_reply_is_decoded_by_a_helper_that_ends_with_the_engine(restored, monkeypatch):
     server, prompt, others = restored("moe"), [3, 4, 5] * 60, set(psutil.Process().children())
-    monkeypatch.setattr("megatron_rl.rollout.sglang.decoders.LARGE_BYTES", 10_000)
+    monkeypatch.setattr("megatron_rl.rollout.sglang.decoders.LARGE_BYTES", 4000)
     with engine(server.url) as rollout:
         rollout.generate([[3]], max_new_tokens=2, return_routes=True)
         assert set(psutil.Process().children()) == others

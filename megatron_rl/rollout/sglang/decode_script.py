@@ -1,4 +1,4 @@
-"""Decode the samples in a reply of /generate. As a script, it does so for the process at the other end of its pipes.
+"""Decode the samples in a reply or an event of /generate. As a script, it does so for the other end of its pipes.
 
 It imports nothing of this package, and so starts without torch. It ends when its input closes.
 
@@ -17,6 +17,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 LENGTH = struct.Struct("<Q")
+_NO_ROUTES = np.empty(0, np.uint8)
 
 
 def decode(text: bytes) -> list[dict[str, Any]]:
@@ -31,16 +32,22 @@ def decode(text: bytes) -> list[dict[str, Any]]:
     found = json.loads(text)
     completions = found if isinstance(found, list) else [found]
     for completion in completions:
+        if isinstance(completion, dict) and isinstance(completion.get("error"), dict):  # an event of a stream
+            continue
         if not (isinstance(completion, dict) and isinstance(meta := completion.get("meta_info"), dict)):
             raise ValueError(f"{completion!r} has no meta_info")  # whole, so that a key in it can be found
-        routes = np.frombuffer(base64.b64decode(meta.get("routed_experts") or ""), dtype="<i4")
-        low, high = routes.min(initial=0), routes.max(initial=0)
-        fitting = (kind for kind in (np.uint8, np.int16) if np.iinfo(kind).min <= low and high <= np.iinfo(kind).max)
-        meta["routed_experts"] = routes.astype(next(fitting, np.int32))
+        meta["routed_experts"] = _narrowed(encoded) if (encoded := meta.get("routed_experts")) else _NO_ROUTES
         # A list for each token would set off the cycle collector, which takes long in a process that has torch.
         entries = meta.get("output_token_logprobs") or ()
         meta["output_token_logprobs"] = [[entry[at] for entry in entries] for at in (0, 1)]
     return completions
+
+
+def _narrowed(encoded: str) -> np.ndarray:
+    routes = np.frombuffer(base64.b64decode(encoded), dtype="<i4")
+    low, high = routes.min(initial=0), routes.max(initial=0)
+    fitting = (kind for kind in (np.uint8, np.int16) if np.iinfo(kind).min <= low and high <= np.iinfo(kind).max)
+    return routes.astype(next(fitting, np.int32))
 
 
 def _answer(requests: BinaryIO, answers: BinaryIO) -> None:

@@ -4,7 +4,7 @@ import asyncio
 import os
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import torch
@@ -13,15 +13,17 @@ from torch import Tensor
 from megatron_rl.errors import InputError, RolloutError
 from megatron_rl.rollout.base import Completion, RolloutEngine, Truncation, check_request
 from megatron_rl.rollout.sglang.checks import Probe, check_exact_server, probe_tokens
-from megatron_rl.rollout.sglang.completions import fresh_seed, read_completion, sampling_params
+from megatron_rl.rollout.sglang.drafts import Draft
+from megatron_rl.rollout.sglang.drawing import Drawing, Settings, Weights
 from megatron_rl.rollout.sglang.flags import check_records_routes, records_routes
 from megatron_rl.rollout.sglang.quantization import with_quantization
-from megatron_rl.rollout.sglang.replicas import Ask, Replicas, RequestOptions, connect
+from megatron_rl.rollout.sglang.replicas import Replicas, RequestOptions, connect
 from megatron_rl.rollout.sglang.sender import SGLangReport, SGLangSender
 from megatron_rl.rollout.sglang.served_model import ServedModel
 from megatron_rl.rollout.sglang.server import Server, each_that_answers
+from megatron_rl.rollout.stops import Stop, StopStrings, check_stop
 from megatron_rl.weights.connections import Connections, History
-from megatron_rl.weights.sender import Report, WeightReceiver, run_update
+from megatron_rl.weights.sender import Interruptible, Report, WeightReceiver, run_update
 from megatron_rl.weights.source import StreamSource
 from megatron_rl.weights.update import SyncOptions, each
 
@@ -36,7 +38,7 @@ class EngineOptions(SyncOptions, RequestOptions):
     """The keyword options of `SGLangEngine`."""
 
 
-class SGLangEngine(RolloutEngine, WeightReceiver):
+class SGLangEngine(RolloutEngine, WeightReceiver, Interruptible):
     """Connects to running servers, each a replica of one model. It is safe to use from several threads.
 
     Args:
@@ -78,6 +80,7 @@ class SGLangEngine(RolloutEngine, WeightReceiver):
         self._out_of_step: set[str] = set()  # they missed a release or a resume, and so are not used again
         self._probe: Probe | None = None  # a check that waits for the servers' memory
         self._replicas = Replicas(servers, self._options)
+        self._stop_strings = StopStrings(self._model.path)
         self._cleanup, self._updating = ExitStack(), ExitStack()
 
     @classmethod
@@ -156,11 +159,12 @@ class SGLangEngine(RolloutEngine, WeightReceiver):
         max_new_tokens: int | Sequence[int],
         temperature: float | None = None,
         stop_token_ids: Sequence[int] | None = None,
+        stop: str | Sequence[str] | None = None,
         return_routes: bool = False,
         truncation: Truncation | None = None,
     ) -> list[list[Completion]]:
-        sampling = max_new_tokens, temperature, truncation, stop_token_ids
-        asks = self._asks(prompts, samples_per_prompt, *sampling, return_routes)
+        options = temperature, stop_token_ids, stop, return_routes, truncation
+        asks = self._asks(prompts, samples_per_prompt, max_new_tokens, *options)
         drawn = [completion for found in self._replicas.ask_all(asks) for completion in found]
         return [drawn[start : start + samples_per_prompt] for start in range(0, len(drawn), samples_per_prompt)]
 
@@ -171,36 +175,39 @@ class SGLangEngine(RolloutEngine, WeightReceiver):
         max_new_tokens: int,
         temperature: float | None = None,
         stop_token_ids: Sequence[int] | None = None,
+        stop: str | Sequence[str] | None = None,
         return_routes: bool = False,
         affinity: int | None = None,
         truncation: Truncation | None = None,
     ) -> Completion:
-        asks = self._asks([prompt], 1, max_new_tokens, temperature, truncation, stop_token_ids, return_routes)
-        return (await asyncio.wrap_future(self._replicas.submit(asks, affinity)))[0][0]
+        options: dict[str, Any] = {"max_new_tokens": max_new_tokens, "temperature": temperature, "stop": stop}
+        options |= {"stop_token_ids": stop_token_ids, "return_routes": return_routes, "truncation": truncation}
+        return (await self._complete_group(prompt, 1, affinity=affinity, **options))[0]
 
     async def _complete_with_later_routes(self, prompt: Sequence[int], known: int, **options: Any) -> Completion:
         if type(self).complete is not SGLangEngine.complete:  # a subclass's own must see every turn
             return await super()._complete_with_later_routes(prompt, known, **options)
-        sampling = (
-            options["max_new_tokens"],
-            options["temperature"],
-            options.get("truncation"),
-            options["stop_token_ids"],
-        )
-        asks = self._asks([prompt], 1, *sampling, return_routes=True, known_routes=known)
-        return (await asyncio.wrap_future(self._replicas.submit(asks, options["affinity"])))[0][0]
+        return (await self._complete_group(prompt, 1, return_routes=True, known_routes=known, **options))[0]
+
+    async def _complete_group(
+        self, prompt: Sequence[int], count: int, *, affinity: int | None = None, **options: Any
+    ) -> list[Completion]:
+        """Like `complete`, for `count` samples that share their prefill."""
+        asked = self._replicas.submit(self._asks([prompt], count, **options), affinity)
+        return [completion for found in await asyncio.wrap_future(asked) for completion in found]
 
     def _asks(
         self,
         prompts: Sequence[Sequence[int]],
         count: int,
         max_new_tokens: int | Sequence[int],
-        temperature: float | None,
-        truncation: Truncation | None,
-        stop_token_ids: Sequence[int] | None,
-        return_routes: bool,
+        temperature: float | None = None,
+        stop_token_ids: Sequence[int] | None = None,
+        stop: Stop = None,
+        return_routes: bool = False,
+        truncation: Truncation | None = None,
         known_routes: int = 0,
-    ) -> list[Ask[list[Completion]]]:
+    ) -> list[Drawing]:
         """Check everything first: an id outside the vocabulary kills a server."""
         config, servers = self._model.text_config, self._replicas.servers
         stops = list(map(int, self.stop_token_ids if stop_token_ids is None else stop_token_ids))
@@ -215,44 +222,36 @@ class SGLangEngine(RolloutEngine, WeightReceiver):
         routes = self._model.routes_shape if return_routes else None
         if return_routes and routes is None:
             raise InputError("Routes were asked for, but the model has no experts.")
-        longest = self.context_tokens - 1
+        settings = Settings(
+            temperature=temperature,
+            truncation=truncation,
+            stop_token_ids=stops,
+            ending_tokens={*stops, *self._model.stop_token_ids} if stops else set(),
+            stop=check_stop(stop),
+            return_routes=bool(return_routes),
+            weights=self._weights,
+            decode=self._replicas.decoders.read,
+        )
+        new_matcher, longest, asks = self._stop_strings.matchers(stop), self.context_tokens - 1, []
         # A request has one seed, so samples that need their own each take a request.
-        count = int(count)
         requests, each_draws = (count, 1) if any(server.needs_seeds for server in servers) else (1, count)
-
-        def ask_for(index: int, prompt: list[int]) -> Ask[list[Completion]]:
+        for index, prompt in enumerate(list(map(int, prompt)) for prompt in prompts):
             if len(prompt) > longest:
                 raise InputError(f"prompts[{index}] has {len(prompt)} tokens, but the servers take at most {longest}.")
-            limit = min(limits[index], longest + 1 - len(prompt))
-            params = sampling_params(each_draws, limit, temperature, truncation, stops)
-            body = {"input_ids": prompt, "return_logprob": truncation is None}
-            body |= {"return_routed_experts": return_routes, "routed_experts_start_len": known_routes}
+            for _ in range(requests):
+                drafts = [Draft(prompt, new_matcher, routes, known_routes) for _ in range(each_draws)]
+                asks.append(Drawing(drafts, min(limits[index], longest + 1 - len(prompt)), settings))
+        return asks
 
-            async def ask(server: Server) -> list[Completion]:
-                self._check_ready()
-                own = {"sampling_params": params | (fresh_seed() if server.needs_seeds else {})}
-                replies = await server.generate(body | own | {"lora_path": self._adapter}, self._replicas.decoders.read)
-                if len(replies) != each_draws:
-                    raise RolloutError(f"{server.url} gave {len(replies)} responses in place of {each_draws}.")
-                versions = {str(reply["meta_info"]["weight_version"]) for reply in replies}
-                if self._version is not None and versions != {str(self._version)}:
-                    raise RolloutError(
-                        f"{server.url} sampled at weight version {server.quote(min(versions))}, not {self._version}. "
-                        "It has restarted, or someone else updates it."
-                    )
-                routed = len(prompt) - known_routes
-                return [read_completion(server, one, routed, routes, is_truncated=bool(truncation)) for one in replies]
-
-            return ask
-
-        asks = [ask_for(index, list(map(int, prompt))) for index, prompt in enumerate(prompts)]
-        return [ask for ask in asks for _ in range(requests)]
-
-    def _check_ready(self) -> None:
+    def _weights(self) -> Weights:
         if self._released:
             raise InputError("The servers have released their memory. Call resume_memory() first.")
         if self._unready:
             raise InputError(f"{self._unready} Call update_weights() first.")
+        return Weights(self._version, self._adapter)
+
+    def _held(self, interrupt: bool) -> AbstractContextManager[None]:
+        return self._replicas.held(interrupt, has_failed=lambda: self._unready == _FAILED)
 
     def load_weights(self, buckets: Iterable[Mapping[str, Tensor]], *, version: int) -> None:
         """Send a stream from this process, inside the requests. `update_weights` is far faster, and checks more."""

@@ -90,6 +90,7 @@ def launched(
                 f"it has {ray.available_resources().get('GPU', 0):g} free. To share the trainer's, colocate them."
             )
         flags |= default_flags(flags, device)
+        flags.setdefault("incremental_streaming_output", True)  # or else each event repeats the response so far
         folder = os.path.expanduser(model)
         flags |= {"model_path": os.path.abspath(folder) if os.path.isdir(folder) else model, "tp_size": tp}
         flags |= {"device": device, **({"enable_memory_saver": True} if beside and device == "cuda" else {})}

@@ -4,10 +4,11 @@ All requests run on an event loop of this object's own, so callers may be on any
 """
 
 import asyncio
+import itertools
 import logging
 import os
+import resource
 import threading
-from collections import Counter
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
@@ -19,11 +20,14 @@ from pydantic import AfterValidator, Field
 from megatron_rl.config import Section
 from megatron_rl.errors import InputError, RolloutError
 from megatron_rl.rollout.sglang.decoders import Decoders
+from megatron_rl.rollout.sglang.link import Interrupted, Link
 from megatron_rl.rollout.sglang.server import Refused, Server
+from megatron_rl.rollout.sglang.slots import Slots
+from megatron_rl.weights import sender
 from megatron_rl.weights.update import each
 
 T = TypeVar("T")
-Ask = Callable[[Server], Coroutine[Any, Any, T]]
+Ask = Callable[[Link], Coroutine[Any, Any, T]]
 MAX_REPLICAS = 4096
 _LONGEST_PAUSE = 30.0
 _LOG = logging.getLogger(__name__)
@@ -33,7 +37,7 @@ class RequestOptions(Section):
     retries: int = Field(default=3, ge=0, le=1000)
     """How many times a failed request is sent again, to another replica if there is one."""
     max_requests: int = Field(default=512, gt=0, le=1_000_000)
-    """The most requests in flight, over all replicas. A prompt with all its samples is one request."""
+    """The most requests in flight on each replica. A prompt with all its samples is one request."""
 
 
 def check_url(url: str) -> str:
@@ -81,20 +85,31 @@ def describe(url: str | Sequence[str], **access: Any) -> list[Server]:
 
 class Replicas:
     """Attributes:
-    usable: The URLs of the servers that may be asked.
     decoders: For the requests to use. They end with the loop.
     """
 
     def __init__(self, servers: list[Server], options: RequestOptions) -> None:
-        self.servers, self.usable = servers, [server.url for server in servers]
+        self.servers, self._links = servers, {server.url: Link(server) for server in servers}
         self._options, self.decoders = options, Decoders()
-        self._failed: set[str] = set()
-        self._load: Counter[str] = Counter()
-        self._slots, self._entry = asyncio.Semaphore(options.max_requests), asyncio.Lock()
+        self._slots, self._tickets = Slots(list(self._links), options.max_requests), itertools.count()
+        _allow_sockets(2 * options.max_requests * len(servers))  # an interrupted group may go on in two parts
+        self._holding, self._is_held = threading.RLock(), False
+        self._entry = asyncio.Event()
+        self._entry.set()
+        self._retry_timer: asyncio.TimerHandle | None = None
         self._running: set[asyncio.Task[Any]] = set()
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
+
+    @property
+    def usable(self) -> list[str]:
+        """The URLs of the servers that may be asked. Set it only inside `held`."""
+        return self._slots.usable
+
+    @usable.setter
+    def usable(self, urls: list[str]) -> None:
+        self._slots.usable = urls
 
     def ask_all(self, asks: Sequence[Ask[T]]) -> list[T]:
         """The first request to fail for good ends the others."""
@@ -109,62 +124,79 @@ class Replicas:
         return asyncio.run_coroutine_threadsafe(self._batch(asks, affinity), self._loop)
 
     async def _batch(self, asks: Sequence[Ask[T]], affinity: int | None) -> list[T]:
-        async with self._entry:
-            tasks = [asyncio.create_task(self._retry(ask, affinity)) for ask in asks]
-            self._running.update(tasks)
+        while not self._entry.is_set():
+            await self._entry.wait()
+        tasks = [asyncio.create_task(self._retry(ask, affinity)) for ask in asks]
+        self._running.update(tasks)
         try:
             return await asyncio.gather(*tasks)
         finally:
             for task in tasks:
-                task.cancel()  # the server aborts a request whose connection closes
+                task.cancel()
             self._running.difference_update(tasks)
 
     async def _retry(self, ask: Ask[T], affinity: int | None) -> T:
-        attempt = 0
-        async with self._slots:
-            while True:
-                server = self._choose(affinity)
-                self._load[server.url] += 1
+        ticket, attempt, slots = next(self._tickets), 0, self._slots
+        while True:
+            async with slots.take(ticket, affinity) as url:
                 try:
-                    return await ask(server)
+                    return await ask(self._links[url])
+                except Interrupted:
+                    continue
                 except RolloutError as error:
                     hopeless = isinstance(error, Refused) and error.status < 500 and error.status != 429
                     if hopeless or attempt == self._options.retries:
                         raise
-                    if server.url not in self._failed:
+                    if url not in slots.failed:
                         _LOG.warning("%s Its requests are sent again, to other replicas if there are any.", error)
-                    self._failed.add(server.url)
-                finally:
-                    self._load[server.url] -= 1
-                if self._failed.issuperset(self.usable):
-                    await asyncio.sleep(min(0.25 * 2**attempt, _LONGEST_PAUSE))
-                attempt += 1
-
-    def _choose(self, affinity: int | None) -> Server:
-        usable = [server for server in self.servers if server.url in self.usable]
-        healthy = [server for server in usable if server.url not in self._failed]
-        if healthy and affinity is not None:
-            return healthy[affinity % len(healthy)]
-        if not healthy:  # give each another chance
-            self._failed.clear()
-        return min(healthy or usable, key=lambda server: self._load[server.url])
+                    is_last = slots.failed.union([url]).issuperset(slots.usable)
+                    slots.avoid(url)
+            if is_last:
+                await asyncio.sleep(min(0.25 * 2**attempt, _LONGEST_PAUSE))
+            attempt += 1
 
     @contextmanager
-    def held(self) -> Iterator[None]:
-        """Wait for the batches in flight, and keep new ones waiting for the length of the block."""
+    def held(self, interrupt: bool = False, has_failed: Callable[[], bool] = bool) -> Iterator[None]:
+        """Wait for the batches in flight, and keep new ones waiting for the length of the block. It may be nested.
 
-        async def drain() -> None:
-            await self._entry.acquire()
-            if self._running:
-                await asyncio.wait(self._running)
+        Args:
+            interrupt: Cut the requests in flight short. They go on after the block.
+            has_failed: Whether the servers are unusable. If an interruption leaves them so, requests wait for a retry.
+        """
+        with self._holding:
+            if self._is_held:
+                yield
+                return
+            self._check_open()
+            self._is_held, holding = True, asyncio.run_coroutine_threadsafe(self._hold(interrupt), self._loop)
+            try:
+                holding.result()
+                yield
+            finally:
+                self._is_held = False
+                holding.cancel()
+                asyncio.run_coroutine_threadsafe(self._release(interrupt and has_failed()), self._loop)
 
-        self._check_open()
-        try:
-            asyncio.run_coroutine_threadsafe(drain(), self._loop).result()
-            yield
-            self._failed.clear()
-        finally:
-            self._loop.call_soon_threadsafe(self._entry.release)
+    async def _hold(self, interrupt: bool) -> None:
+        self._entry.clear()
+        if self._retry_timer:
+            self._retry_timer.cancel()
+        if self._running and not (interrupt or self._slots.is_paused):
+            await asyncio.wait(self._running)
+        self._slots.is_paused = True
+        for link in self._links.values():
+            link.is_interrupted = True
+        await asyncio.gather(*(link.interrupt() for link in self._links.values()))
+        await self._slots.all_free()
+
+    async def _release(self, expects_retry: bool) -> None:
+        for link in self._links.values():
+            link.is_interrupted, link.interruptions = False, link.interruptions + 1
+        self._entry.set()
+        if expects_retry:
+            self._retry_timer = self._loop.call_later(sender.RETRY_SECONDS, self._slots.start_afresh)
+        else:
+            self._slots.start_afresh()
 
     def _check_open(self) -> None:
         if self._loop.is_closed():
@@ -183,3 +215,9 @@ class Replicas:
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._thread.join()
             self._loop.close()
+
+
+def _allow_sockets(count: int) -> None:
+    """The usual limit of 1,024 open files is less than two replicas' requests."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(count + 1024, hard)), hard))

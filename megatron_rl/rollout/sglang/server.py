@@ -5,7 +5,7 @@ import json
 import logging
 import ssl
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeVar
@@ -17,7 +17,6 @@ from megatron_rl.errors import RolloutError
 from megatron_rl.weights.update import each
 
 T = TypeVar("T")
-Reader = Callable[[AsyncIterator[bytes]], Awaitable[Any]]
 _LOG = logging.getLogger(__name__)
 _BRIEF_SECONDS = 10.0
 _FLUSH_PAUSES = (0.25, 0.5, 1, 2, 4, 8, 16)
@@ -25,6 +24,7 @@ _FACTS = ["tp_size", "pp_size", "dp_size", "device", "dtype", "base_gpu_id", "gp
 _FACTS += ["tokenizer_path", "max_req_input_len", "enable_lora", "enable_return_routed_experts", "moe_runner_backend"]
 _FACTS += ["model_path", "modelopt_quant", "json_model_override_args", "enable_deterministic_inference"]
 _FACTS += ["true_on_policy", "load_format", "attention_backend", "prefill_attention_backend", "refolds_routers"]
+_FACTS += ["skip_tokenizer_init", "incremental_streaming_output"]
 
 
 class Refused(RolloutError):
@@ -76,32 +76,12 @@ class Server:
     def call(self, route: str, body: Any = None, *, admin: bool = True) -> Any:
         """Post `body`, or with none get the route."""
         try:
-            with httpx.Client(**self._client_options(admin)) as client:
-                return self._read(client.request("GET" if body is None else "POST", route, json=body), admin)
+            with httpx.Client(**self.client_options(admin)) as client:
+                return self.read(client.request("GET" if body is None else "POST", route, json=body), admin)
         except httpx.RequestError as error:
-            raise self._unanswered(route, error) from None
+            raise self.unanswered(route, error) from None
 
-    async def generate(self, body: dict[str, Any], read: Reader | None = None) -> Any:
-        """Args:
-        read: Decodes a successful reply as it arrives, or raises `ValueError`.
-        """
-        # A client for each request: httpx's pool takes quadratic time in the number of requests in flight.
-        try:
-            async with (
-                httpx.AsyncClient(**self._client_options(admin=False)) as client,
-                client.stream("POST", "/generate", json=body) as reply,
-            ):
-                if read is None or not reply.is_success:
-                    await reply.aread()
-                    return self._read(reply, admin=False)
-                try:
-                    return await read(reply.aiter_bytes())
-                except ValueError as error:
-                    raise RolloutError(f"{self.url} gave a reply that cannot be read: {self.quote(error)}") from None
-        except httpx.RequestError as error:
-            raise self._unanswered("/generate", error) from None
-
-    def _client_options(self, admin: bool) -> dict[str, Any]:
+    def client_options(self, admin: bool) -> dict[str, Any]:
         key = (admin and self.admin_api_key) or self.api_key
         return {
             "base_url": self.url,
@@ -111,7 +91,7 @@ class Server:
             "trust_env": False,  # a cluster's proxy for the internet cannot reach its own nodes
         }
 
-    def _read(self, reply: httpx.Response, admin: bool) -> Any:
+    def read(self, reply: httpx.Response, admin: bool) -> Any:
         try:
             content = reply.json()
         except ValueError:
@@ -134,7 +114,7 @@ class Server:
             text = text.replace(form, "<key>")
         return text.strip()[:1000]
 
-    def _unanswered(self, route: str, error: httpx.RequestError) -> RolloutError:
+    def unanswered(self, route: str, error: httpx.RequestError) -> RolloutError:
         late = isinstance(error, httpx.ReadTimeout | httpx.WriteTimeout)
         why = f" within {self.timeout:g} s" if late else f" ({type(error).__name__}: {self.quote(error)})"
         return RolloutError(f"{self.url} did not answer {route}{why}.")

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from megatron_rl.errors import InputError, RolloutError
 from megatron_rl.packing.validate import check_samples
+from megatron_rl.rollout.sglang.link import Link
 from megatron_rl.rollout.sglang.replicas import Ask, Replicas, RequestOptions, describe, find_key
 from megatron_rl.rollout.sglang.served_model import ServedModel
 from megatron_rl.rollout.sglang.served_weights import check_served_weights
-from megatron_rl.rollout.sglang.server import Server
 from megatron_rl.sample import Sample, TopK
 from megatron_rl.weights.update import Seconds
 
@@ -22,7 +22,7 @@ _KEY_VARIABLE = "SGLANG_TEACHER_API_KEY"
 
 class TeacherOptions(RequestOptions):
     timeout: Seconds = 1200.0
-    """Seconds to wait for one reply."""
+    """Seconds to wait for one reply. Time in the queue of a working server does not count."""
 
 
 class SGLangTeacher:
@@ -83,8 +83,8 @@ class SGLangTeacher:
         # SGLang scores the vocabulary's last id rightly, but reports it as 0.
         ids = [(token, 0) if token == self._vocab_size - 1 else (token,) for token in response]
 
-        async def ask(server: Server) -> tuple[Tensor, Tensor]:
-            reply, reason = await server.generate(body), "its reply cannot be read"
+        async def ask(link: Link) -> tuple[Tensor, Tensor]:
+            server, reply, reason = link.server, await link.generate(body), "its reply cannot be read"
             try:
                 meta = reply["meta_info"]
                 reason = meta["finish_reason"]

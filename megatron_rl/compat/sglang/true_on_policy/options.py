@@ -36,8 +36,9 @@ _SCHEDULE = (
 )
 _MEMORY = "mem_fraction_static enable_memory_saver enable_weights_cpu_backup"
 _REPORTS = "log_* decode_log_interval enable_metrics enable_cache_report crash_dump_folder enable_return_routed_experts"
+_STREAMS = "stream_interval incremental_streaming_output batch_notify_size"
 _IDLE = "grammar_backend lora_backend"  # the first acts only on requests with a grammar, and the second only with LoRA
-_FREE = " ".join([_MODEL, _PLACE, _SERVING, _SCHEDULE, _MEMORY, _REPORTS, _IDLE]).split()
+_FREE = " ".join([_MODEL, _PLACE, _SERVING, _SCHEDULE, _MEMORY, _REPORTS, _STREAMS, _IDLE]).split()
 
 
 def check_exact_flags(flags: Mapping[str, Any]) -> None:

@@ -1,0 +1,132 @@
+"""The requests to one server, on an event loop. A request fails on silence, however long its whole reply takes.
+
+A request may also be silent because it is queued or was retracted. So it keeps waiting for as long as the server both
+holds requests and makes progress.
+"""
+
+import asyncio
+import math
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import httpx
+
+from megatron_rl.errors import RolloutError
+from megatron_rl.rollout.sglang.server import Server
+
+Reader = Callable[[AsyncIterator[bytes]], Awaitable[Any]]
+_HEALTH_SECONDS = 2.0  # SGLang takes a second to say that it is healthy
+
+
+class Interrupted(Exception):
+    """A weight update has cut a request short, which is no failure."""
+
+
+@dataclass(eq=False)
+class _Request:
+    heard: float = field(default_factory=time.monotonic)
+    has_begun: bool = False
+
+
+class Link:
+    """Attributes:
+    is_interrupted: Whether an update waits for this server's requests to end.
+    interruptions: How many are over. The weights may have changed in each.
+    """
+
+    def __init__(self, server: Server) -> None:
+        self.server, self.is_interrupted, self.interruptions = server, False, 0
+        self._requests: dict[_Request, asyncio.Task[Any]] = {}
+        self._heard = -math.inf
+        self._check: asyncio.Task[bool] | None = None
+
+    async def generate(self, body: dict[str, Any], read: Reader | None = None) -> Any:
+        """Args:
+        read: Decodes a successful reply as it arrives, or raises `ValueError`.
+        """
+        request = _Request()
+        task = self._requests[request] = asyncio.create_task(self._post(request, body, read))
+        try:
+            while not task.done():
+                if (left := request.heard + self.server.timeout - time.monotonic()) > 0:
+                    await asyncio.wait([task], timeout=min(left, self.server.timeout))
+                elif await self._is_working():
+                    request.heard = max(request.heard, time.monotonic())
+                elif not task.done() and request.heard + self.server.timeout < time.monotonic():
+                    raise self.server.unanswered("/generate", httpx.ReadTimeout("silence"))
+            if task.cancelled():
+                raise Interrupted
+            return task.result()
+        finally:
+            del self._requests[request]
+            task.cancel()  # the server aborts a request whose connection closes
+
+    async def _post(self, request: _Request, body: dict[str, Any], read: Reader | None) -> Any:
+        server = self.server
+        # A client for each request: httpx's pool takes quadratic time in the number of requests in flight.
+        try:
+            async with httpx.AsyncClient(**server.client_options(admin=False)) as client:
+                patient = httpx.Timeout(**client.timeout.as_dict() | {"read": None})
+                async with client.stream("POST", "/generate", json=body, timeout=patient) as reply:
+                    if read is None or not reply.is_success:
+                        await reply.aread()
+                        self._heard = time.monotonic()
+                        return server.read(reply, admin=False)
+                    try:
+                        return await read(self._chunks(request, reply))
+                    except ValueError as error:
+                        said = server.quote(error)
+                        raise RolloutError(f"{server.url} gave a reply that cannot be read: {said}") from None
+        except httpx.RequestError as error:
+            raise server.unanswered("/generate", error) from None
+
+    async def _chunks(self, request: _Request, reply: httpx.Response) -> AsyncIterator[bytes]:
+        async for chunk in reply.aiter_bytes():
+            request.has_begun, request.heard, self._heard = True, math.inf, time.monotonic()
+            yield chunk  # the reader's time is not the server's
+            request.heard = time.monotonic()
+
+    async def _is_working(self) -> bool:
+        if self._check is None or self._check.done():
+            self._check = asyncio.create_task(self._check_working())
+        return await asyncio.shield(self._check)
+
+    async def _check_working(self) -> bool:
+        server = self.server
+        try:
+            loads = (await _call(server.briefly(), "/v1/loads?include=core", admin=False))["loads"]
+            if not any(load["num_running_reqs"] or load["num_waiting_reqs"] for load in loads):
+                return False
+            if self._heard + server.timeout < time.monotonic():  # it may be busy with another client, or hang
+                await _call(replace(server, timeout=server.timeout + _HEALTH_SECONDS), "/health_generate", admin=False)
+        except (RolloutError, LookupError, TypeError):
+            return False
+        return True
+
+    async def abort(self, rid: str) -> None:
+        """The request then ends with its last event, which has its routes."""
+        await _call(self.server, "/abort_request", {"rid": rid})
+
+    async def interrupt(self) -> None:
+        """Have each request end soon: with its last event, or else by raising `Interrupted`."""
+        # A request without a token has nothing to lose, and may be on its way to the server, where no abort finds it.
+        self._drop(lambda request: not request.has_begun)
+        if any(request.has_begun for request in self._requests):
+            try:
+                await _call(self.server.briefly(), "/abort_request", {"abort_all": True})
+            except RolloutError:  # the update finds out what is wrong with this server
+                self._drop(lambda request: True)
+
+    def _drop(self, is_dropped: Callable[[_Request], bool]) -> None:
+        for request in filter(is_dropped, self._requests):
+            self._requests[request].cancel()
+
+
+async def _call(server: Server, route: str, body: Any = None, *, admin: bool = True) -> Any:
+    try:
+        async with httpx.AsyncClient(**server.client_options(admin)) as client:
+            return server.read(await client.request("GET" if body is None else "POST", route, json=body), admin)
+    except httpx.RequestError as error:
+        raise server.unanswered(route, error) from None
