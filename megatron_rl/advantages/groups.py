@@ -5,8 +5,8 @@ mean of their rewards, and each sample's own reward is then compared with that b
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -67,6 +67,21 @@ def opmd_advantages(
         gaps = means - means.max()  # exactly 0 where the rewards are equal
         below_best = gaps.mean() if baseline == "mean" else tau * np.log(np.exp(gaps / tau).mean())
         advantages[indices] = own - means.max() - below_best if len(means) > 1 else own
+    return advantages.tolist()
+
+
+def per_group(
+    estimator: Callable[[np.ndarray], Any],
+    rewards: Iterable[float],
+    groups: Iterable[Hashable],
+    episodes: Iterable[Hashable],
+) -> list[float]:
+    """Call `estimator` on each group, with one reward for each episode, and give each sample its episode's result."""
+    advantages, found = _grouped(rewards, groups, episodes)
+    for indices, _, attempt, means in found:
+        if (result := np.asarray(estimator(means), dtype=np.float64)).shape != means.shape:
+            raise InputError(f"The function gave shape {list(result.shape)} for a group of {len(means)} episodes.")
+        advantages[indices] = result[attempt]
     return advantages.tolist()
 
 

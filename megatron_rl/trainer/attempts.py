@@ -6,8 +6,8 @@ Grading processes load this file by its path to spare themselves the import of t
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from megatron_rl.trainer.answers.equality import is_equal, is_number, is_same_text
 from megatron_rl.trainer.answers.labels import label_answers, label_items
@@ -23,6 +23,21 @@ _NO_ANSWER = re.compile(
 _TOO_MANY_DIGITS = re.compile(rf"(?<!\d)\d{{{MAX_DIGITS + 1}}}")
 
 
+@dataclass(frozen=True)
+class Turn:
+    """One part of an attempt's conversation.
+
+    Attributes:
+        role: Who wrote it. An observation is all that the model read between two of its turns, such as a tool's output.
+        text: A prompt or an observation has its special tokens, and the model's turn is as in `Attempt.text`.
+        thread: Counts from 0. A turn that continues no earlier one, as a sub-agent's, begins a thread with its prompt.
+    """
+
+    role: Literal["prompt", "model", "observation"]
+    text: str
+    thread: int = 0
+
+
 @dataclass(frozen=True, kw_only=True)
 class Attempt:
     """One response to be graded.
@@ -34,6 +49,8 @@ class Attempt:
         label: The row's right answer as the file has it, or None if the file has no such column.
         row: All the row's columns.
         turns: The model's turns in a multi-turn episode. The shipped rewards grade the last one that has an answer.
+        conversation: The prompt, the model's turns and the observations between them, in order.
+        extra: What the rollout function put in its samples' `extra`, as plain data.
     """
 
     text: str
@@ -41,6 +58,8 @@ class Attempt:
     label: Any
     row: Mapping[str, Any]
     turns: tuple[str, ...] = ()
+    conversation: tuple[Turn, ...] = ()
+    extra: Mapping[str, Any] = field(default_factory=dict)
 
 
 def last_number(attempt: Attempt) -> float:

@@ -2,12 +2,13 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
 from megatron_rl import Sample
+from megatron_rl.trainer.attempts import Turn
 from megatron_rl.trainer.data import Row
 from megatron_rl.trainer.reward_script import Failure
 
@@ -22,6 +23,10 @@ class Response:
         stopped: Whether the model ended the attempt itself. None if the response is ready-made, or its episode failed.
         reward: None if it failed, or if the run has no reward.
         failure: Why its episode or its reward failed, if one did. `reward_failed` says which.
+        conversation: Decodes the prompt, the turns and what the model observed.
+        extra: What the rollout function and the reward have said about the attempt, beside its reward.
+        logged: The numbers of `extra` that go into the metrics.
+        weight_version: The oldest that took a turn. Unlike the samples, this outlasts a failure.
     """
 
     row: Row
@@ -33,6 +38,10 @@ class Response:
     reward: float | None = None
     failure: Failure | None = None
     reward_failed: bool = False
+    conversation: Callable[[], tuple[Turn, ...]] = tuple
+    extra: dict[str, Any] = field(default_factory=dict)
+    logged: dict[str, float] = field(default_factory=dict)
+    weight_version: int | None = None
 
     @property
     def is_ready_made(self) -> bool:
@@ -102,7 +111,17 @@ def means(responses: Sequence[Response]) -> dict[str, float]:
         "response/cut_off_fraction": [not response.stopped for response in usable if response.stopped is not None],
         "response/ready_made_fraction": [response.stopped is None for response in usable],
     }
-    return {name: fmean(values) for name, values in columns.items() if values}
+    extras = defaultdict(list)
+    for response in usable:
+        for name, value in response.logged.items():
+            extras[f"reward/extra/{name}"].append(value)
+    found = {name: fmean(values) for name, values in columns.items() if values}
+    return found | {name: mean_of(values) for name, values in sorted(extras.items())}
+
+
+def mean_of(values: Sequence[float]) -> float:
+    """Unlike `fmean`, this gives equal values back as they are, and takes infinite and huge ones."""
+    return values[0] if len(set(values)) == 1 else sum(value / len(values) for value in values)
 
 
 def pass_rates(responses: Sequence[Response], ks: Iterable[int], threshold: float) -> dict[str, float]:

@@ -14,6 +14,7 @@ from pydantic import (
 )
 
 from megatron_rl.config import MoEConfig, OptimizerConfig, ParallelConfig, Section, WorkerConfig
+from megatron_rl.errors import suggest
 from megatron_rl.terminal import without_passwords
 from megatron_rl.trainer.data import DataConfig
 from megatron_rl.trainer.eval_config import EvalConfig, EvalSet
@@ -33,8 +34,9 @@ _ESTIMATOR_OPTIONS = {
 
 
 class AdvantageConfig(Section):
-    name: Literal["grpo", "rloo", "opmd", "reinforce_pp", "gae"] = "grpo"
-    """The [advantage estimator](objectives.md#advantages)."""
+    name: str = "grpo"
+    """The [advantage estimator](objectives.md#advantages): `grpo`, `rloo`, `opmd`, `reinforce_pp`, `gae`, or
+    [your own](objectives.md#your-own-estimator) as `module:function`."""
     normalize: bool = True
     """For `grpo`, divide by the group's standard deviation. For `gae`, whiten the advantages over the batch."""
     baseline: Literal["mean", "logavgexp"] = "mean"
@@ -54,7 +56,10 @@ class AdvantageConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        for option in set().union(*_ESTIMATOR_OPTIONS.values()) - _ESTIMATOR_OPTIONS[self.name]:
+        if self.name not in _ESTIMATOR_OPTIONS and ":" not in self.name:
+            nearest = suggest(self.name, _ESTIMATOR_OPTIONS)
+            raise ValueError(f"name={self.name!r} is not known. {nearest} Name your own as module:function.")
+        for option in set().union(*_ESTIMATOR_OPTIONS.values()) - _ESTIMATOR_OPTIONS.get(self.name, set()):
             if getattr(self, option) != AdvantageConfig.model_fields[option].default:
                 raise ValueError(f"{option} has no effect on name={self.name!r}. Remove it.")
         if self.kl_target and not self.kl_coef:
@@ -163,6 +168,9 @@ class RunConfig(WorkerConfig):
             raise ValueError("checkpoint.keep_best needs an eval section.")
         if self.eval:
             self.eval.check_against(self.data, self.reward)
+        rewards = [self.reward, *(one.reward_config(self.reward) for one in self.eval_sets.values())]
+        if any(one.concurrency != "auto" for one in rewards) and not any(":" in one.name for one in rewards):
+            raise ValueError("reward.concurrency has no effect without an async reward of your own. Remove it.")
         if self.updates_per_rollout > self.rollout.prompts_per_step:
             raise ValueError("updates_per_rollout is above rollout.prompts_per_step. Each update needs a whole group.")
         if (self.critic is None) == (self.advantage.name == "gae"):

@@ -1,23 +1,31 @@
 """From a step's rewards to its advantages, as the `advantage` section says."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from megatron_rl import InputError, Sample, advantages
+from megatron_rl.advantages.tokens import trained_values, unmask
 from megatron_rl.losses import LossBase
 from megatron_rl.trainer.batch import attach, fill
 from megatron_rl.trainer.config import RunConfig
+from megatron_rl.trainer.plugins import find
+from megatron_rl.trainer.reward_script import is_async, raised
 from megatron_rl.trainer.signals import check_rewarded
 
 Scorer = Callable[[list[Sample]], Sequence[torch.Tensor]]  # a number for each response token
 
 
 class Estimator:
+    """Making one finds a user's estimator, so do that before any model loads."""
+
     def __init__(self, config: RunConfig, loss: LossBase) -> None:
         self._config, self._loss, options = config, loss, config.advantage
         self.penalty = advantages.KLPenalty(coef=options.kl_coef, target=options.kl_target, horizon=options.kl_horizon)
+        self._own = _OwnEstimator(options.name) if ":" in options.name else None
 
     def with_advantages(
         self, samples: list[Sample], episodes: list[int], *, reference: Scorer, critic: Scorer, teacher: Scorer
@@ -47,6 +55,9 @@ class Estimator:
         if self.penalty.coef:
             samples = fill(samples, "ref_logprobs", reference(samples))
             rewards = self.penalty.apply(samples, rewards)
+        if self._own:
+            batch = advantages.AdvantageBatch(samples, rewards, episodes)
+            return fill(samples, "advantages", self._own(batch, is_penalized=bool(self.penalty.coef)))
         totals = [torch.as_tensor(reward, dtype=torch.float64).sum().item() for reward in rewards]
         groups = [sample.group for sample in samples]
         values: Sequence[Any]
@@ -67,3 +78,42 @@ class Estimator:
                 samples = fill(samples, "returns", returns)
                 values = advantages.whiten(samples, values) if options.normalize else values
         return fill(samples, "advantages", values)
+
+
+class _OwnEstimator:
+    def __init__(self, name: str) -> None:
+        self._where, self._function = f"advantage.name={name!r}", find("advantage.name", name, {})
+        try:
+            inspect.signature(self._function).bind(None)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"{self._where} must be a function of one argument, an AdvantageBatch: {error}") from None
+        if is_async(self._function) or isinstance(self._function, type):
+            raise InputError(f"{self._where} must be a plain function, and not a class or an `async def`.")
+
+    def __call__(self, batch: advantages.AdvantageBatch, *, is_penalized: bool) -> list[torch.Tensor]:
+        try:
+            result = self._function(batch)
+        except (Exception, SystemExit) as error:
+            raise InputError(f"{self._where} {raised(error)[1]}") from error
+        if is_penalized and not batch._rewards_were_read:
+            raise InputError(
+                f"{self._where} read neither batch.rewards nor batch.token_rewards, so advantage.kl_coef has no "
+                "effect. Read one of them, or set loss.kl_coef in its place."
+            )
+        is_list = isinstance(result, list | tuple) or (isinstance(result, np.ndarray | torch.Tensor) and result.ndim)
+        if not is_list or len(result) != len(batch.samples):
+            given = f"{len(result)} advantages" if is_list else f"{result!r:.60}"
+            raise InputError(
+                f"{self._where} returned {given} for {len(batch.samples)} samples. Return a list with one entry for "
+                "each sample: a number, or one number for each response token."
+            )
+        return [self._checked(at, *pair) for at, pair in enumerate(zip(batch.samples, result, strict=True))]
+
+    def _checked(self, index: int, sample: Sample, value: Any) -> torch.Tensor:
+        where = f"{self._where}: the advantage of samples[{index}]"
+        try:  # as float32, which is what must be finite
+            tensor = torch.as_tensor(value.copy() if isinstance(value, np.ndarray) else value).detach().cpu().float()
+        except (TypeError, ValueError, RuntimeError):
+            raise InputError(f"{where} is {value!r:.60}, not a number or one for each response token.") from None
+        trained = trained_values(sample, tensor, where)
+        return unmask(sample, trained) if tensor.ndim or not len(trained) else tensor

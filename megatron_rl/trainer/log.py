@@ -1,4 +1,4 @@
-"""A run's output folder: its config, its metrics and its samples. Also the progress line, and the dashboards."""
+"""A run's output folder: its config, metrics, samples and transcripts. Also the progress line, and the dashboards."""
 
 import io
 import itertools
@@ -21,6 +21,7 @@ from megatron_rl.terminal import printable, without_passwords
 from megatron_rl.trainer.batch import Batch
 from megatron_rl.trainer.config import RunConfig
 from megatron_rl.trainer.monitors import Monitor, make_monitors
+from megatron_rl.trainer.transcripts import Transcripts
 
 FORMAT_VERSION = 1
 _SHOWN = {
@@ -36,6 +37,7 @@ _LINES = ("metrics.jsonl", "samples.jsonl")
 _OUTPUTS = (*_LINES, "model", "adapter")
 # A folder of one of these names may be the user's own. It is a run's if it has such a file.
 _MARKED = {"checkpoints": "step-*/trainer.json", "tensorboard": "events.out.*", "wandb": "run-id"}
+_MARKED |= {"transcripts": "step-*.jsonl"}
 
 
 class RunLog:
@@ -51,6 +53,7 @@ class RunLog:
         self._step, self._steps = 0, config.total_steps
         self._first_step, self._started, self._last = 0, 0.0, 0.0
         self._monitors = make_monitors(config.log)
+        self._transcripts = Transcripts(self.folder / "transcripts")
         self._open: list[Monitor] = []
         written = [(self.folder / name).resolve() for name in (*_OUTPUTS, *self._marked())]
         models = [part.path for part in (config.model, config.teacher, config.critic) if part]
@@ -64,15 +67,17 @@ class RunLog:
 
     def start(self) -> None:
         """Begin a new run, moving an earlier one's files aside so that none is overwritten."""
-        self._close_monitors()
+        self._close_outputs()
         earlier = [name for name in (*self._marked(), *_OUTPUTS) if os.path.lexists(self.folder / name)]
         if earlier or self._config_has_changed():
             aside = _new_folder_aside(self.folder)
             for path in (*(self.folder / name for name in earlier), self._config_file()):
-                if path.name == "checkpoints" and path.is_symlink():  # the new ones belong on that disk too
+                if (
+                    path.name in ("checkpoints", "transcripts") and path.is_symlink()
+                ):  # the new ones belong on that disk too
                     inside = _new_folder_aside(path)
-                    for checkpoint in list(path.glob("step-*")):
-                        checkpoint.rename(inside / checkpoint.name)
+                    for step in list(path.glob("step-*")):
+                        step.rename(inside / step.name)
                     (aside / path.name).symlink_to(inside.resolve())
                 elif os.path.lexists(path):
                     path.rename(aside / path.name)
@@ -81,8 +86,8 @@ class RunLog:
 
     def resume(self, step: int) -> None:
         """Go on after `step`, in place of `start` or at any time since. Lines of later steps are removed."""
-        self._close_monitors()
-        logs = [path for name in _LINES if (path := self.folder / name).exists()]
+        self._close_outputs()
+        logs, aside = [path for name in _LINES if (path := self.folder / name).exists()], None
         if self._config_has_changed():
             aside = _new_folder_aside(self.folder)
             for path in (self._config_file(), *logs):
@@ -90,6 +95,7 @@ class RunLog:
             self.say(f"Copied the config and the logs from before this change to {aside}.")
         for path in logs:
             _cut_after(path, step)
+        self._transcripts.cut_after(step, aside and aside / "transcripts")
         self._begin(step)
 
     def _marked(self) -> list[str]:
@@ -122,13 +128,14 @@ class RunLog:
         self._step = self._first_step = resumed_step or 0
         self._started = self._last = time.monotonic()
 
-    def _close_monitors(self) -> None:
+    def _close_outputs(self) -> None:
         while self._open:
             self._open.pop().close()
+        self._transcripts.finish()
 
     def close(self) -> None:
         with self._lock:
-            self._close_monitors()
+            self._close_outputs()
 
     def say(self, message: str) -> None:
         with suppress(OSError):  # a reader that has gone, as `tee` does on SIGTERM, must not cost the last save
@@ -158,7 +165,8 @@ class RunLog:
         self.say(" | ".join(parts))
 
     def write_samples(self, batch: Batch) -> None:
-        """Record the best and the worst of a step's attempts, under the step last written."""
+        """Record the best and the worst of a step's attempts, and its transcripts, under the step last written."""
+        self.write_transcripts(batch, self._step)
         scored = [
             {"reward": reward, "where": row.where, "prompt": row.prompt, "label": row.label, "response": text}
             for row, text, reward in ((one.row, one.text, one.reward) for one in batch.drawn)
@@ -171,6 +179,15 @@ class RunLog:
         texts = {name: "\n".join(f"{key}: {value}" for key, value in pick.items()) for name, pick in picks.items()}
         for monitor in self._open:
             monitor.write_texts(self._step, texts)
+
+    def write_transcripts(self, batch: Batch, step: int, *, held_out: str | None = None) -> None:
+        """`held_out` names the evaluation set, if the batch is of one. The file is written in the background."""
+        if self._config.log.transcripts:
+            self._transcripts.write(batch, step, held_out)
+
+    def wait_for_transcripts(self) -> None:
+        """Before a checkpoint, after which no step is repeated. A failure to write is raised later, not here."""
+        self._transcripts.wait()
 
     def _append(self, name: str, line: Mapping[str, Any]) -> None:
         with (self.folder / name).open("a", encoding="utf-8") as file:

@@ -19,6 +19,8 @@ class LogConfig(Section):
     """Also log to this Weights & Biases project. It needs the extra `wandb`, and reads the `WANDB_*` variables."""
     wandb_samples: bool = False
     """Also send W&B each step's best and worst response, with its prompt and label."""
+    transcripts: bool = False
+    """Save [every attempt of each step and evaluation](data.md#transcripts), in `output_dir/transcripts`."""
     peak_tflops: PositiveFloat | None = None
     """One device's peak dense TFLOPS in the model's dtype. With it, the run reports `perf/mfu`."""
 

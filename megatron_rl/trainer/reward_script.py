@@ -5,16 +5,21 @@ at the latest when the driver dies, and then kills the child with all that it st
 while a reward holds the interpreter's lock.
 """
 
+import asyncio
 import importlib.util
+import inspect
 import math
+import mmap
 import os
 import pickle
 import pkgutil
 import re
 import signal
 import sys
+import threading
+import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from numbers import Real
@@ -22,8 +27,33 @@ from pathlib import Path
 from typing import Any
 
 Failure = tuple[str, str]  # its kind, and what follows "it" in a message
-Outcome = float | Failure
+Scores = dict[str, Any]  # a finite float under `reward`, and further floats and strings
+Outcome = Scores | Failure
 _IMPORT_MACHINERY = ("<frozen ", pkgutil.__file__, importlib.__file__)
+
+
+class Pulse:
+    """When a grading process last showed life, and whose code it runs. The driver reads it even in a hang."""
+
+    SIZE = 16
+
+    def __init__(self, descriptor: int) -> None:
+        self._cells = memoryview(mmap.mmap(descriptor, self.SIZE)).cast("q")
+
+    def beat(self, number: int = 0) -> None:
+        self._cells[0], self._cells[1] = time.monotonic_ns(), number
+
+    @property
+    def silence(self) -> float:
+        return (time.monotonic_ns() - self._cells[0]) / 1e9
+
+    @property
+    def number(self) -> int:
+        return self._cells[1]
+
+
+def is_async(function: Any) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
 def call(function: Callable[[Any], Any], attempt: Any) -> Outcome:
@@ -35,13 +65,49 @@ def call(function: Callable[[Any], Any], attempt: Any) -> Outcome:
         return raised(error)
 
 
-def checked(reward: Any) -> Outcome:
+async def call_async(function: Callable[[Any], Any], attempt: Any) -> Outcome:
     try:
-        if isinstance(reward, Real) and math.isfinite(reward):
-            return float(reward)
-    except OverflowError:
-        return "not_a_number", "gave a number that is too large for a float."
-    return "not_a_number", f"gave {reward!r:.100}, not a number."
+        return checked(await function(attempt))
+    except BaseException as error:  # even a cancellation: if it is ours, nothing waits for this outcome
+        return raised(error)
+
+
+def checked(result: Any) -> Outcome:
+    if inspect.iscoroutine(result):
+        result.close()
+        return "not_a_number", "gave a coroutine. Await it, in a function that is itself an `async def`."
+    given = result if isinstance(result, Mapping) else {"reward": result}
+    if "reward" not in given:
+        remedy = "Rename 'score', which is verl's name for it." if "score" in given else "Add the number to train on."
+        return "not_a_number", f"gave a dict with the keys {list(given)!r:.100} and no 'reward'. {remedy}"
+    scores: Scores = {}
+    for name, value in given.items():
+        under = f" under {name!r:.60}" if given is result else ""
+        try:
+            number = as_number(value) if name != "reward" or isinstance(value, Real) else None
+        except OverflowError:
+            return "not_a_number", f"gave a number{under} that is too large for a float."
+        if not isinstance(name, str):
+            return "not_a_number", f"gave a dict with the key {name!r:.60}, which is no string."
+        if name == "reward" and (number is None or not math.isfinite(number)):
+            return "not_a_number", f"gave {value!r:.100}{under}, not a number."
+        if number is not None:
+            scores[str.__str__(name)] = number
+        elif isinstance(value, str):
+            scores[str.__str__(name)] = str.__str__(value)  # the driver may lack the module of a subclass
+        elif value is not None:
+            return "not_a_number", f"gave {value!r:.100}{under}, not a number or a string."
+    return scores
+
+
+def as_number(value: Any) -> float | None:
+    """A boolean counts as one, and so does an array or a tensor with no dimension."""
+    value = value.item() if getattr(value, "shape", None) == () else value
+    return float(value) if isinstance(value, Real) else None
+
+
+def too_slow(timeout: float) -> Failure:
+    return "timeout", f"took over reward.timeout={timeout:g} s."
 
 
 def raised(error: BaseException) -> tuple[str, str]:
@@ -71,11 +137,11 @@ def _load(name: str, file: str) -> Any:
     return module
 
 
-def _serve(driver: Connection) -> None:
+def _serve(driver: Connection, pulse: Pulse) -> None:
     signals = _outlive_sigterm()
     _load("answers", "answers/__init__.py")
     attempts = _load("attempts", "attempts.py")
-    name, pickled, sys.path[:] = driver.recv()
+    name, pickled, timeout, sys.path[:] = driver.recv()
     try:
         if pickled:
             function = pickle.loads(pickled)
@@ -86,13 +152,45 @@ def _serve(driver: Connection) -> None:
     except BaseException as error:
         driver.send(import_fault(error))
         return
-    driver.send(None if callable(function) else f"{function!r:.60} is not a function.")
+    driver.send(is_async(function) if callable(function) else f"{function!r:.60} is not a function.")
+    if is_async(function):
+        _serve_async(driver, function, pulse, timeout, signals)
     while True:
-        attempt = attempts.Attempt(**driver.recv())
+        number, attempt = _receive(driver)
         signals.clear()
         outcome = call(function, attempt)
         # The signal also ended any program that the reward was running, so that outcome is not the response's.
-        driver.send(call(function, attempt) if signals else outcome)
+        driver.send((number, call(function, attempt) if signals else outcome))
+
+
+def _serve_async(driver: Connection, function: Any, pulse: Pulse, timeout: float, signals: list[int]) -> None:
+    loop = _load("reward_loop", "reward_loop.py").RewardLoop(pulse.beat)
+
+    async def grade(number: int, attempt: Any) -> None:
+        before = len(signals)
+        try:
+            outcome = await loop.within(timeout, number, call_async(function, attempt))
+            if len(signals) > before:
+                outcome = await loop.within(timeout, number, call_async(function, attempt))
+        except TimeoutError:
+            outcome = too_slow(timeout)
+        except asyncio.CancelledError as error:  # by a reward that cancels tasks which are not its own
+            outcome = raised(error)
+        driver.send((number, outcome))
+
+    def listen() -> None:
+        with suppress(EOFError, OSError):
+            while True:
+                asyncio.run_coroutine_threadsafe(grade(*_receive(driver)), loop)
+
+    threading.Thread(target=listen, daemon=True).start()
+    asyncio.set_event_loop(loop)
+    loop.run_forever()
+
+
+def _receive(driver: Connection) -> tuple[int, Any]:
+    number, fields = driver.recv()
+    return number, sys.modules["megatron_rl.trainer.attempts"].Attempt(**fields)
 
 
 def _outlive_sigterm() -> list[int]:
@@ -107,14 +205,15 @@ def _outlive_sigterm() -> list[int]:
     return signals
 
 
-def _main(descriptor: int) -> None:
+def _main(descriptor: int, shared: int) -> None:
     """SIGTERM is blocked from the start, and in the parent it stays so."""
     if not (child := os.fork()):
         os.setpgid(0, 0)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.set_inheritable(descriptor, False)
+        os.set_inheritable(shared, False)
         with suppress(EOFError, ConnectionError):
-            _serve(Connection(descriptor))
+            _serve(Connection(descriptor), Pulse(shared))
         return
     os.close(descriptor)
     with suppress(OSError):
@@ -127,4 +226,4 @@ def _main(descriptor: int) -> None:
 
 
 if __name__ == "__main__":
-    _main(int(sys.argv[1]))
+    _main(*map(int, sys.argv[1:]))

@@ -21,6 +21,8 @@ class RewardConfig(Section):
     `null` calls the function in the driver, with no deadline."""
     workers: int = Field(default=1, gt=0, le=1024)
     """Grading processes, given a timeout. Each imports the reward's module and has its own copy of any state."""
+    concurrency: Annotated[int, Field(gt=0, le=10_000)] | Literal["auto"] = "auto"
+    """For an [async reward](data.md#async-rewards), the attempts that each process grades at once. `auto` is 64."""
     max_failed_fraction: Annotated[float, Field(ge=0, lt=1)] | Literal["auto"] = "auto"
     """The run stops if the reward or the episode fails on more than this share of a batch. `auto` is 0.1 if `name` is
     `auto` or `math`, and otherwise 0."""
@@ -30,6 +32,10 @@ class RewardConfig(Section):
         if self.timeout != "auto":
             return self.timeout
         return 600.0 if ":" in self.name else 30.0
+
+    @property
+    def at_once(self) -> int:
+        return 64 if self.concurrency == "auto" else self.concurrency
 
     @property
     def tolerance(self) -> float:

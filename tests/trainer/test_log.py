@@ -2,11 +2,13 @@
 
 import json
 import sys
+import threading
 from contextlib import closing
 
 import pytest
 
 from megatron_rl import InputError
+from megatron_rl.trainer.batch import Batch, Response
 from megatron_rl.trainer.config_file import read_config
 from megatron_rl.trainer.data import Row
 from megatron_rl.trainer.log import RunLog
@@ -14,7 +16,14 @@ from megatron_rl.trainer.monitors import LogConfig
 from tests.support.runs import RUN, read_metrics
 
 ROW = Row("rows, line 1", "say 3", None, 3, None, {})
-GRADED = [(ROW, "so-so", 0.5), (ROW, "failed", None), (ROW, "good", 1.0), (ROW, "poor", -1.0)]
+GRADED = Batch(
+    [
+        Response(row=ROW, group=0, samples=[], turns=[text], reward=reward, stopped=True)
+        for text, reward in {"so-so": 0.5, "failed": None, "good": 1.0, "poor": -1.0}.items()
+    ],
+    {},
+    [],
+)
 
 
 @pytest.fixture
@@ -50,6 +59,41 @@ def test_a_resumed_run_keeps_the_lines_up_to_its_step(make_log):
     with make_log() as log:
         log.start()
     assert {path.name for path in folder.glob("[!.]*")} == {"earlier-1", "run.yaml"}
+
+
+def test_transcripts_hold_each_step_once_and_a_change_loses_none(make_log):
+    def files(folder):
+        return sorted(path.name for path in (folder / "transcripts").iterdir())
+
+    folder = run_and_resume(make_log, transcripts=True)
+    assert files(folder) == ["step-000001.jsonl", "step-000002.jsonl"]
+    (folder / "transcripts/step-000003.partial").touch()
+    with make_log(transcripts=True, peak_tflops=1) as log:
+        log.write_transcripts(GRADED, 2, held_out="aime")
+        log.resume(1)
+    assert files(folder) == ["step-000001.jsonl"]
+    assert files(folder / "earlier-1") == ["step-000002-eval-aime.jsonl", "step-000002.jsonl"]
+    with make_log() as log:
+        log.start()
+    assert files(folder / "earlier-2") == ["step-000001.jsonl"]
+    assert not (folder / "transcripts").exists()
+
+
+def test_transcripts_are_written_beside_the_run_and_a_failure_to_write_is_raised(make_log):
+    def conversation():
+        assert released.wait(30)
+        raise OSError("the disk is full")
+
+    released = threading.Event()
+    batch = Batch([Response(row=ROW, group=0, samples=[], stopped=True, conversation=conversation)], {}, [])
+    with make_log(transcripts=True) as log:
+        log.start()
+        log.write_transcripts(batch, 1)
+        released.set()
+        log.wait_for_transcripts()
+        with pytest.raises(OSError, match="the disk is full"):
+            log.write_transcripts(GRADED, 2)
+    assert not list(log.folder.glob("transcripts/*.jsonl"))
 
 
 def test_resuming_removes_a_line_cut_short_but_no_damage_before_it(make_log):
@@ -93,7 +137,7 @@ def test_wandb_gets_the_metrics_under_one_run_id_and_samples_only_if_asked(make_
     logged, log = [], wandb.Run.log
     monkeypatch.setattr(wandb.Run, "log", lambda run, data: (logged.append((run.id, dict(data))), log(run, data)))
     try:
-        folder = run_and_resume(make_log, wandb_project="sums", wandb_samples=asked)
+        folder = run_and_resume(make_log, wandb_project="sums", wandb_samples=asked, transcripts=True)
     finally:
         wandb.teardown()
     [run_id] = {run_id for run_id, _ in logged}
@@ -101,6 +145,7 @@ def test_wandb_gets_the_metrics_under_one_run_id_and_samples_only_if_asked(make_
     assert losses == [(0, 0), (1, 1), (2, 2), (3, 3), (3, 30), (4, 40)]
     sent = b"".join(path.read_bytes() for path in folder.glob("wandb/offline-*/**/*") if path.is_file())
     assert (b"response: good" in sent, b"private response" in sent) == (asked, False)
+    assert b"so-so" not in sent
     assert any(b"time/step" in path.read_bytes() for path in folder.glob(f"wandb/offline-*/run-{run_id}.wandb"))
 
 
