@@ -73,21 +73,30 @@ class MegatronWorker:
             return self._ready().models.policy.modules()
 
     @overload
-    def compute_logps(self, samples: Sequence[Sample], *, return_routes: Literal[False] = False) -> list[Tensor]: ...
+    def compute_logps(
+        self,
+        samples: Sequence[Sample],
+        *,
+        return_entropy: Literal[False] = False,
+        return_routes: Literal[False] = False,
+    ) -> list[Tensor]: ...
 
     @overload
     def compute_logps(
-        self, samples: Sequence[Sample], *, return_routes: Literal[True]
-    ) -> tuple[list[Tensor], list[Tensor]]: ...
+        self, samples: Sequence[Sample], *, return_entropy: bool = False, return_routes: bool = False
+    ) -> tuple[list[Tensor], ...]: ...
 
     @dispatch_collect("samples", "_sample_lists")
-    def compute_logps(self, samples: Sequence[Sample], *, return_routes: bool = False) -> Any:
+    def compute_logps(
+        self, samples: Sequence[Sample], *, return_entropy: bool = False, return_routes: bool = False
+    ) -> Any:
         """Return one fp32 CPU tensor per sample, as long as its response, with 0 where `loss_mask` is 0.
 
-        With `return_routes`, return a pair of lists: those, and the experts that were chosen, as `routed_experts`.
+        With either option, return a tuple of lists: those log-probs, then the entropies in the same form, and then the
+        experts that were chosen, as `routed_experts`. The tuple has only what was asked for.
         """
-        batch, models = _whole(samples), self._ready().models
-        return models.logprobs_and_routes(batch) if return_routes else models.logprobs(batch)
+        lists = self._ready().models.scores(_whole(samples), entropy=return_entropy, routes=return_routes)
+        return lists if return_entropy or return_routes else lists[0]
 
     @dispatch_collect("_without_routes", "samples")
     def compute_ref_logps(self, samples: Sequence[Sample]) -> list[Tensor]:
@@ -160,6 +169,16 @@ class MegatronWorker:
         not finite, in which case nothing changed.
         """
         return self._ready().optimizer_step(lr)
+
+    @dispatch_collect("broadcast", "first")
+    def zero_grad(self) -> None:
+        """Drop the gradient and the metrics of all calls since the last optimizer step, if there are any."""
+        self._ready().zero_grad()
+
+    @dispatch_collect("_every_sample", "first")
+    def evaluate(self, samples: Sequence[Sample], loss: LossBase) -> dict[str, float]:
+        """Return the loss and its metrics over all the samples, with no backward pass and no effect on any step."""
+        return self._ready().evaluate(_whole(samples), loss)
 
     @dispatch_collect("broadcast", "first")
     def get_metric_reductions(self) -> dict[str, tuple[str, float]]:

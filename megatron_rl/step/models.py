@@ -31,7 +31,7 @@ from megatron_rl.step.checkpoints import Contents
 from megatron_rl.step.family_check import check_family
 from megatron_rl.step.outputs import Outputs
 from megatron_rl.step.reference import AdapterReference, CopiedReference
-from megatron_rl.step.scoring import compute_logprobs, compute_logprobs_and_routes, compute_values
+from megatron_rl.step.scoring import compute_scores, compute_values
 from megatron_rl.step.teacher import BaseTeacher, LoadedTeacher, Teacher
 
 
@@ -117,17 +117,13 @@ class RankModels:
             self._host.restore()
         self.offloaded = None
 
-    def logprobs(self, batch: RankBatch) -> list[Tensor]:
+    def scores(self, batch: RankBatch, *, entropy: bool, routes: bool = False) -> tuple[list[Tensor], ...]:
         self.check_head("lm", "compute_logps")
-        return compute_logprobs(self.policy, batch, replay=True)
-
-    def logprobs_and_routes(self, batch: RankBatch) -> tuple[list[Tensor], list[Tensor]]:
-        self.check_head("lm", "compute_logps")
-        if self.config.backend == "megatron" and not self.policy.family.experts:
+        if routes and self.config.backend == "megatron" and not self.policy.family.experts:
             raise InputError("return_routes=True needs a model with experts.")
-        if not batch.summary.read_all:
+        if routes and not batch.summary.read_all:
             raise InputError("These samples were not packed for return_routes. Give your method that keyword too.")
-        return compute_logprobs_and_routes(self.policy, batch)
+        return compute_scores(self.policy, batch, entropy=entropy, routes=routes)
 
     def values(self, batch: RankBatch) -> list[Tensor]:
         self.check_head("value", "compute_values")

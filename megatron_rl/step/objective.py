@@ -5,6 +5,7 @@ Each micro-batch adds an unnormalized sum to the gradient. The optimizer divides
 
 import traceback
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -26,23 +27,66 @@ _WORKER_METRICS = {"loss", "grad_norm", "lr", "skipped_step", "tokens/trained", 
 _WORKER_METRICS |= {"logprob_gap/mean", "logprob_gap/max", "routing/max_load", "routing/mismatch", "routing/aux_loss"}
 
 
-def accumulate_gradients(
-    model: Backend,
-    batch: RankBatch,
-    loss: LossBase,
-    lessons: Lessons | None,
-    info: ParallelInfo,
-    call_number: int,
-    *,
-    last: bool,
-) -> Totals:
-    """Run the forward and backward passes, and return the whole call's metrics on every rank."""
-    totals, is_critic = Totals(), model.config.model.head == "value"
-    failures: list[str] = []
-    strays = StrayLeaves(lambda: (one for module in model.modules() for one in module.parameters()))
+class Objective:
+    """One call's loss on this rank. `accumulate` and `measure` return the whole call's metrics on every rank.
 
-    def on_output(rows: TrainedRows, head: Any) -> Tensor | None:
-        policy = ShardedCritic(rows, head) if is_critic else ShardedPolicy(rows, head, lessons)
+    Args:
+        call_number: Seeds the random numbers that the loss draws.
+    """
+
+    def __init__(
+        self,
+        model: Backend,
+        batch: RankBatch,
+        loss: LossBase,
+        lessons: Lessons | None,
+        info: ParallelInfo,
+        call_number: int,
+    ) -> None:
+        self._model, self._batch, self._loss, self._lessons = model, batch, loss, lessons
+        self._info, self._call_number = info, call_number
+        self._totals, self._failures = Totals(), list[str]()
+
+    def accumulate(self, *, last: bool) -> Totals:
+        """Run the forward and backward passes."""
+        model, batch = self._model, self._batch
+        strays = StrayLeaves(lambda: (one for module in model.modules() for one in module.parameters()))
+
+        def on_output(rows: TrainedRows, head: Any) -> Tensor | None:
+            if (total := self._micro_batch(rows, head)) is not None:
+                strays.search(total, rows.hidden)
+            return total
+
+        counts = model.forward_backward(batch, on_output, last=last)
+        try:
+            strays.check()
+        except InputError as error:
+            self._fail(f"cannot be trained. {error}")
+        combined = self._combined()
+        if counts:
+            combined.add_expert_load(counts.load)
+            if batch.summary.has_routes and (decisions := int(counts.load.sum()) // model.family.top_k):
+                combined.add_share("routing/mismatch", counts.mismatches, decisions)
+            if counts.aux_loss is not None:
+                combined.add_share("routing/aux_loss", counts.aux_loss, combined.denominator)
+        return combined
+
+    def measure(self) -> Totals:
+        """Run the forward passes alone."""
+
+        def on_output(rows: TrainedRows, head: Any) -> None:
+            # A loss may differentiate its own terms, so it gets a graph, which begins at the head.
+            with torch.enable_grad():
+                self._micro_batch(replace(rows, hidden=rows.hidden.detach().requires_grad_()), head)
+
+        self._model.forward(self._batch, on_output, replay=True)
+        return self._combined()
+
+    def _micro_batch(self, rows: TrainedRows, head: Any) -> Tensor | None:
+        """Return the sum of the loss's values, or None if it failed."""
+        model, batch, loss, totals = self._model, self._batch, self._loss, self._totals
+        is_critic = model.config.model.head == "value"
+        policy = ShardedCritic(rows, head) if is_critic else ShardedPolicy(rows, head, self._lessons, with_entropy=True)
         samples, indices = [batch[at] for at in rows.members], [batch.indices[at] for at in rows.members]
         loss_batch = LossBatch(
             samples,
@@ -54,37 +98,33 @@ def accumulate_gradients(
         )
         try:
             # The TP and CP ranks each evaluate this loss, so any random numbers that it draws must be the same.
-            with model.device.seeded(hash((call_number, indices[0])) % 2**32):
+            with model.device.seeded(hash((self._call_number, batch.indices[rows.members[0]])) % 2**32):
                 total = _evaluate(loss, policy, loss_batch, totals)
         except Exception as error:
-            detail = str(error) if isinstance(error, InputError) else "\n" + traceback.format_exc()
-            failures.append(f"rank {info.rank}: {type(loss).__name__} failed on samples{indices}. {detail}")
+            self._fail(f"failed on samples{indices}. {describe_failure(error)}")
             return None
-        strays.search(total, rows.hidden)
         totals.add("tokens/computed", Metric(torch.tensor(rows.pack.computed_tokens), "sum"), loss_batch)
         if not is_critic and (gap := _sampler_gap(samples, rows, policy)) is not None:
             totals.add("logprob_gap/mean", Metric(gap), loss_batch)
             totals.add("logprob_gap/max", Metric(gap, "max"), loss_batch)
         return total
 
-    counts = model.forward_backward(batch, on_output, last=last)
-    try:
-        strays.check()
-    except InputError as error:
-        failures.append(f"rank {info.rank}: {type(loss).__name__} cannot be trained. {error}")
-    denominator = batch.summary.trained_tokens if loss.reduction == "token_mean" else batch.summary.samples
-    combined = Totals.of_call(batch.summary, denominator)
-    for theirs, errors in gather((totals.on_host() if info.holds_output else Totals(), failures)):
-        if errors:
-            raise LossError(errors[0])
-        combined.merge(theirs)
-    if counts:
-        combined.add_expert_load(counts.load)
-        if batch.summary.has_routes and (decisions := int(counts.load.sum()) // model.family.top_k):
-            combined.add_share("routing/mismatch", counts.mismatches, decisions)
-        if counts.aux_loss is not None:
-            combined.add_share("routing/aux_loss", counts.aux_loss, combined.denominator)
-    return combined
+    def _fail(self, problem: str) -> None:
+        self._failures.append(f"rank {self._info.rank}: {type(self._loss).__name__} {problem}")
+
+    def _combined(self) -> Totals:
+        summary = self._batch.summary
+        denominator = summary.trained_tokens if self._loss.reduction == "token_mean" else summary.samples
+        combined = Totals.of_call(summary, denominator)
+        for theirs, errors in gather((self._totals.on_host() if self._info.holds_output else Totals(), self._failures)):
+            if errors:
+                raise LossError(errors[0])
+            combined.merge(theirs)
+        return combined
+
+
+def describe_failure(error: Exception) -> str:
+    return str(error) if isinstance(error, InputError) else "\n" + "".join(traceback.format_exception(error))
 
 
 def _sampler_gap(samples: Sequence[Sample], rows: TrainedRows, policy: PolicyOutput) -> Tensor | None:

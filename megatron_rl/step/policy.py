@@ -44,11 +44,17 @@ class ShardedCritic(PolicyOutput):
 
 
 class ShardedPolicy(PolicyOutput):
-    def __init__(self, rows: TrainedRows, head: Head, lessons: Lessons | None = None) -> None:
+    """Args:
+    with_entropy: Find the entropy with the log-probs. Later it would cost all the logits again.
+    """
+
+    def __init__(
+        self, rows: TrainedRows, head: Head, lessons: Lessons | None = None, *, with_entropy: bool = False
+    ) -> None:
         self._rows, self._head, self._lessons = rows, head, lessons
         self._targets = rows.device.take(rows.pack.targets)[:, None]
         self._entropy: Tensor | None = None
-        if torch.is_grad_enabled():  # most losses report the entropy, which later would cost all the logits again
+        if with_entropy:
             logprobs, entropy = self._head.scores(rows.hidden, self._targets)
             self._entropy = rows.join(entropy)
         else:

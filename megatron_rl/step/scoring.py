@@ -23,10 +23,10 @@ def _into(found: dict[int, Tensor], read: Read) -> OnOutput:
     return keep
 
 
-def score(model: Backend, batch: RankBatch, read: Read, *, replay: bool = False) -> dict[int, Tensor]:
+def score(model: Backend, batch: RankBatch, read: Read) -> dict[int, Tensor]:
     """For each place in the batch that ran, return the entries of `read(rows, head)` at the sample's trained tokens."""
     found: dict[int, Tensor] = {}
-    model.forward(batch, _into(found, read), replay=replay)
+    model.forward(batch, _into(found, read))
     model.device.synchronize()
     return found
 
@@ -45,15 +45,27 @@ def _logprobs(rows: TrainedRows, head: Head) -> Tensor:
     return ShardedPolicy(rows, head).logprobs
 
 
-def compute_logprobs(model: Backend, batch: RankBatch, *, replay: bool = False) -> list[Tensor]:
-    return unmask(batch, score(model, batch, _logprobs, replay=replay))
+def _logprobs_and_entropy(rows: TrainedRows, head: Head) -> Tensor:
+    policy = ShardedPolicy(rows, head, with_entropy=True)
+    return torch.stack([policy.logprobs, policy.entropy()], 1)
 
 
-def compute_logprobs_and_routes(model: Backend, batch: RankBatch) -> tuple[list[Tensor], list[Tensor]]:
+def compute_logprobs(model: Backend, batch: RankBatch) -> list[Tensor]:
+    """The routers choose for themselves, as those of a reference or a teacher do."""
+    return unmask(batch, score(model, batch, _logprobs))
+
+
+def compute_scores(model: Backend, batch: RankBatch, *, entropy: bool, routes: bool) -> tuple[list[Tensor], ...]:
+    """Return the policy's log-probs, followed by its entropies and its routes if they are asked for."""
     found: dict[int, Tensor] = {}
-    routes = model.record_routes(batch, _into(found, _logprobs))
+    keep, chosen = _into(found, _logprobs_and_entropy if entropy else _logprobs), []
+    if routes:
+        chosen.append(model.record_routes(batch, keep))
+    else:
+        model.forward(batch, keep, replay=True)
     model.device.synchronize()
-    return unmask(batch, found), routes
+    columns = [{at: both[:, column] for at, both in found.items()} for column in (0, 1)] if entropy else [found]
+    return *(unmask(batch, column) for column in columns), *chosen
 
 
 def compute_values(model: Backend, batch: RankBatch) -> list[Tensor]:

@@ -17,7 +17,7 @@ from megatron_rl.packing.plan import RankBatch
 from megatron_rl.step.checkpoints import Progress
 from megatron_rl.step.metrics import Totals
 from megatron_rl.step.models import RankModels
-from megatron_rl.step.objective import accumulate_gradients
+from megatron_rl.step.objective import Objective
 from megatron_rl.step.policy import Lessons
 
 
@@ -54,22 +54,34 @@ class Training:
 
     def forward_backward(self, batch: RankBatch, loss: LossBase) -> dict[str, float]:
         self._check_call(batch, loss)
+        self._check_joins_step(loss)
         self._drop_spoiled_gradient()
         # A rank that fails here must end up as one does that fails in the passes below.
         with self._dropping_the_step(unless=(InputError,)):
-            if "ref_logprobs" in batch.summary.missing or "teacher" in loss.requires:
-                self.settle()
-            if "ref_logprobs" in batch.summary.missing:
-                batch = self._with_reference(batch)
-            lessons = self._lessons(batch) if "teacher" in loss.requires else None
-        models, earlier = self.models, self._step.totals if self._step else Totals()
+            objective = self._objective(batch, loss)
+        earlier = self._step.totals if self._step else Totals()
         with self._dropping_the_step():  # part of a failed call is mixed into the gradient and cannot be taken out
-            totals = accumulate_gradients(
-                models.policy, batch, loss, lessons, models.info, self._calls, last=self.step_follows
-            )
+            totals = objective.accumulate(last=self.step_follows)
             earlier.merge(totals)
         self._step, self._calls = _Step(earlier, loss, self.step_follows), self._calls + 1
         return totals.result()
+
+    def evaluate(self, batch: RankBatch, loss: LossBase) -> dict[str, float]:
+        self._check_call(batch, loss)
+        return self._objective(batch, loss).measure().result()
+
+    def zero_grad(self) -> None:
+        self._step, self._spoiled = None, True
+        self._drop_spoiled_gradient()
+
+    def _objective(self, batch: RankBatch, loss: LossBase) -> Objective:
+        """Run the passes that the loss needs before its own."""
+        if "ref_logprobs" in batch.summary.missing or "teacher" in loss.requires:
+            self.settle()
+        if "ref_logprobs" in batch.summary.missing:
+            batch = self._with_reference(batch)
+        lessons = self._lessons(batch) if "teacher" in loss.requires else None
+        return Objective(self.models.policy, batch, loss, lessons, self.models.info, self._calls)
 
     @contextmanager
     def _dropping_the_step(self, unless: tuple[type[Exception], ...] = ()) -> Iterator[None]:
@@ -107,22 +119,25 @@ class Training:
         if loss is not batch.loss:
             raise InputError(f"These samples were not packed for this {name}. Make it an argument of your method.")
         models.check_head(loss.head, name)
-        if step := self._step:
-            if any(isinstance(one, WeightedSum) and one.has_two_denominators for one in (step.loss, loss)):
-                raise InputError("A sum of a token mean and a sequence reduction needs the whole step in one call.")
-            if loss.reduction != step.loss.reduction:
-                raise InputError(
-                    f"{name} uses {loss.reduction}, but this step's earlier calls used {step.loss.reduction}. "
-                    "The calls of one step share a reduction."
-                )
-            if step.is_last_call and models.config.optimizer.overlap:
-                raise InputError("With optimizer.overlap, train_step can call forward_backward only once.")
         for version, index in batch.summary.on_policy_versions.items():
             if loss.uses_old_logprobs and version != models.version:
                 raise InputError(
                     f"samples[{index}] was drawn at weight_version {version}, the worker is at {models.version}, and "
                     "the sample has no old_logprobs, so clipping would do nothing. Attach the result of compute_logps."
                 )
+
+    def _check_joins_step(self, loss: LossBase) -> None:
+        if (step := self._step) is None:
+            return
+        if any(isinstance(one, WeightedSum) and one.has_two_denominators for one in (step.loss, loss)):
+            raise InputError("A sum of a token mean and a sequence reduction needs the whole step in one call.")
+        if loss.reduction != step.loss.reduction:
+            raise InputError(
+                f"{type(loss).__name__} uses {loss.reduction}, but this step's earlier calls used "
+                f"{step.loss.reduction}. The calls of one step share a reduction."
+            )
+        if step.is_last_call and self.models.config.optimizer.overlap:
+            raise InputError("With optimizer.overlap, train_step can call forward_backward only once.")
 
     def optimizer_step(self, lr: float | None) -> dict[str, float]:
         if lr is not None and not 0 <= lr < math.inf:
@@ -156,4 +171,4 @@ class Training:
 
     def _check_between_steps(self, consequence: str) -> None:
         if self._step is not None:
-            raise InputError(f"{consequence} this step's gradient. Call optimizer_step first.")
+            raise InputError(f"{consequence} this step's gradient. Call optimizer_step first, or zero_grad.")

@@ -1,13 +1,11 @@
 """The run's own loss, with its metrics, on held-out pairs of a chosen and a rejected response."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable
+from typing import Any
 
-import torch
-from torch import Tensor
-
-from megatron_rl import InputError, Sample, WorkerGroup
-from megatron_rl.losses import LossBase, LossBatch, Metric, PolicyOutput, WeightedSum
+from megatron_rl import Sample, WorkerGroup
+from megatron_rl.bridges import read_family
+from megatron_rl.losses import LossBase
 from megatron_rl.trainer.config import RunConfig
 from megatron_rl.trainer.data import PromptFile
 
@@ -24,9 +22,10 @@ class HeldOutPairs:
         data_config = config.eval_sets[name].data_config(config.data, pairs=True)
         data = PromptFile(data_config, with_pairs=True, reward=None, held_out=True)
         self._parts: dict[str, list[Sample]] = {"": [], "seen/": []}
+        family = read_family(config.model.path, "lm", config.backend)
+        share = config.packing.share_prefixes and family.shares_prefixes
         for group, row in enumerate(data.rows):
-            # With no step to take, the two need not share a micro-batch.
-            if data.pair_fits(row, tokenizer, config.token_budget, together=False):
+            if data.pair_fits(row, tokenizer, config.token_budget, share=share):
                 part = self._parts["seen/" if training.has_prompt(row) else ""]
                 part += [sample.replace(group=group) for sample in data.pair(row, tokenizer)]
         say(f"Held out{f' as {name}' if name else ''}: {data}")
@@ -38,49 +37,6 @@ class HeldOutPairs:
         found: dict[str, float] = {"data/rows": 0, "data/dropped": self._dropped}
         for prefix, samples in self._parts.items():
             if samples:
-                own = _score(actor, loss, samples) | {"data/rows": len(samples) // 2}
+                own = actor.evaluate(samples, loss) | {"data/rows": len(samples) // 2}
                 found |= {prefix + name: value for name, value in own.items()}
         return {f"{self.prefix}/{name}": value for name, value in found.items()}
-
-
-class _Logprobs(PolicyOutput):
-    def __init__(self, logprobs: Tensor) -> None:
-        self._logprobs = logprobs
-
-    @property
-    def logprobs(self) -> Tensor:
-        return self._logprobs
-
-    def _refuse(self, ids: Tensor | None = None) -> NoReturn:
-        raise InputError("Held-out pairs are scored from policy.logprobs alone, and this loss reads more.")
-
-    entropy = logprobs_at = _refuse
-
-
-def _score(actor: WorkerGroup, loss: LossBase, samples: Sequence[Sample]) -> dict[str, float]:
-    if "ref_logprobs" in loss.requires:
-        pairs = zip(samples, actor.compute_ref_logps(samples), strict=True)
-        samples = [sample.replace(ref_logprobs=reference) for sample, reference in pairs]
-    pairs = zip(samples, actor.compute_logps(samples), strict=True)
-    logprobs = torch.cat([values[sample.trained] for sample, values in pairs]).requires_grad_()
-    batch = LossBatch(
-        samples,
-        indices=range(len(samples)),
-        device=logprobs.device,
-        logprobs=lambda: logprobs,
-        whole_groups=True,
-        samples_per_token=len(samples) / len(logprobs),
-    )
-    # A sum checks what each term returns, applies the term's reduction, and puts the term's name before its metrics.
-    summed = loss if isinstance(loss, WeightedSum) else 1.0 * loss
-    output = summed.forward(_Logprobs(logprobs), batch)
-    found = {"loss": output.values.sum().item() / len(logprobs if loss.reduction == "token_mean" else samples)}
-    for name, metric in output.metrics.items():
-        metric = metric if isinstance(metric, Metric) else Metric(metric)
-        values = torch.as_tensor(metric.values).double()
-        if metric.reduce == "sequence_mean" and values.shape == logprobs.shape:
-            values = batch.per_sequence(batch.sequence_mean(values))
-        if values.numel():
-            own_name = name if summed is loss else name.partition("/")[2]
-            found[own_name] = getattr(values, metric.reduce.removeprefix("sequence_"))().item()
-    return found
