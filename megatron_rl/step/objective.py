@@ -87,7 +87,7 @@ class Objective:
         model, batch, loss, totals = self._model, self._batch, self._loss, self._totals
         is_critic = model.config.model.head == "value"
         policy = ShardedCritic(rows, head) if is_critic else ShardedPolicy(rows, head, self._lessons, with_entropy=True)
-        samples, indices = [batch[at] for at in rows.members], [batch.indices[at] for at in rows.members]
+        samples, indices = [batch[at] for at in rows.members], [batch.places[at] for at in rows.members]
         loss_batch = LossBatch(
             samples,
             indices=indices,

@@ -109,7 +109,7 @@ class ShardedPolicy(PolicyOutput):
         ids, logprobs = [], []
         for at in self._rows.members:
             top, trained = cast(TopK, batch[at].teacher_topk), batch[at].trained
-            top.check_serves(f"samples[{batch.indices[at]}]", k, temperature)
+            top.check_serves(f"samples[{batch.places[at]}]", k, temperature)
             best = top.logprobs[trained].topk(cast(int, k))
             ids.append(top.ids[trained].gather(1, best.indices))
             logprobs.append(best.values.double())

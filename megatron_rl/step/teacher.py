@@ -34,7 +34,7 @@ from megatron_rl.step.scoring import compute_logprobs, score, unmask
 def _check_lengths(model: Backend, batch: RankBatch) -> None:
     if model.longest_sample < math.inf:
         with together():
-            check_positions(zip(batch.indices, batch.for_teacher(), strict=True), model.longest_sample, "teacher")
+            check_positions(zip(batch.places, batch.for_teacher(), strict=True), model.longest_sample, "teacher")
 
 
 class Teacher:
@@ -90,7 +90,7 @@ class Teacher:
                 for at, states in hidden.items():
                     if (width := states.shape[1]) != self.width:
                         raise InputError(
-                            f"samples[{batch.indices[at]}].teacher_hidden is {width} wide, not {self.width}."
+                            f"samples[{batch.places[at]}].teacher_hidden is {width} wide, not {self.width}."
                         )
         return Lessons(batch, self._head, hidden)
 
@@ -165,7 +165,7 @@ class LoadedTeacher(Teacher):
             raise InputError("The teacher was loaded with head_only=True, so every sample must carry teacher_hidden.")
         if self._own_vocab_size < self._student.family.hf.vocab_size:
             with together():
-                for index, sample in zip(batch.indices, batch.for_teacher(), strict=True):
+                for index, sample in zip(batch.places, batch.for_teacher(), strict=True):
                     for name in ("prompt", "response"):
                         where = f"For the teacher, samples[{index}].{name}"
                         check_token_ids(where, getattr(sample, name), self._own_vocab_size)

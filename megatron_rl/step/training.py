@@ -122,8 +122,9 @@ class Training:
         for version, index in batch.summary.on_policy_versions.items():
             if loss.uses_old_logprobs and version != models.version:
                 raise InputError(
-                    f"samples[{index}] was drawn at weight_version {version}, the worker is at {models.version}, and "
-                    "the sample has no old_logprobs, so clipping would do nothing. Attach the result of compute_logps."
+                    f"{batch.summary.name(index)} was drawn at weight_version {version}, the worker is at "
+                    f"{models.version}, and the sample has no old_logprobs, so clipping would do nothing. Attach the "
+                    "result of compute_logps."
                 )
 
     def _check_joins_step(self, loss: LossBase) -> None:
