@@ -6,10 +6,11 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
+from megatron_rl.dialect import Message
 from megatron_rl.errors import InputError
 from megatron_rl.trainer.answers.labels import label_items
 from megatron_rl.trainer.data.config import DataConfig
-from megatron_rl.trainer.data.messages import Message, read_messages
+from megatron_rl.trainer.data.messages import read_messages
 from megatron_rl.trainer.data.source import BadRow, Record
 
 PROMPT_KEYS = ("prompt", "messages", "question", "problem")

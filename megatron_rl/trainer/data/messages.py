@@ -8,12 +8,11 @@ from typing import Any
 
 import pydantic_core
 
+from megatron_rl.dialect import REASONING_KEYS, Message, is_parts
 from megatron_rl.trainer.data.source import HALF_A_PAIR, BadRow, Unpadded
 
-Message = dict[str, Any]
 # The arguments of `apply_chat_template` that say what is written, and so are the trainer's to set.
 NOT_FOR_TEMPLATES = {"conversation", "messages", "add_generation_prompt", "continue_final_message", "tokenize"}
-REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bard", "bing", "model", "function_call"), "assistant"),
@@ -53,6 +52,13 @@ Prompt = str | list[Message]
 
 def as_messages(prompt: Prompt) -> list[Message]:
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+
+
+def with_system(messages: list[Message], system: str | None) -> list[Message]:
+    """Put a system message first, unless there is one."""
+    return (
+        [{"role": "system", "content": system}, *messages] if system and messages[0]["role"] != "system" else messages
+    )
 
 
 def parse(text: str, what: str) -> Any:
@@ -165,12 +171,6 @@ def _content(content: Any, message: Message, role: str) -> Any:
     if len(texts) < 2 or role == "assistant":
         return "".join(texts)
     return [{"type": "text", "text": text} for text in texts]
-
-
-def is_parts(content: Any) -> bool:
-    return isinstance(content, list) and all(
-        isinstance(part, dict) and part.get("type") in ("text", "input_text") and "text" in part for part in content
-    )
 
 
 def without_nulls(value: Any) -> Any:

@@ -8,11 +8,13 @@ from array import array
 from bisect import bisect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
+from megatron_rl.dialect import Message
 from megatron_rl.errors import InputError
 from megatron_rl.sample import MIN_SEGMENT, Sample
 from megatron_rl.trainer.data.columns import Columns
@@ -20,7 +22,7 @@ from megatron_rl.trainer.data.config import DataConfig
 from megatron_rl.trainer.data.draws import Draws
 from megatron_rl.trainer.data.encoding import Encoder
 from megatron_rl.trainer.data.formats import open_sources
-from megatron_rl.trainer.data.messages import Prompt
+from megatron_rl.trainer.data.messages import Chat, Prompt, as_messages, with_system
 from megatron_rl.trainer.data.rows import NotImitated, Row, RowReader
 from megatron_rl.trainer.data.source import BadRow, Record, Source
 from megatron_rl.trainer.data.template import Template
@@ -182,6 +184,12 @@ class PromptFile:
     def encode(self, prompt: Prompt, tokenizer: Any) -> list[int]:
         with _reported(self._config.name):
             return self._encoder_of(tokenizer).prompt(prompt)
+
+    def chat(self, prompt: Prompt) -> tuple[list[Message], list[dict[str, Any]], dict[str, Any]]:
+        """Return new copies of the messages, the tools and the chat template's other variables, for an agent."""
+        variables = {**self._config.chat_template_kwargs, **(prompt.variables if isinstance(prompt, Chat) else {})}
+        messages = with_system(list(as_messages(prompt)), self._config.system_prompt)
+        return deepcopy((messages, variables.pop("tools", None) or [], variables))
 
     def demonstration(self, row: Row, tokenizer: Any) -> list[Sample]:
         """Return the ready-made response. Several turns take several samples if the template rewrites earlier ones."""

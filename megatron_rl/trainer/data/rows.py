@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from megatron_rl.dialect import Message
 from megatron_rl.trainer.answers.labels import label_items
 from megatron_rl.trainer.attempts import label_fault
 from megatron_rl.trainer.data.columns import Columns, column
@@ -13,7 +14,6 @@ from megatron_rl.trainer.data.messages import (
     NOT_FOR_TEMPLATES,
     OBJECTS,
     Chat,
-    Message,
     Prompt,
     Verbatim,
     as_messages,

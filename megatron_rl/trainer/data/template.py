@@ -6,10 +6,10 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
+from megatron_rl.dialect import Dialect, Message
 from megatron_rl.errors import InputError
 from megatron_rl.trainer.data.config import DataConfig
-from megatron_rl.trainer.data.dialect import Dialect
-from megatron_rl.trainer.data.messages import Chat, Message, Prompt, Verbatim, as_messages, is_trained
+from megatron_rl.trainer.data.messages import Chat, Prompt, Verbatim, as_messages, is_trained, parse, with_system
 from megatron_rl.trainer.data.rows import Reply
 from megatron_rl.trainer.data.source import BadRow
 from megatron_rl.trainer.data.thinking import TURNED_OFF, continue_thinking, with_reasoning, without_marks
@@ -28,7 +28,9 @@ class Template:
         self._config, self.tokenizer = config, tokenizer
         self._bos, self._eos = tokenizer.bos_token or "", tokenizer.eos_token or ""
         self._added = tokenizer.added_tokens_decoder
-        self._dialect = Dialect(lambda messages: self._render(messages, {}))
+        self._dialect = Dialect(
+            lambda messages: self._render(messages, {}), lambda text: parse(text, "a call's arguments")
+        )
 
     def is_plain(self, prompt: Prompt) -> bool:
         """Whether the prompt is text to which the tokenizer adds its own start, as no chat template has."""
@@ -112,9 +114,7 @@ class Template:
                     message["content"] = self._without_markers(content, self.end_token)
                 elif not at and self._example.lstrip().startswith(self._bos):
                     message["content"] = content.removeprefix(self._bos)
-        if self._config.system_prompt and messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": self._config.system_prompt}, *messages]
-        return messages, prompt.variables if isinstance(prompt, Chat) else {}
+        return with_system(messages, self._config.system_prompt), prompt.variables if isinstance(prompt, Chat) else {}
 
     def _without_markers(self, content: str, end: str) -> str:
         """Take from an assistant's text the tokens that start a sequence and end a turn, which are written for it."""

@@ -2,7 +2,7 @@
 
 import re
 
-from megatron_rl.trainer.data.messages import REASONING_KEYS, Message
+from megatron_rl.dialect import REASONING_KEYS, Message
 from megatron_rl.trainer.data.source import BadRow
 
 TURNED_OFF = "the response has reasoning, which the chat template's prompt has turned off"

@@ -1,6 +1,6 @@
 """Give a chat template each message in a form that it reads.
 
-A message stays as the file has it wherever the template can write it so. Templates differ in whether they take text
+A message stays as it is given wherever the template can write it so. Templates differ in whether they take text
 parts, a null content or a call's arguments as JSON text, and in their name for the reasoning. Where a template cannot
 take a form, it raises or, worse, writes nothing. So each form is tried once, on a made-up conversation.
 """
@@ -11,18 +11,27 @@ from contextlib import suppress
 from functools import cache
 from typing import Any
 
-from megatron_rl.trainer.data.messages import REASONING_KEYS, Message, is_parts, parse
-from megatron_rl.trainer.data.source import BadRow
-
+Message = dict[str, Any]
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _MARK = "TheProbeIsHere"
 _ASK = {"role": "user", "content": "Question"}
 _ARGUMENTS = {"key": _MARK}
 _ID = "123456789"  # Mistral's templates insist on nine characters
 
 
+def is_parts(content: Any) -> bool:
+    return isinstance(content, list) and all(
+        isinstance(part, dict) and part.get("type") in ("text", "input_text") and "text" in part for part in content
+    )
+
+
 class Dialect:
-    def __init__(self, render: Callable[[list[Message]], str]) -> None:
-        self._render = render
+    """Args:
+    parse: Reads a call's arguments from text.
+    """
+
+    def __init__(self, render: Callable[[list[Message]], str], parse: Callable[[str], Any]) -> None:
+        self._render, self._parse = render, parse
         self._takes = cache(self._try)
 
     def __call__(self, message: Message) -> Message:
@@ -49,7 +58,7 @@ class Dialect:
             return call | {"function": self._call(call["function"])}
         arguments = call.get("arguments")
         if isinstance(arguments, str) and not self._takes("text arguments"):
-            return call | {"arguments": parse(arguments.strip() or "{}", "a call's arguments")}
+            return call | {"arguments": self._parse(arguments.strip() or "{}")}
         if isinstance(arguments, dict) and not self._takes("object arguments") and self._takes("text arguments"):
             return call | {"arguments": _as_text(arguments)}
         return call
@@ -87,7 +96,7 @@ class Dialect:
             messages = [_ASK, call, messages[0] | {"name": "act", "tool_call_id": _ID}]
         elif role != "user":
             messages = [_ASK, *messages] if role == "assistant" else [*messages, _ASK]
-        with suppress(BadRow):
+        with suppress(Exception):  # a template is a program, and may raise anything
             return self._render(messages)
         return ""
 
