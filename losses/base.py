@@ -17,6 +17,7 @@ from torch import Tensor
 from megatron_rl.errors import InputError, suggest
 from megatron_rl.losses.batch import LossBatch
 from megatron_rl.losses.parameters import check_holds_no_parameters
+from megatron_rl.losses.prepare import Change, prepared_changes
 from megatron_rl.sample import Sample
 
 Reduction = Literal["token_mean", "sequence_mean", "sequence_sum"]
@@ -93,7 +94,7 @@ class LossBase(ABC):
     def requires(self) -> tuple[str, ...]:
         """Fields, or keys of `extra`, that every sample must have. A subclass may set a plain tuple.
 
-        The worker supplies "ref_logprobs" and "teacher" where the samples lack them.
+        The worker supplies "ref_logprobs" and "teacher" where the samples lack them. `prepare` may add the others.
         """
         return ()
 
@@ -107,15 +108,41 @@ class LossBase(ABC):
         """Return the unreduced loss of one micro-batch."""
 
     def check(self, samples: Sequence[Sample]) -> None:  # noqa: B027
-        """Raise `InputError` for a batch that this loss cannot use. It sees the whole call, before any rank starts."""
+        """Raise `InputError` for a batch that this loss cannot use. It sees the whole call, before any rank starts.
+
+        With local inputs it sees one DP rank's share, unless the loss has `prepare`.
+        """
 
     def prepare(self, samples: Sequence[Sample], logprobs: Sequence[Tensor]) -> Sequence[Sample]:
-        """Return the step's samples, with whatever `forward` needs to know of the other samples."""
+        """Return the step's samples in their order, with whatever `forward` needs to know of the other samples.
+
+        Overriding it costs a scoring pass. It runs once for the whole step, on the CPU of one rank, and may change
+        `extra` and the per-token numbers, such as `advantages`. Give it an argument `entropies` to get those too.
+
+        Args:
+            samples: With the reference's log-probs if the loss requires them, and without routes or teacher outputs.
+            logprobs: What `compute_logps` returns for the samples, or for a critic what `compute_values` does.
+        """
         return samples
+
+    def _changes(
+        self, samples: Sequence[Sample], logprobs: Sequence[Tensor], entropies: Sequence[Tensor] | None = None
+    ) -> list[Change]:
+        name, entropies = f"{type(self).__name__}.prepare", entropies if self._prepares_from_entropies else None
+        return prepared_changes(name, self.prepare, samples, logprobs, entropies, self._required_outputs)
 
     @property
     def _prepares(self) -> bool:
         return type(self).prepare is not LossBase.prepare
+
+    @property
+    def _prepares_from_entropies(self) -> bool:
+        return "entropies" in inspect.signature(self.prepare).parameters
+
+    @property
+    def _required_outputs(self) -> tuple[str, ...]:
+        """What the samples must have when `prepare` returns them."""
+        return self.requires
 
     @property
     def _required_inputs(self) -> tuple[str, ...]:
@@ -152,7 +179,8 @@ class LossBase(ABC):
 class WeightedSum(LossBase):
     """A weighted sum of losses is a loss: `GRPOLoss() + 0.1 * SFTLoss()`.
 
-    Each term keeps its own reduction, and all share one forward pass. Metrics are named `term/metric`.
+    Each term keeps its own reduction, and all share one forward pass. Metrics are named `term/metric`. What a term's
+    `prepare` changes, only that term sees.
 
     Attributes:
         has_two_denominators: Whether some terms average over tokens and others over samples. The worker divides a step
@@ -198,13 +226,38 @@ class WeightedSum(LossBase):
         for _, loss in self.terms:
             loss.check(samples)
 
+    def prepare(
+        self, samples: Sequence[Sample], logprobs: Sequence[Tensor], entropies: Sequence[Tensor] | None = None
+    ) -> Sequence[Sample]:
+        changes = {
+            f"{name}/prepared": loss._changes(samples, logprobs, entropies)
+            for name, (_, loss) in zip(self._names, self.terms, strict=True)
+            if loss._prepares
+        }
+        return [
+            sample.replace(extra={**sample.extra, **{key: own[index] for key, own in changes.items()}})
+            for index, sample in enumerate(samples)
+        ]
+
+    @property
+    def _prepares(self) -> bool:
+        return type(self).prepare is not WeightedSum.prepare or any(loss._prepares for _, loss in self.terms)
+
+    @property
+    def _prepares_from_entropies(self) -> bool:
+        return any(loss._prepares_from_entropies for _, loss in self.terms)
+
+    @property
+    def _required_outputs(self) -> tuple[str, ...]:
+        return ()  # each term's are checked after its own `prepare`
+
     def adds_no_gradient(self, sample: Sample) -> bool:
         return all(loss.adds_no_gradient(sample) for _, loss in self.terms)
 
     def forward(self, policy: PolicyOutput, batch: LossBatch) -> LossOutput:
         parts, metrics = [], {}
         for name, (weight, loss) in zip(self._names, self.terms, strict=True):
-            output = evaluate(loss, policy, batch)
+            output = evaluate(loss, policy, batch._changed(f"{name}/prepared") if loss._prepares else batch)
             rescale = self.has_two_denominators and loss.reduction == "token_mean"
             parts.append(output.values * weight * (batch._samples_per_token if rescale else 1))
             metrics.update({f"{name}/{key}": metric for key, metric in output.metrics.items()})
@@ -241,6 +294,8 @@ def check_declarations(loss: LossBase) -> None:
             raise InputError(f"{cls.__name__} sets {ignored}, which would be ignored. Decorate it with @dataclass.")
     if isinstance(loss.requires, str):
         raise InputError(f"{name}.requires must be a tuple. Write ({loss.requires!r},) with the comma.")
+    if loss.head == "value" and loss._prepares_from_entropies:
+        raise InputError(f"{name}.prepare takes entropies, which a critic does not have. Remove that argument.")
     check_holds_no_parameters(loss)
 
 

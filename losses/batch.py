@@ -1,5 +1,6 @@
 """A micro-batch as a loss sees it: flat tensors with one entry per trained token, and no padding, mask or shard."""
 
+import copy
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from megatron_rl.errors import InputError, suggest
+from megatron_rl.losses.prepare import changed
 from megatron_rl.sample import TOKEN_FIELDS, Sample
 
 
@@ -69,6 +71,12 @@ class LossBatch:
     def per_sequence(self, values: Tensor) -> Tensor:
         """Return each sequence's first entry: one value per sequence from the result of a method above."""
         return values[self.lengths.cumsum(0) - self.lengths]
+
+    def _changed(self, key: str) -> "LossBatch":
+        """Return the batch with the changes that each sample has under this key of `extra`."""
+        batch = copy.copy(self)
+        batch._samples = [changed(sample, sample.extra[key]) for sample in self._samples]
+        return batch
 
     @cached_property
     def _group_ids(self) -> Tensor:

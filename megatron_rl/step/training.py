@@ -19,6 +19,7 @@ from megatron_rl.step.metrics import Totals
 from megatron_rl.step.models import RankModels
 from megatron_rl.step.objective import Objective
 from megatron_rl.step.policy import Lessons
+from megatron_rl.step.prepare import prepare_step
 
 
 @dataclasses.dataclass
@@ -76,11 +77,13 @@ class Training:
 
     def _objective(self, batch: RankBatch, loss: LossBase) -> Objective:
         """Run the passes that the loss needs before its own."""
-        if "ref_logprobs" in batch.summary.missing or "teacher" in loss.requires:
+        if "ref_logprobs" in batch.summary.missing or "teacher" in loss.requires or loss._prepares:
             self.settle()
         if "ref_logprobs" in batch.summary.missing:
             batch = self._with_reference(batch)
         lessons = self._lessons(batch) if "teacher" in loss.requires else None
+        if loss._prepares:
+            batch = prepare_step(self.models, batch, loss, self._calls)
         return Objective(self.models.policy, batch, loss, lessons, self.models.info, self._calls)
 
     @contextmanager
@@ -132,6 +135,11 @@ class Training:
             return
         if any(isinstance(one, WeightedSum) and one.has_two_denominators for one in (step.loss, loss)):
             raise InputError("A sum of a token mean and a sequence reduction needs the whole step in one call.")
+        if preparing := next((one for one in (step.loss, loss) if one._prepares), None):
+            raise InputError(
+                f"{type(preparing).__name__}.prepare must see the whole step. Pass all of the step's samples in one "
+                "call, which the worker cuts into micro-batches."
+            )
         if loss.reduction != step.loss.reduction:
             raise InputError(
                 f"{type(loss).__name__} uses {loss.reduction}, but this step's earlier calls used "
