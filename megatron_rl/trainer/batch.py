@@ -120,8 +120,11 @@ def means(responses: Sequence[Response]) -> dict[str, float]:
 
 
 def mean_of(values: Sequence[float]) -> float:
-    """Unlike `fmean`, this gives equal values back as they are, and takes infinite and huge ones."""
-    return values[0] if len(set(values)) == 1 else sum(value / len(values) for value in values)
+    """Unlike `fmean`, this does not round equal values, and gives NaN where their sum is no number."""
+    try:
+        return values[0] if len(set(values)) == 1 else fmean(values)
+    except (OverflowError, ValueError):
+        return math.nan
 
 
 def pass_rates(responses: Sequence[Response], ks: Iterable[int], threshold: float) -> dict[str, float]:

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 
 from megatron_rl import InputError, Sample, advantages
-from megatron_rl.advantages.tokens import trained_values, unmask
 from megatron_rl.losses import LossBase
 from megatron_rl.trainer.batch import attach, fill
 from megatron_rl.trainer.config import RunConfig
@@ -115,5 +114,11 @@ class _OwnEstimator:
             tensor = torch.as_tensor(value.copy() if isinstance(value, np.ndarray) else value).detach().cpu().float()
         except (TypeError, ValueError, RuntimeError):
             raise InputError(f"{where} is {value!r:.60}, not a number or one for each response token.") from None
-        trained = trained_values(sample, tensor, where)
-        return unmask(sample, trained) if tensor.ndim or not len(trained) else tensor
+        if tensor.shape not in ((), sample.response.shape):
+            raise InputError(
+                f"{where} has shape {list(tensor.shape)} but the response has {len(sample.response)} tokens."
+            )
+        tensor = tensor.where(sample.trained, 0) if tensor.ndim else tensor
+        if not tensor.isfinite().all():
+            raise InputError(f"{where} is not finite.")
+        return tensor

@@ -48,7 +48,7 @@ class Feeder:
         self._sender.result()
 
     def _send_all(self) -> None:
-        while job := self._jobs.get():
+        while job := self._next():
             try:
                 self._send(job)
             except Exception as error:  # the module no longer imports, or the row cannot be pickled
@@ -57,9 +57,18 @@ class Feeder:
         with self._changed:
             self._changed.wait_for(lambda: not self._is_up)
 
+    def _next(self) -> Job | None:
+        """Take none while there is no room, since another process may be free sooner."""
+        with self._changed:
+            self._changed.wait_for(self._has_room)
+        return self._jobs.get()
+
+    def _has_room(self) -> bool:
+        return all(len(self._sent) < job.company for job in self._sent.values())
+
     def _send(self, job: Job) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: all(len(self._sent) < one.company for one in (job, *self._sent.values())))
+            self._changed.wait_for(lambda: len(self._sent) < job.company)
             if not job.begin():
                 return
             if self._is_closed:
@@ -86,7 +95,7 @@ class Feeder:
                     self._replace(None, may_blame=not has_timed_out)
                 return
             with self._changed:
-                if reply:
+                if reply and reply[0] in self._sent:  # code that forks may answer twice
                     self._sent.pop(reply[0]).future.set_result(reply[1])
                     has_timed_out |= reply[1] == too_slow(timeout)
                     self._changed.notify_all()

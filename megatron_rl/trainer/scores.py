@@ -61,7 +61,7 @@ class LoggedNames:
         for name, value in extra.items():
             if (number := _number(value)) is None or not math.isfinite(number):
                 continue
-            if len(self._names) < MAX_NAMES and len(str(name)) <= _MAX_NAME_LENGTH:
+            if len(self._names) < MAX_NAMES and len(str(name)) <= _MAX_NAME_LENGTH and str(name).isprintable():
                 self._names.add(name)
             if name in self._names:
                 picked[name] = number
@@ -76,7 +76,7 @@ class LoggedNames:
         self._has_warned = True
         return [
             f"{self._refused!r:.60} is not logged: a run logs the first {MAX_NAMES} names of extras and reward "
-            f"components, of up to {_MAX_NAME_LENGTH} characters each."
+            f"components, of up to {_MAX_NAME_LENGTH} printable characters each."
         ]
 
 

@@ -1,11 +1,15 @@
 """The math reward, and what becomes of a reward that fails."""
 
+import json
 import os
 import re
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +18,7 @@ import pytest
 import torch
 
 from megatron_rl import InputError
-from megatron_rl.trainer import Attempt
+from megatron_rl.trainer import Attempt, Turn
 from megatron_rl.trainer.grader import Grader
 from megatron_rl.trainer.reward_script import checked
 from megatron_rl.trainer.rewards import RewardConfig, last_number
@@ -172,6 +176,13 @@ def test_several_threads_share_several_processes_that_load_no_torch():
     assert not any(psutil.pid_exists(int(pid)) for pid in pids)
 
 
+def test_no_attempt_waits_behind_a_slow_one_while_another_process_is_free():
+    with users_grader(workers=2, timeout=80) as grader:
+        grader.submit(*attempts("hang()"))
+        assert eventually(Path("pids").exists)
+        assert [one.result(timeout=20) for one in list(map(grader.submit, attempts(*"1111")))] == [{"reward": 1}] * 4
+
+
 def test_a_users_reward_can_call_a_shipped_one():
     Path("wraps.py").write_text("from megatron_rl.trainer.rewards import math\nhalf = lambda one: math(one) / 2")
     with users_grader("wraps:half") as grader:
@@ -293,6 +304,28 @@ def test_an_async_reward_that_hangs_or_ends_its_process_takes_no_other_attempt_a
 def test_the_time_for_which_others_block_the_loop_is_not_an_attempts_own():
     with users_grader("judges:run", timeout=1.5) as grader:
         assert rewards(grader, attempts(*["after(0.01, lambda: time.sleep(0.2))"] * 12)) == [1] * 12
+
+
+def test_the_manuals_rewards_run():
+    class Judge(BaseHTTPRequestHandler):
+        def do_POST(self):
+            answer = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["answer"]
+            together.wait(30)
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(json.dumps({"score": int(answer)}).encode())
+
+    manual = (Path(__file__).parents[2] / "docs/data.md").read_text(encoding="utf-8").partition("### Reward components")
+    code, together = "".join(re.findall(r"```python\n(.*?)```", manual[2], re.DOTALL)), threading.Barrier(3)
+    with ThreadingHTTPServer(("127.0.0.1", 0), Judge) as server, ExitStack() as cleanup:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        cleanup.callback(server.shutdown)
+        Path("manual.py").write_text("Attempt = object\n" + code.replace(":8000", f":{server.server_port}"))
+        with users_grader("manual:judged") as grader:
+            assert [rewards(grader, attempts(*"123")) for _ in range(2)] == [[1, 2, 3]] * 2
+    with users_grader("manual:careful") as grader:
+        failed = Attempt(text="3", stopped=True, label=3, row={}, conversation=(Turn("observation", "KeyError"),))
+        assert outcomes(grader, [failed]) == [{"reward": 0.9, "right": 1, "tool_errors": 1}]
 
 
 def test_what_only_seems_async_is_refused():
