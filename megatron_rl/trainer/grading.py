@@ -97,7 +97,7 @@ class Grading:
     async def grade_group(self, responses: Sequence[Response]) -> None:
         """Record each reward or failure on its response. Many calls may run at once, and none blocks the loop."""
         waiting = self._settle_known(responses)
-        attempts = await asyncio.wrap_future(in_background(list, map(self._attempt, waiting)))  # it decodes
+        attempts = await asyncio.wrap_future(in_background(lambda: list(map(self._attempt, waiting))))  # it decodes
         futures = [asyncio.wrap_future(self._grader.submit(attempt)) for attempt in attempts]
         for response, outcome in zip(waiting, await asyncio.gather(*futures), strict=True):
             self._record(response, outcome)

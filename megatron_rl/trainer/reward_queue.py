@@ -10,6 +10,7 @@ import threading
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from queue import SimpleQueue
+from typing import Any
 
 from megatron_rl.background import in_background
 from megatron_rl.trainer.attempts import Attempt
@@ -74,7 +75,7 @@ class Feeder:
             if self._is_closed:
                 job.future.set_result(("error", "was stopped with the run."))
                 return
-            message = pickle.dumps((number := next(self._numbers), {**vars(job.attempt), "row": dict(job.attempt.row)}))
+            message = pickle.dumps((number := next(self._numbers), _fields(job.attempt)))
             if not self._is_up:
                 self._process.wait_until_ready()
                 self._is_up = True
@@ -113,3 +114,8 @@ class Feeder:
                 self._jobs.put(job)
         self._sent, self._is_up = {}, False
         self._changed.notify_all()
+
+
+def _fields(attempt: Attempt) -> dict[str, Any]:
+    """With no class of ours, which the process would unpickle by importing the whole package, and so torch."""
+    return {**vars(attempt), "row": dict(attempt.row), "conversation": list(map(vars, attempt.conversation))}

@@ -190,7 +190,9 @@ def _serve_async(driver: Connection, function: Any, pulse: Pulse, timeout: float
 
 def _receive(driver: Connection) -> tuple[int, Any]:
     number, fields = driver.recv()
-    return number, sys.modules["megatron_rl.trainer.attempts"].Attempt(**fields)
+    attempts = sys.modules["megatron_rl.trainer.attempts"]
+    fields["conversation"] = tuple(attempts.Turn(**turn) for turn in fields["conversation"])
+    return number, attempts.Attempt(**fields)
 
 
 def _outlive_sigterm() -> list[int]:
