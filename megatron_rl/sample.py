@@ -4,9 +4,9 @@ A sample owns CPU copies of what it was given, so later changes to the caller's 
 that come from `replace` share tensors, so nothing may write to one in place.
 """
 
+import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from megatron_rl.errors import InputError
+from megatron_rl.padded import Padding, as_tensor
 
 Numbers = Sequence[float] | np.ndarray | Tensor
 TOKEN_FIELDS = ("advantages", "old_logprobs", "rollout_logprobs", "ref_logprobs", "returns", "old_values")
@@ -122,9 +123,7 @@ class Sample:
             old_logprobs=_floats("old_logprobs", old_logprobs),
             rollout_logprobs=_floats("rollout_logprobs", rollout_logprobs),
             ref_logprobs=_floats("ref_logprobs", ref_logprobs),
-            routed_experts=None
-            if routed_experts is None
-            else narrow_integers(_integers("routed_experts", routed_experts)),
+            routed_experts=None if routed_experts is None else _routes(routed_experts),
             returns=_floats("returns", returns),
             old_values=_floats("old_values", old_values),
             teacher_prompt=None if teacher_prompt is None else _token_ids("teacher_prompt", teacher_prompt),
@@ -134,6 +133,27 @@ class Sample:
             weight_version=None if weight_version is None else int(weight_version),
             extra={name: _extra(value) for name, value in (extra or {}).items()},
         )
+
+    @classmethod
+    def from_padded(cls, input_ids: Any, attention_mask: Any, response_mask: Any, **fields: Any) -> list["Sample"]:
+        """Return a sample for each row of a padded batch, such as verl's. The tensors may be on any device.
+
+        Args:
+            input_ids: `[rows, columns]`, the prompts and then the responses.
+            attention_mask: The same shape, with 0 on padding.
+            response_mask: `[rows, width]`, for the last `width` columns, with 1 on the trained tokens.
+            fields: Any of `Sample`'s other fields, for all rows. A per-token field is as wide as `response_mask`, and
+                `routed_experts` is as wide as `input_ids`.
+        """
+        return [cls(**own) for own in Padding(attention_mask, response_mask).cut(input_ids, fields, TOKEN_FIELDS)]
+
+    @staticmethod
+    def to_padded(results: Sequence[Tensor], attention_mask: Any, response_mask: Any, *, fill: float = 0) -> Tensor:
+        """Put a result for each sample of `from_padded` into the shape of `response_mask`, and on its device.
+
+        Routes get the shape that `from_padded` reads. Padding holds `fill`.
+        """
+        return Padding(attention_mask, response_mask).join(results, fill)
 
     @property
     def trained(self) -> Tensor:
@@ -147,22 +167,31 @@ class Sample:
             name: value for name, value in changes.items() if name not in vars(self) or value is not vars(self)[name]
         }
         sample = Sample(**{"prompt": (), "response": (), **new})
-        vars(sample).update({name: value for name, value in self._fields().items() if name not in new})
+        vars(sample).update({name: getattr(self, name) for name in _FIELDS if name not in new})
         vars(sample)["extra"] = {
             name: value if value is self.extra.get(name) else _extra(value) for name, value in extra.items()
         }
         return sample
 
-    def _fields(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
-
     def __reduce__(self) -> tuple[Any, ...]:
         # Arrays pickle far faster than tensors, each of which goes through torch.save.
-        plain = self._fields()
+        plain = {name: value for name in _FIELDS if (value := getattr(self, name)) is not None}
         for name, value in plain.items():
             if isinstance(value, Tensor) and value.dtype != torch.bfloat16:  # NumPy lacks that type
                 plain[name] = value.numpy()
-        return partial(Sample, **plain), ()
+        return _unpickle, (plain,)
+
+
+_FIELDS = tuple(field.name for field in fields(Sample))
+
+
+def _unpickle(plain: dict[str, Any]) -> Sample:
+    """Use the routes where they arrived. On Ray that is the object store, whose one copy a node's ranks share."""
+    sample = Sample(**plain | {"routed_experts": None})
+    if (routes := plain.get("routed_experts")) is not None:
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # that the store is read-only
+            vars(sample)["routed_experts"] = torch.from_numpy(routes)
+    return sample
 
 
 def group_id(group: Any) -> Hashable:
@@ -171,34 +200,47 @@ def group_id(group: Any) -> Hashable:
 
 
 def _copy(name: str, values: Any) -> Tensor:
-    if isinstance(values, Tensor):
-        return values.detach().to("cpu", copy=True).contiguous()
-    try:
-        return torch.from_numpy(np.array(values))
-    except (TypeError, ValueError) as error:
-        raise InputError(f"Sample.{name} must hold numbers, but it is {values!r:.80}.") from error
+    return _on_host(tensor := _view(name, values), tensor.dtype)
+
+
+def _view(name: str, values: Any) -> Tensor:
+    return as_tensor(f"Sample.{name}", values)
+
+
+def _on_host(values: Tensor, dtype: torch.dtype) -> Tensor:
+    return values.to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
 
 
 def narrow_integers(values: Tensor) -> Tensor:
     """Return them in the smallest type that holds them. As int32, the routes of one long sample take many megabytes."""
-    low, high = (int(edge) for edge in values.aminmax()) if values.numel() else (0, 0)
+    return values.to(_narrowest(values))
+
+
+def _narrowest(values: Tensor) -> torch.dtype:
+    if values.dtype == torch.uint8 or not values.numel():
+        return torch.uint8
+    low, high = map(int, values.aminmax())
     types = (torch.uint8, torch.int16, torch.int32, torch.int64)
-    return values.to(next(dtype for dtype in types if torch.iinfo(dtype).min <= low and high <= torch.iinfo(dtype).max))
+    return next(dtype for dtype in types if torch.iinfo(dtype).min <= low and high <= torch.iinfo(dtype).max)
+
+
+def _routes(values: Any) -> Tensor:
+    return _on_host(routes := _integers("routed_experts", values), _narrowest(routes))
 
 
 def _token_ids(name: str, values: Any) -> Tensor:
-    return _integers(name, values).long()
+    return _on_host(_integers(name, values), torch.long)
 
 
 def _integers(name: str, values: Any) -> Tensor:
-    ids = _copy(name, values)
+    ids = _view(name, values)
     if ids.numel() and (ids.is_floating_point() or ids.dtype == torch.bool):
         raise InputError(f"Sample.{name} must hold integers, but it holds {ids.dtype}.")
     return ids.long() if ids.dtype in (torch.uint16, torch.uint32, torch.uint64) else ids  # torch cannot compare those
 
 
 def _floats(name: str, values: Any) -> Tensor | None:
-    return None if values is None else _copy(name, values).float()
+    return None if values is None else _on_host(_view(name, values), torch.float32)
 
 
 def _extra(value: Any) -> Any:

@@ -61,6 +61,17 @@ def test_pickling_keeps_every_field():
     assert (copy.extra["weights"].tolist(), copy.extra["note"], copy.extra["count"]) == ([0.5, 2], ["a", "b"], 3)
 
 
+@pytest.mark.parametrize("dtype", [np.uint8, np.int32, np.uint32])
+def test_routes_are_copied_when_a_sample_is_built_but_not_when_it_is_unpickled(dtype):
+    routes, buffers = np.array([[[0, 1]]], dtype), []
+    sample = Sample(prompt=[1], response=np.array([2])[::-1], routed_experts=routes)
+    routes[:] = 9
+    stream = pickle.dumps(sample, protocol=5, buffer_callback=buffers.append)
+    copy = pickle.loads(stream, buffers=[buffer.raw().toreadonly() for buffer in buffers])  # as Ray does
+    assert (copy.routed_experts.tolist(), copy.routed_experts.dtype) == ([[[0, 1]]], torch.uint8)
+    assert copy.routed_experts.data_ptr() == sample.routed_experts.data_ptr()
+
+
 @pytest.mark.parametrize("prompt", [[1.5], "text", [[1], [2, 3]], None])
 def test_token_ids_must_be_integers(prompt):
     with pytest.raises(InputError, match=r"Sample\.prompt"):
