@@ -9,7 +9,7 @@ import pickle
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -17,8 +17,11 @@ from megatron_rl import MegatronWorker, Sample, WorkerConfig
 from megatron_rl.dispatch.modes import World
 from megatron_rl.losses import GRPOLoss
 from megatron_rl.packing.pack import build_pack
-from megatron_rl.packing.plan import ModelCosts, RankBatch
+from megatron_rl.packing.plan import ModelCosts
 from megatron_rl.ranks import ParallelInfo
+
+if TYPE_CHECKING:  # driver_routes imports this file under a commit that lacks the name
+    from megatron_rl.packing.plan import RankBatch
 
 SAMPLES, RANKS, LONGEST, GROUP = 8192, 64, 32768, 16
 COSTS = ModelCosts(vocab_size=151936, attention_pair=2 * 4096 * 48 / 2.73e9, head_token=2048 * 151936 / 2.73e9)
@@ -100,7 +103,7 @@ class Work(NamedTuple):
     cost: float
 
 
-def work(batch: RankBatch, costs: ModelCosts) -> Work:
+def work(batch: "RankBatch", costs: ModelCosts) -> Work:
     """Count from the packs: a token attends to as many keys as its position says."""
     packs = [build_pack([batch[at] for at in members], share=True) for members in batch.micro_batches if members]
     tokens = sum(pack.computed_tokens for pack in packs)
@@ -115,7 +118,7 @@ def make_world(ranks: int, max_tokens: int, costs: ModelCosts) -> World:
     return World(config, places, costs)
 
 
-def dispatch(world: World, samples: Sequence[Sample]) -> list[RankBatch]:
+def dispatch(world: World, samples: Sequence[Sample]) -> list["RankBatch"]:
     """What `WorkerGroup.train_step` does before it sends anything."""
     spec = MegatronWorker.train_step.dispatch_spec
     return [call.args[0] for call in spec.split(world, spec.bind((samples, GRPOLoss()), {}))]

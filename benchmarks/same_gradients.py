@@ -4,9 +4,6 @@ Each side runs this file in a tree of its own, with the same helpers, and reads 
 """
 
 import argparse
-import os
-import shutil
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -15,7 +12,8 @@ import torch
 import transformers
 from torch import Tensor
 
-ROOT = Path(__file__).parents[1]
+from benchmarks.commits import run_in_tree
+
 _TARGETS = ["q_a_proj", "o_proj", "gate_proj", "up_proj", "lm_head"]
 _LORA = {"r": 4, "target_modules": _TARGETS, "init_lora_weights": False}
 # The tiny model, the loss and the worker's options.
@@ -46,19 +44,13 @@ def gradients(models: Path) -> dict[str, dict[str, Tensor]]:
     return found
 
 
-def run_side(tree: Path, models: Path) -> dict[str, dict[str, Tensor]]:
-    """`tree` has the three source folders of one commit."""
-    for folder in ("losses", "bridges"):
-        (tree / folder).rename(tree / "megatron_rl" / folder)
-    for folder in ("tests/support", "benchmarks"):
-        shutil.copytree(ROOT / folder, tree / folder)
+def run_side(tree: Path, commit: str | None, models: Path) -> dict[str, dict[str, Tensor]]:
     program = (
         "import pathlib, sys, torch; from benchmarks.same_gradients import gradients;"
         "from tests.support.ranks import on_ranks; models = pathlib.Path(sys.argv[1]);"
         "torch.save(on_ranks(4, lambda: gradients(models))[0], 'gradients.pt')"
     )
-    environment = os.environ | {"PYTHONPATH": str(tree), "OMP_NUM_THREADS": "1"}
-    subprocess.run([sys.executable, "-c", program, models], cwd=tree, env=environment, check=True)
+    run_in_tree(tree, commit, "-c", program, models)
     return torch.load(tree / "gradients.pt")
 
 
@@ -68,16 +60,12 @@ def main() -> None:
     transformers.logging.disable_progress_bar()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("commit", help="what the working tree is compared with")
-    commit, folders = parser.parse_args().commit, ("megatron_rl", "losses", "bridges")
+    commit = parser.parse_args().commit
     with tempfile.TemporaryDirectory() as name:
         models, before, after = (Path(name, part) for part in ("models", "before", "after"))
         for model, loss, _ in CASES.values():
             save_model(models / model, model, critic=loss == "value")
-        subprocess.run(["git", "archive", "-o", f"{before}.tar", commit, *folders], cwd=ROOT, check=True)
-        shutil.unpack_archive(f"{before}.tar", before)
-        for folder in folders:
-            shutil.copytree(ROOT / folder, after / folder)
-        theirs, ours = run_side(before, models), run_side(after, models)
+        theirs, ours = run_side(before, commit, models), run_side(after, None, models)
     changed = False
     for case in CASES:
         assert ours[case].keys() == theirs[case].keys(), f"{case}: the tensors have other names"

@@ -23,6 +23,7 @@ from tests.support.bad_input import BAD_BATCHES, BUDGET
 from tests.support.losses import loss_from
 from tests.support.models import make_samples
 from tests.support.modes import ModesWorker, check_modes
+from tests.support.routes import routed_distribution, with_random_routes
 from tests.support.workers import config, step_gradient
 
 SAMPLES = make_samples()
@@ -266,6 +267,30 @@ class TestOnTheUsersCluster:
         with pytest.raises(KeyboardInterrupt), actor:
             raise KeyboardInterrupt
         assert_ended(pids)
+
+    @pytest.mark.slow
+    @pytest.mark.large
+    def test_a_worker_with_local_inputs_is_refused(self, tiny):
+        class LocalWorker(MegatronWorker):
+            def __init__(self, config):
+                super().__init__(config, inputs="local")
+
+        with pytest.raises(
+            InputError, match="LocalWorker sets inputs='local', but a WorkerGroup takes the whole batch"
+        ):
+            WorkerGroup(config(tiny("llama")), LocalWorker)
+
+    @pytest.mark.slow
+    @pytest.mark.large
+    def test_the_ranks_read_routes_from_the_store_and_refuse_bad_ones_together(self, tiny):
+        path, routed = tiny("moe"), with_random_routes(SAMPLES)
+        bad = routed[-1].replace(routed_experts=routed[-1].routed_experts * 0)
+        with WorkerGroup(config(path, parallel={"dp": 2, "ep": 2})) as actor:
+            with pytest.raises(InputError, match=r"samples\[11\].routed_experts\[0, 0\] is \[0, 0\], which repeats"):
+                actor.train_step([*routed, bad], GRPOLoss())
+            found, model = actor.compute_logps(routed), reference.load(path).requires_grad_(False)
+        wanted = [reference.chosen(routed_distribution(model, s), s) * reference.mask_of(s) for s in routed]
+        reference.assert_logprobs_close(found, wanted)
 
     def test_a_placement_that_cannot_be_met_says_what_is_free(self, tiny):
         bundles = ray.util.placement_group([{"CPU": 4096}])

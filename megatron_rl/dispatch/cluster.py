@@ -9,6 +9,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from multiprocessing.pool import ThreadPool
 from typing import Any, Protocol, TypeVar
 
 import ray
@@ -24,6 +25,7 @@ from megatron_rl.ranks import LOOPBACK
 
 # After the first failure, how long the other ranks get to report theirs. The first to arrive may only be a symptom.
 _LEAST_GRACE_SECONDS = 2.0
+_STORING_THREADS = 4
 _DIED = "its process died."
 # A share of a CPU per rank, so that any layout fits on a laptop.
 _BUNDLES: dict[str, dict[str, float]] = {"cpu": {"CPU": 0.01}, "cuda": {"CPU": 1, "GPU": 1}}
@@ -164,7 +166,9 @@ class Ranks:
         """Serialize each distinct value once, before any rank starts, so that a bad one cannot strand the others."""
         distinct = {id(value): value for value in values}
         try:
-            references = {key: ray.put(value) for key, value in distinct.items()}
+            # Ray copies into its store without the GIL, so one batch is pickled while others are copied.
+            with ThreadPool(min(len(distinct), _STORING_THREADS)) as pool:
+                references = dict(zip(distinct, pool.map(ray.put, distinct.values(), 1), strict=True))
         except TypeError as error:
             raise InputError(f"An argument cannot be pickled for the workers: {error}") from error
         return [references[id(value)] for value in values]

@@ -85,8 +85,10 @@ class Routing:
         replays = {layer: router.router_replay for layer, router in self._routers[stage].items()}
         if replays and self._replaying:
             samples = [self._batch[at] for at in self._batch.micro_batches[number]]
-            routes = pack.cut([sample.routed_experts for sample in samples], self._filler(len(pack.key_order)))
-            targets = self._model.device.take(self._model.own(routes)[:, list(replays)]).long()
+            held = slice(min(replays), max(replays) + 1)  # a pipeline stage copies no other layer's routes
+            filler = self._filler(len(pack.key_order))[:, held]
+            routes = self._model.own(pack.cut([sample.routed_experts[:, held] for sample in samples], filler))
+            targets = self._model.device.take(routes[:, [layer - held.start for layer in replays]]).long()
             for replay, target in zip(replays.values(), targets.unbind(1), strict=True):
                 replay.set_target_indices(target)
         for replay in replays.values():
@@ -125,17 +127,20 @@ class Routing:
 
     def routes(self) -> list[Tensor]:
         """Return each sample's routes as `routed_experts` holds them. A collective."""
-        results = [self._filler(len(sample.prompt) + len(sample.response) - 1) for sample in self._batch]
+        results: dict[int, Tensor] = {}
         for number, members in enumerate(self._batch.micro_batches):
             pack, layers = self._taken[number]
-            whole = self._model.device.take(torch.zeros_like(self._filler(len(pack.key_order)), dtype=torch.int32))
+            whole = self._model.device.take(torch.zeros(self._filler(len(pack.key_order)).shape, dtype=torch.int32))
             for layer, taken in layers.items():
                 whole[self._model.device.take(self._model.own(pack.places)), layer] = taken.int()
             for group in (mpu.get_tensor_and_context_parallel_group(), mpu.get_pipeline_model_parallel_group()):
                 dist.all_reduce(whole, group=group)
             for at, routes in zip(members, pack.uncut(whole.cpu()), strict=True):
                 results[at] = narrow_integers(routes)
-        return results
+        return [
+            results[at] if at in results else self._filler(len(sample.prompt) + len(sample.response) - 1).contiguous()
+            for at, sample in enumerate(self._batch)
+        ]
 
     def _filler(self, tokens: int) -> Tensor:
         family = self._model.family
@@ -145,4 +150,4 @@ class Routing:
 def filler_routes(tokens: int, layers: int, top_k: int, experts: int) -> Tensor:
     """Routes for padding: distinct within a token, or the all-to-all breaks, and spread over all the experts."""
     routes = narrow_integers(torch.arange(experts))[torch.arange(tokens * top_k) % experts]
-    return routes.view(tokens, 1, top_k).repeat(1, layers, 1)
+    return routes.view(tokens, 1, top_k).expand(-1, layers, -1)

@@ -69,9 +69,8 @@ class Pack:
 
     def cut(self, per_sample: Sequence[Tensor], filler: Tensor) -> Tensor:
         """From an entry for each sample's every token, return this rank's. `filler` has one for each of the pack's."""
-        whole = filler.to(
-            functools.reduce(torch.promote_types, [values.dtype for values in per_sample], filler.dtype), copy=True
-        )
+        dtype = functools.reduce(torch.promote_types, [values.dtype for values in per_sample], filler.dtype)
+        whole = filler.to(dtype, copy=True, memory_format=torch.contiguous_format)
         for values, history in zip(per_sample, self.histories, strict=True):
             done = 0
             for part in history:

@@ -115,7 +115,8 @@ def _sort(readings: Sequence[Reading]) -> tuple[list[int], list[int]]:
             token = index - len(readings)
         else:
             token = prompt.item(depth) if depth < len(prompt) else response.item(depth - len(prompt))
-        return token if routes is None else (token, *routes[depth : depth + 1].ravel().tolist())
+        # One type for all samples' routes, whose bytes sort as its numbers do.
+        return token if routes is None else (token, routes[depth : depth + 1].astype(">i4").tobytes())
 
     root = _Node(0, 0, {})
     for index, reading in enumerate(readings):

@@ -68,8 +68,15 @@ def _batch(job: Job) -> str:
         f"{each / run.parallel.dp:g} per DP rank, in micro-batches of up to {tokens} tokens."
     )
     if rollout.wants_routes and family.experts:
-        routes = samples * run.max_response_tokens * len(family.sparse_layers) * family.top_k
-        text += f"\nThe driver holds up to {_gib(routes * (1 if family.experts <= 256 else 2))} GiB of their routes."
+        # A prompt has routes too. Only a rollout function makes a sample longer than one prompt and one response.
+        prompt = None if rollout.function else run.data.max_prompt_tokens
+        longest = min(tokens, (prompt or tokens) + run.max_response_tokens)
+        routes = samples * longest * len(family.sparse_layers) * family.top_k * (1 if family.experts <= 256 else 2)
+        held = routes * (1 + rollout.max_staleness)  # the rollouts that are drawn ahead
+        text += (
+            f"\nWith their prompts they have up to {longest} tokens. The driver holds up to {_gib(held)} GiB of "
+            f"routes, and Ray's object store on its node up to {_gib(routes)} GiB more."
+        )
     return text
 
 
