@@ -71,7 +71,8 @@ def test_it_prints_the_pipeline_split_and_the_batch_arithmetic(plan):
 
 def test_the_routes_of_prompts_and_of_rollouts_drawn_ahead_are_counted(plan):
     """512 samples of 8,192 tokens, with 94 layers and top 8, have 2.9 GiB."""
-    output = plan("data.max_prompt_tokens=4096 rollout.max_staleness=1 rollout.sglang.colocate=false").output
+    corrected = "loss.corrections='[{name: importance_sampling}]'"
+    output = plan(f"data.max_prompt_tokens=4096 rollout.max_staleness=1 {corrected}").output
     assert "holds up to 5.9 GiB of routes, and Ray's object store on its node up to 2.9 GiB more" in output
 
 
