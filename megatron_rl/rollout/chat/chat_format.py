@@ -176,6 +176,6 @@ def _message(parsed: dict[str, Any]) -> Message:
         function = {"name": name, "arguments": json.dumps(arguments, ensure_ascii=False, allow_nan=False)}
         "".join(function.values()).encode()  # an escape may have been half of a surrogate pair
         calls.append({"id": call.get("id"), "type": "function", "function": function})
-    content, reasoning = parsed.get("content", ""), next(filter(None, map(parsed.get, REASONING_KEYS)), None)
+    content, reasoning = parsed.get("content") or "", next(filter(None, map(parsed.get, REASONING_KEYS)), None)
     message = {"role": "assistant", "content": (content.strip() or None) if calls else content.lstrip()}
     return message | ({"reasoning_content": reasoning} if reasoning else {}) | ({"tool_calls": calls} if calls else {})

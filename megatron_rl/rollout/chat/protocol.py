@@ -134,7 +134,8 @@ class Answer:
     def events(self) -> Iterator[str]:
         head = self._head("chat.completion.chunk")
         for index, (message, reason) in enumerate(self.choices):
-            deltas = [{key: message[key]} for key in ("role", "reasoning_content", "content") if message.get(key)]
+            texts = ("role", "reasoning_content", "content")
+            deltas = [{key: message[key]} for key in texts if message.get(key) is not None]
             deltas += [{"tool_calls": [{"index": at, **call}]} for at, call in enumerate(message.get("tool_calls", ()))]
             for delta in [*deltas, {}]:
                 choice = {"index": index, "delta": delta, "logprobs": None, "finish_reason": None if delta else reason}
