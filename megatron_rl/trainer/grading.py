@@ -77,7 +77,7 @@ class Grading:
         found = turn_spans(samples, episode.turns, stops) if episode else [(samples[0], 0, len(samples[0].response))]
         spans = [(sample.prompt.numpy(), sample.response.numpy(), start, end) for sample, start, end in found]
         turns = [tokens[start:end].tolist() for _, tokens, start, end in spans]
-        response.turns = self._decoder.decode(turns, samples[0].prompt.tolist())
+        response.turns = self._decoder.decode(turns, spans[0][0].tolist() if spans else [])
         response.conversation = partial(self._decoder.conversation, spans, response.turns)
         versions = [sample.weight_version for sample in samples if sample.weight_version is not None]
         response.weight_version = min(versions, default=None)
