@@ -16,7 +16,7 @@ from torch import Tensor
 
 from megatron_rl.errors import InputError, suggest
 from megatron_rl.losses.batch import LossBatch
-from megatron_rl.losses.parameters import check_holds_no_parameters
+from megatron_rl.losses.parameters import LossParameter, find_parameters
 from megatron_rl.losses.prepare import Change, prepared_changes
 from megatron_rl.sample import Sample
 
@@ -84,11 +84,14 @@ class LossBase(ABC):
             sample and `sequence_sum` adds within each; both then average over samples.
         whole_groups: Keep the samples of one `group` in one micro-batch, as `batch.group_sum` needs.
         head: The `model.head` that the loss trains.
+        parameter_lr: A constant learning rate for the tensors with `requires_grad` that the loss holds. The worker
+            trains its own copies of them, which `get_loss_parameters` returns. None is the model's rate.
     """
 
     reduction: Reduction = "token_mean"
     whole_groups: bool = False
     head: Literal["lm", "value"] = "lm"
+    parameter_lr: float | None = None
 
     @property
     def requires(self) -> tuple[str, ...]:
@@ -128,8 +131,8 @@ class LossBase(ABC):
     def _changes(
         self, samples: Sequence[Sample], logprobs: Sequence[Tensor], entropies: Sequence[Tensor] | None = None
     ) -> list[Change]:
-        name, entropies = f"{type(self).__name__}.prepare", entropies if self._prepares_from_entropies else None
-        return prepared_changes(name, self.prepare, samples, logprobs, entropies, self._required_outputs)
+        entropies = entropies if self._prepares_from_entropies else None
+        return prepared_changes(self, samples, logprobs, entropies, self._required_outputs)
 
     @property
     def _prepares(self) -> bool:
@@ -296,7 +299,14 @@ def check_declarations(loss: LossBase) -> None:
         raise InputError(f"{name}.requires must be a tuple. Write ({loss.requires!r},) with the comma.")
     if loss.head == "value" and loss._prepares_from_entropies:
         raise InputError(f"{name}.prepare takes entropies, which a critic does not have. Remove that argument.")
-    check_holds_no_parameters(loss)
+    if loss.parameter_lr is not None and not 0 <= loss.parameter_lr < math.inf:
+        raise InputError(f"{name}.parameter_lr={loss.parameter_lr} must be finite and not negative.")
+    parameters_of(loss)
+
+
+def parameters_of(loss: LossBase) -> dict[str, LossParameter]:
+    """A term's parameters have the same names in a sum as outside it."""
+    return find_parameters([*(term for _, term in loss.terms), loss] if isinstance(loss, WeightedSum) else [loss])
 
 
 def check_choice(name: str, value: Any, choices: Any) -> None:

@@ -3,7 +3,8 @@
 The changes travel without the samples, and in a sum each term keeps its own.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -22,21 +23,24 @@ def changed(sample: Sample, change: Change) -> Sample:
 
 
 def prepared_changes(
-    name: str,
-    prepare: Callable[..., Any],
+    loss: Any,
     samples: Sequence[Sample],
     logprobs: Sequence[Tensor],
     entropies: Sequence[Tensor] | None,
     required: Sequence[str],
 ) -> list[Change]:
-    """Return what `prepare` changes in each sample. Raise `InputError` if `forward` could not use the result."""
-    given = [*logprobs, *(entropies or ())]
-    given += [one for s in samples for one in (*vars(s).values(), *s.extra.values()) if isinstance(one, Tensor)]
-    versions = [(tensor, tensor._version) for tensor in given if not tensor.is_inference()]
+    """Return what `loss.prepare` changes in each sample. Raise `InputError` if `forward` could not use the result."""
+    name, attributes = f"{type(loss).__name__}.prepare", _attributes(loss)
+    given = [*logprobs, *(entropies or ()), *attributes.values()]
+    given += [value for sample in samples for value in (*vars(sample).values(), *sample.extra.values())]
+    versions = [(one, one._version) for one in given if isinstance(one, Tensor) and not one.is_inference()]
     options = {} if entropies is None else {"entropies": list(entropies)}
-    results = prepare([sample.replace() for sample in samples], list(logprobs), **options)
+    results = loss.prepare([sample.replace() for sample in samples], list(logprobs), **options)
     if any(tensor._version != version for tensor, version in versions):
-        raise InputError(f"{name} wrote to a tensor that it was given. Make a new one, and use sample.replace.")
+        raise InputError(f"{name} wrote to a tensor in place. Make a new one, and use sample.replace.")
+    for path, value in _attributes(loss).items():
+        if value is not attributes.get(path):
+            raise InputError(f"{name} set self.{path}, which the other ranks would not see. Put it in sample.extra.")
     if not isinstance(results, Sequence) or len(results) != len(samples):
         found = f"{len(results)} samples" if isinstance(results, Sequence) else f"a {type(results).__name__}"
         raise InputError(f"{name} returned {found}. Return a list of all {len(samples)} samples, in their order.")
@@ -44,6 +48,16 @@ def prepared_changes(
         _change(f"{name} returned samples[{index}]", before, after, required)
         for index, (before, after) in enumerate(zip(samples, results, strict=True))
     ]
+
+
+def _attributes(loss: object) -> dict[str, Any]:
+    """Return the loss's attributes, and the items of those that are lists or dicts."""
+    found = {}
+    for name, value in vars(loss).items():
+        if not isinstance(getattr(type(loss), name, None), cached_property):
+            items = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+            found |= {name: value, **{f"{name}[{key!r}]": item for key, item in items}}
+    return found
 
 
 def _change(where: str, before: Sample, after: Any, required: Sequence[str]) -> Change:

@@ -189,6 +189,11 @@ class MegatronWorker:
         return dict(self._check_open().reductions)
 
     @dispatch_collect("broadcast", "first")
+    def get_loss_parameters(self) -> dict[str, Tensor]:
+        """Return CPU copies of the losses' own parameters as trained so far, under names such as `FlowLoss.log_z`."""
+        return {name: value.clone() for name, value in self._check_open().loss_parameters().items()}
+
+    @dispatch_collect("broadcast", "first")
     def reset_reference(self) -> None:
         """Make the current weights the reference."""
         self._ready().models.reference.reset()

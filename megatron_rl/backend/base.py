@@ -125,8 +125,12 @@ class Backend(ABC):
         """Add the gradient of each scalar that `on_output` returns. With `last`, `step` or `zero_grad` comes next."""
 
     @abstractmethod
-    def step(self, denominator: int, lr: float | None) -> dict[str, float]:
-        """Apply the summed gradient over `denominator`. Return `grad_norm`, `lr` and `skipped_step`."""
+    def step(self, denominator: int, lr: float | None, other_norm: float) -> dict[str, float]:
+        """Apply the summed gradient over `denominator`. Return `grad_norm`, `lr` and `skipped_step`.
+
+        Args:
+            other_norm: That of gradients outside the model, which are clipped and skipped together with the model's.
+        """
 
     @abstractmethod
     def finish_step(self) -> None:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from megatron_rl.checkpoint.boxes import Box
 from megatron_rl.checkpoint.folder import FACTS, reading, verify_folder, write_folder
-from megatron_rl.checkpoint.torch_dist import TensorReader, read_user_state, small_files, write_tensors
+from megatron_rl.checkpoint.torch_dist import TensorReader, read_common, small_files, write_tensors
 from megatron_rl.ranks import saving_group, together
 
 
@@ -29,12 +29,12 @@ class Snapshot(NamedTuple):
 class Opened(NamedTuple):
     facts: dict[str, Any]
     reader: TensorReader
-    user_state: Any
+    common: dict[str, Any]
 
 
-def snapshot(chunks: list[Box], facts: dict[str, Any], user_state: Any) -> Snapshot:
+def snapshot(chunks: list[Box], facts: dict[str, Any], common: dict[str, Any]) -> Snapshot:
     with together():
-        files = small_files(user_state) | {FACTS: json.dumps(facts, indent=1).encode()} if dist.get_rank() == 0 else {}
+        files = small_files(common) | {FACTS: json.dumps(facts, indent=1).encode()} if dist.get_rank() == 0 else {}
     return Snapshot(chunks, files, saving_group())
 
 
@@ -46,4 +46,4 @@ def write(snapshot: Snapshot, path: Path) -> None:
 def open_checkpoint(path: Path) -> Opened:
     verify_folder(path)
     with together(), reading(path):
-        return Opened(json.loads((path / FACTS).read_bytes()), TensorReader(path), read_user_state(path))
+        return Opened(json.loads((path / FACTS).read_bytes()), TensorReader(path), read_common(path))

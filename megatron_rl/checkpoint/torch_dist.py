@@ -35,11 +35,11 @@ _METADATA_CLASSES = {
 }
 
 
-def small_files(user_state: Any) -> dict[str, bytes]:
-    """Return the files that Megatron expects beside the tensors. The user's state is its common state."""
+def small_files(state: dict[str, Any]) -> dict[str, bytes]:
+    """Return the files that Megatron expects beside the tensors. `state`, with the user's, is its common state."""
     common = io.BytesIO()
     try:
-        torch.save({"user_state": user_state}, common)
+        torch.save(state, common)
         torch.load(io.BytesIO(common.getvalue()), map_location="cpu", weights_only=True)
     except Exception as error:
         raise InputError(
@@ -49,10 +49,10 @@ def small_files(user_state: Any) -> dict[str, bytes]:
     return {"common.pt": common.getvalue(), "metadata.json": b'{"sharded_backend": "torch_dist"}\n'}
 
 
-def read_user_state(folder: Path) -> Any:
+def read_common(folder: Path) -> dict[str, Any]:
     content = io.BytesIO((folder / "common.pt").read_bytes())  # torch would disguise a read error
     try:
-        return torch.load(content, map_location="cpu", weights_only=True)["user_state"]
+        return torch.load(content, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise InputError(f"{folder / 'common.pt'} holds objects that cannot be loaded without running code.") from error
 

@@ -13,6 +13,7 @@ from megatron_rl.checkpoint.identity import Identity
 from megatron_rl.checkpoint.settings import check_settings, model_settings
 from megatron_rl.checkpoint.snapshot import Opened, Snapshot, open_checkpoint, snapshot
 from megatron_rl.ranks import together
+from megatron_rl.step.loss_parameters import LossParameters
 from megatron_rl.step.reference import AdapterReference, CopiedReference
 
 
@@ -24,8 +25,15 @@ class Progress(NamedTuple):
 class Contents:
     """Build it while the model still has its starting weights."""
 
-    def __init__(self, policy: Backend, adapter: Adapter | None, reference: AdapterReference | CopiedReference) -> None:
+    def __init__(
+        self,
+        policy: Backend,
+        adapter: Adapter | None,
+        reference: AdapterReference | CopiedReference,
+        loss_parameters: LossParameters,
+    ) -> None:
         self._policy, self._slots, self._reference = policy, (adapter or policy).slots, reference
+        self._loss_parameters = loss_parameters
         lora = (adapter.format, list(adapter.slots)) if adapter else None
         self._identity = Identity(policy.config, policy.family, policy.slots, lora)
         self._settings = model_settings(policy.family)
@@ -34,7 +42,10 @@ class Contents:
         identity, reference = self._identity.describe(), self._reference.own_slots()
         chunks, steps = self._chunks(reference)
         facts = {**progress._asdict(), "optimizer_steps": steps, "has_reference": reference is not None}
-        return snapshot(chunks, facts | {"identity": identity, "settings": self._settings}, user_state)
+        common = {"user_state": user_state}
+        if learned := self._loss_parameters.state():
+            common["loss_parameters"] = learned
+        return snapshot(chunks, facts | {"identity": identity, "settings": self._settings}, common)
 
     def check(self, path: Path) -> Opened:
         saved = open_checkpoint(path)
@@ -54,6 +65,7 @@ class Contents:
         with together():
             saved.reader.fill(chunks)
             self._policy.resume(saved.facts["optimizer_steps"])
+        self._loss_parameters.load(saved.common.get("loss_parameters", {}))
         return Progress(*(saved.facts[name] for name in Progress._fields))
 
     def _chunks(self, reference: Slots | None) -> tuple[list[Box], int]:

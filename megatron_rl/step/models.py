@@ -29,6 +29,7 @@ from megatron_rl.packing.validate import Routers
 from megatron_rl.ranks import on_first_rank, together
 from megatron_rl.step.checkpoints import Contents
 from megatron_rl.step.family_check import check_family
+from megatron_rl.step.loss_parameters import LossParameters
 from megatron_rl.step.outputs import Outputs
 from megatron_rl.step.reference import AdapterReference, CopiedReference
 from megatron_rl.step.scoring import compute_scores, compute_values
@@ -66,7 +67,8 @@ class RankModels:
             self._cleanup = cleanup.pop_all()
         self._reference = AdapterReference(policy, adapter) if adapter else CopiedReference(policy)
         self.outputs = Outputs(policy, adapter, self._readable_version)
-        self.contents = Contents(policy, adapter, self._reference)
+        self.loss_parameters = LossParameters(config.optimizer)
+        self.contents = Contents(policy, adapter, self._reference, self.loss_parameters)
         self._host = HostStore(device)
 
     def close(self) -> None:

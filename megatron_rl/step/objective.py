@@ -6,6 +6,7 @@ Each micro-batch adds an unnormalized sum to the gradient. The optimizer divides
 import traceback
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import torch
@@ -15,11 +16,12 @@ from megatron_rl.backend.base import Backend
 from megatron_rl.errors import InputError, LossError
 from megatron_rl.losses.base import LossBase, Metric, PolicyOutput, evaluate
 from megatron_rl.losses.batch import LossBatch
-from megatron_rl.losses.parameters import StrayLeaves
+from megatron_rl.losses.parameters import StrayLeaves, never_trained
 from megatron_rl.model.head import TrainedRows
 from megatron_rl.packing.plan import RankBatch
 from megatron_rl.ranks import ParallelInfo, gather
 from megatron_rl.sample import Sample
+from megatron_rl.step.loss_parameters import CallParameters, Gradient
 from megatron_rl.step.metrics import Totals
 from megatron_rl.step.policy import Lessons, ShardedCritic, ShardedPolicy
 
@@ -40,24 +42,26 @@ class Objective:
         batch: RankBatch,
         loss: LossBase,
         lessons: Lessons | None,
+        parameters: CallParameters,
         info: ParallelInfo,
         call_number: int,
     ) -> None:
         self._model, self._batch, self._loss, self._lessons = model, batch, loss, lessons
-        self._info, self._call_number = info, call_number
+        self._parameters, self._info, self._call_number = parameters, info, call_number
         self._totals, self._failures = Totals(), list[str]()
 
     def accumulate(self, *, last: bool) -> Totals:
         """Run the forward and backward passes."""
         model, batch = self._model, self._batch
-        strays = StrayLeaves(lambda: (one for module in model.modules() for one in module.parameters()))
+        strays = StrayLeaves(lambda: chain(self._parameters.tensors, *(one.parameters() for one in model.modules())))
 
         def on_output(rows: TrainedRows, head: Any) -> Tensor | None:
             if (total := self._micro_batch(rows, head)) is not None:
                 strays.search(total, rows.hidden)
             return total
 
-        counts = model.forward_backward(batch, on_output, last=last)
+        with self._parameters.lent():
+            counts = model.forward_backward(batch, on_output, last=last)
         try:
             strays.check()
         except InputError as error:
@@ -71,6 +75,14 @@ class Objective:
                 combined.add_share("routing/aux_loss", counts.aux_loss, combined.denominator)
         return combined
 
+    def parameter_gradients(self) -> dict[str, Gradient]:
+        """Return what `accumulate` gave the loss's own parameters. A collective."""
+        gradients, summary = self._parameters.gradients(), self._batch.summary
+        for name in self._parameters.new if summary.skipped_samples < summary.samples else ():
+            if gradients[name].total is None:
+                raise LossError(never_trained(name))
+        return gradients
+
     def measure(self) -> Totals:
         """Run the forward passes alone."""
 
@@ -79,7 +91,8 @@ class Objective:
             with torch.enable_grad():
                 self._micro_batch(replace(rows, hidden=rows.hidden.detach().requires_grad_()), head)
 
-        self._model.forward(self._batch, on_output, replay=True)
+        with self._parameters.lent():
+            self._model.forward(self._batch, on_output, replay=True)
         return self._combined()
 
     def _micro_batch(self, rows: TrainedRows, head: Any) -> Tensor | None:

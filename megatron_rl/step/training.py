@@ -10,11 +10,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from megatron_rl.checkpoint.snapshot import write
 from megatron_rl.errors import InputError, LossError
 from megatron_rl.losses import LossBase, WeightedSum
 from megatron_rl.packing.plan import RankBatch
 from megatron_rl.step.checkpoints import Progress
+from megatron_rl.step.loss_parameters import CallParameters, Gradient, gradient_norm
 from megatron_rl.step.metrics import Totals
 from megatron_rl.step.models import RankModels
 from megatron_rl.step.objective import Objective
@@ -27,6 +30,7 @@ class _Step:
     totals: Totals
     loss: LossBase
     is_last_call: bool
+    gradients: dict[str, Gradient]  # of the losses' own parameters
 
 
 class Training:
@@ -60,11 +64,13 @@ class Training:
         # A rank that fails here must end up as one does that fails in the passes below.
         with self._dropping_the_step(unless=(InputError,)):
             objective = self._objective(batch, loss)
-        earlier = self._step.totals if self._step else Totals()
+        earlier, gradients = (self._step.totals, self._step.gradients) if self._step else (Totals(), {})
         with self._dropping_the_step():  # part of a failed call is mixed into the gradient and cannot be taken out
             totals = objective.accumulate(last=self.step_follows)
             earlier.merge(totals)
-        self._step, self._calls = _Step(earlier, loss, self.step_follows), self._calls + 1
+            for name, gradient in objective.parameter_gradients().items():
+                gradients[name] = gradient.after(gradients.get(name))
+        self._step, self._calls = _Step(earlier, loss, self.step_follows, gradients), self._calls + 1
         return totals.result()
 
     def evaluate(self, batch: RankBatch, loss: LossBase) -> dict[str, float]:
@@ -75,16 +81,23 @@ class Training:
         self._step, self._spoiled = None, True
         self._drop_spoiled_gradient()
 
+    def loss_parameters(self) -> dict[str, Tensor]:
+        """A parameter that is new in this step is kept only if the step is taken."""
+        in_step = self._step.gradients if self._step else {}
+        return self.models.loss_parameters.values | {name: one.value for name, one in in_step.items()}
+
     def _objective(self, batch: RankBatch, loss: LossBase) -> Objective:
         """Run the passes that the loss needs before its own."""
+        parameters = CallParameters(loss, self.loss_parameters(), self.models.policy, self.models.info)
         if "ref_logprobs" in batch.summary.missing or "teacher" in loss.requires or loss._prepares:
             self.settle()
         if "ref_logprobs" in batch.summary.missing:
             batch = self._with_reference(batch)
         lessons = self._lessons(batch) if "teacher" in loss.requires else None
         if loss._prepares:
-            batch = prepare_step(self.models, batch, loss, self._calls)
-        return Objective(self.models.policy, batch, loss, lessons, self.models.info, self._calls)
+            with parameters.lent(on_host=True):
+                batch = prepare_step(self.models, batch, loss, self._calls)
+        return Objective(self.models.policy, batch, loss, lessons, parameters, self.models.info, self._calls)
 
     @contextmanager
     def _dropping_the_step(self, unless: tuple[type[Exception], ...] = ()) -> Iterator[None]:
@@ -153,9 +166,10 @@ class Training:
             raise InputError(f"lr={lr} must be finite and not negative.")
         if self._step is None:
             raise InputError("There is no gradient to apply. Call forward_backward first.")
-        models, totals, self._step = self.models, self._step.totals, None
+        models, totals, gradients, self._step = self.models, self._step.totals, self._step.gradients, None
         with models.changing_weights("An optimizer step"):
-            outcome = models.policy.step(totals.denominator, lr)
+            outcome = models.policy.step(totals.denominator, lr, gradient_norm(gradients, totals.denominator))
+            models.loss_parameters.step(gradients, totals.denominator, outcome)
         models.version += not outcome["skipped_step"]
         models.edits += not outcome["skipped_step"]
         self.reductions = totals.reductions() | {"grad_norm": ("mean", 1.0), "lr": ("mean", 1.0)}
@@ -165,6 +179,7 @@ class Training:
     def reset_optimizer(self) -> None:
         self._check_between_steps("Resetting would drop")
         self.models.policy.reset_optimizer()
+        self.models.loss_parameters.reset_optimizer()
 
     def save_checkpoint(self, path: Path, user_state: Any) -> None:
         self._check_between_steps("A checkpoint would lack")
@@ -176,7 +191,7 @@ class Training:
         models.edits += 1
         with models.changing_weights(f"Loading {path}"):
             models.version, self._calls = models.contents.load(saved)
-        return saved.user_state
+        return saved.common["user_state"]
 
     def _check_between_steps(self, consequence: str) -> None:
         if self._step is not None:

@@ -173,6 +173,7 @@ def test_prepare_scores_with_the_routes_and_does_not_get_them(worker):
         (each(lambda s, _: s.replace(extra={"weight": math.inf})), r"\['weight'\] with a value that is not finite"),
         (each(lambda s, _: s, requires=("weight",)) + SFTLoss(), "without 'weight'"),
         (each(lambda s, _: s.replace(advantages=s.advantages.mul_(2))), "wrote to a tensor"),
+        (loss_from(None, prepare=lambda self, *_: setattr(self, "threshold", 0.5)), "set self.threshold"),
         (each(lambda s, _: s.prompt), "not a Sample"),
     ],
 )

@@ -145,8 +145,8 @@ class FSDPBackend(Backend):
         self._model.units[-1].reshard()  # without a backward pass the root stays whole, and would miss the next update
         self._was_interrupted = False
 
-    def step(self, denominator: int, lr: float | None) -> dict[str, float]:
-        outcome = self._optimizer.step(denominator, lr)
+    def step(self, denominator: int, lr: float | None, other_norm: float) -> dict[str, float]:
+        outcome = self._optimizer.step(denominator, lr, other_norm)
         self.zero_grad()
         return outcome
 

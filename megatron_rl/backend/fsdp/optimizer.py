@@ -38,7 +38,7 @@ class Optimizer:
             moment.zero_()
 
     @torch.no_grad()
-    def step(self, denominator: int, lr: float | None) -> dict[str, float]:
+    def step(self, denominator: int, lr: float | None, other_norm: float) -> dict[str, float]:
         """Apply the summed gradient over `denominator`, unless it is not finite."""
         lr = learning_rate(self._config, self.steps_done) if lr is None else lr
         gradients = {one: local(torch.zeros_like(one) if one.grad is None else one.grad) for one in self.weights}
@@ -52,7 +52,7 @@ class Optimizer:
         if counted:
             squares += torch.stack(torch._foreach_norm(counted)).double().square().sum()
         dist.all_reduce(squares)
-        if math.isfinite(norm := math.sqrt(squares)):  # over all ranks, so all decide alike
+        if math.isfinite(norm := math.hypot(math.sqrt(squares), other_norm)):  # over all ranks, so all decide alike
             if (factor := clip_factor(self._config, norm)) != 1:
                 torch._foreach_mul_(list(gradients.values()), factor)
             for part in [dict([pair]) for pair in gradients.items()] if self._config.offload else [gradients]:

@@ -93,9 +93,9 @@ class MegatronBackend(Backend):
             run_schedule(model, batch, on_output, wrapped=optimizer.wrapped, routing=routing)
         return routing.counts()._replace(aux_loss=aux_loss.total() if aux_loss else None) if routing else None
 
-    def step(self, denominator: int, lr: float | None) -> dict[str, float]:
+    def step(self, denominator: int, lr: float | None, other_norm: float) -> dict[str, float]:
         self._has_gradient = False
-        return self._optimizer.step(denominator, lr)
+        return self._optimizer.step(denominator, lr, other_norm)
 
     def finish_step(self) -> None:
         if self._trains:

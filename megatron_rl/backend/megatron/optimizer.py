@@ -102,7 +102,7 @@ class Optimizer:
             self._optimizer.zero_grad()
 
     @torch.no_grad()
-    def step(self, denominator: int, lr: float | None) -> dict[str, float]:
+    def step(self, denominator: int, lr: float | None, other_norm: float) -> dict[str, float]:
         """Apply the summed gradient over `denominator`, unless it is not finite."""
         lr = learning_rate(self._config, self.steps_done) if lr is None else lr
         scale = 1 / max(denominator, 1)
@@ -111,7 +111,7 @@ class Optimizer:
             for chunk in self.wrapped:
                 chunk.scale_gradients(scale)
             self._optimizer.prepare_grads()
-            norm = float(self._optimizer.get_grad_norm())  # over all ranks, so all decide alike
+            norm = math.hypot(self._optimizer.get_grad_norm(), other_norm)  # over all ranks, so all decide alike
             if math.isfinite(norm):
                 if (factor := clip_factor(self._config, norm)) != 1:
                     for chunk in self.wrapped:  # the optimizer's gradients are views of these buffers
