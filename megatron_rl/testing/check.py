@@ -28,8 +28,9 @@ from megatron_rl.testing.reference import largest_error
 TOLERANCE = 1e-4
 _MICRO_BATCH = (
     "a token's value depends on which other samples are in its micro-batch. Look for a mean, sum, std, max or len over "
-    "the batch. Return unreduced values, use batch.sequence_mean or batch.group_sum, and whiten advantages before."
+    "the batch. Return unreduced values, use batch.sequence_mean or batch.group_sum, and find statistics in prepare."
 )
+_UNEQUAL = "The groups have 2 to 4 samples. If the loss works only on pairs, raise InputError for others in its check."
 _RANK = "the loss depends on the rank that runs it. It must not read the rank, use a collective or draw random numbers."
 
 
@@ -83,8 +84,9 @@ def check_loss(loss: LossBase, *, samples: Sequence[Sample] | None = None) -> Lo
     """Run `loss` on a tiny model on the CPU, compare whole gradients with a one-process reference, and print a table.
 
     Args:
-        samples: A few short ones, for a loss whose fields the built-in pairs lack. Those have every numeric field, a
-            number between 0 and 1 per token for each required key of `extra`, and NaN in masked positions.
+        samples: A few short ones, for a loss whose fields the built-in ones lack. Those have every numeric field, a
+            `reward`, a number between 0 and 1 per token for each other required key of `extra`, and NaN in masked
+            positions. Their groups have unequal sizes, or are pairs if the loss's `check` refuses that.
     """
     if not isinstance(loss, LossBase):
         raise InputError(f"check_loss needs an instance of a LossBase subclass, not {loss!r}.")
@@ -104,8 +106,25 @@ def _check(loss: LossBase, given: Sequence[Sample] | None, folder: Path) -> tupl
         fixtures.save_model(folder / "model", head=loss.head, vocab_size=vocab_size, seed=0)
         fixtures.save_model(folder / "teacher", head="lm", vocab_size=vocab_size, seed=1)
         model, teacher = reference.load(folder / "model", loss.head), reference.load(folder / "teacher")
-    samples = fixtures.make_samples(model, loss) if given is None else given
+    samples = _built_in_samples(model, loss) if given is None else given
     check_loss_inputs(samples, loss)
+    errors, cause = _compare(model, teacher, loss, samples, folder)
+    is_unequal = given is None and len(set(Counter(sample.group for sample in samples).values())) > 1
+    return errors, f"{cause}\n{_UNEQUAL}" if cause and is_unequal and (loss.whole_groups or loss._prepares) else cause
+
+
+def _built_in_samples(model: Any, loss: LossBase) -> list[Sample]:
+    samples = fixtures.make_samples(model, loss, fixtures.UNEQUAL_GROUPS)
+    try:
+        loss.check(samples)
+    except InputError:  # a worker would refuse them too, so the loss may rely on pairs
+        return fixtures.make_samples(model, loss, fixtures.PAIRS)
+    return samples
+
+
+def _compare(
+    model: Any, teacher: Any, loss: LossBase, samples: Sequence[Sample], folder: Path
+) -> tuple[dict[str, float], str | None]:
     batches = {False: samples, True: fixtures.with_empty_masks(samples)}
     try:
         check_loss_inputs(batches[True], loss)

@@ -12,8 +12,9 @@ from megatron_rl.sample import Sample
 from megatron_rl.testing.reference import outputs
 
 VOCAB_SIZE = 61
-# For each pair of samples: the prompt's length, and the two responses'.
-_SHAPES = ((5, 7, 1), (1, 3, 9), (8, 4, 6), (3, 10, 2), (4, 5, 8))
+# For each group: the prompt's length, and then its responses'.
+PAIRS = ((5, 7, 1), (1, 3, 9), (8, 4, 6), (3, 10, 2), (4, 5, 8))
+UNEQUAL_GROUPS = ((5, 7, 1, 3), (1, 3, 9), (8, 4, 6, 2, 5), (3, 10, 2))
 
 
 def save_model(folder: Path, *, head: str, vocab_size: int, seed: int) -> None:
@@ -36,15 +37,15 @@ def save_model(folder: Path, *, head: str, vocab_size: int, seed: int) -> None:
 
 
 @torch.no_grad()
-def make_samples(model: Any, loss: LossBase) -> list[Sample]:
-    """Return pairs with every field, some of them near the policy and some far, and NaN wherever they are masked."""
+def make_samples(model: Any, loss: LossBase, shapes: Sequence[Sequence[int]] = PAIRS) -> list[Sample]:
+    """Return groups with every field, some of them near the policy and some far, and NaN wherever they are masked."""
     generator = torch.Generator().manual_seed(0)
 
     def noise(length: int) -> torch.Tensor:
         return torch.randn(length, generator=generator)
 
     samples: list[Sample] = []
-    for group, (prompt_length, *lengths) in enumerate(_SHAPES):
+    for group, (prompt_length, *lengths) in enumerate(shapes):
         prompt = torch.randint(VOCAB_SIZE, (prompt_length,), generator=generator)
         for member, length in enumerate(lengths):
             response = torch.randint(VOCAB_SIZE, (length,), generator=generator)
@@ -59,7 +60,8 @@ def make_samples(model: Any, loss: LossBase) -> list[Sample]:
             if group == 3:
                 del fields["old_logprobs"]  # on-policy
             extra = {name: noise(length).sigmoid().masked_fill(hole, math.nan) for name in loss.requires}
-            samples.append(sample.replace(**fields, extra={**extra, "chosen": member == 0}))
+            extra |= {"chosen": member == 0, "reward": math.sin(len(samples) + 1) ** 2}
+            samples.append(sample.replace(**fields, extra=extra))
     return samples
 
 

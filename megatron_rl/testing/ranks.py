@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,7 +19,8 @@ from torch import Tensor
 from megatron_rl.config import WorkerConfig
 from megatron_rl.errors import InputError, WorkerError
 from megatron_rl.group import WorkerGroup
-from megatron_rl.losses import LossBase
+from megatron_rl.losses import LossBase, WeightedSum
+from megatron_rl.losses.base import parameters_of
 from megatron_rl.ranks import loopback_interface
 from megatron_rl.sample import Sample
 from megatron_rl.worker import MegatronWorker
@@ -95,10 +96,16 @@ def _run(job: Job) -> dict[str, Tensor] | str:
     with MegatronWorker(job.config) as worker:
         if job.teacher is not None:
             worker.init_teacher_model(job.teacher)
+        for term in [term for _, term in job.loss.terms] if isinstance(job.loss, WeightedSum) else [job.loss]:
+            with suppress(AttributeError):  # a property stays, and its small rate costs precision
+                object.__setattr__(term, "parameter_lr", None)
         try:
             metrics, gradient = probe_step(worker, job.samples, job.loss)
         except (InputError, WorkerError) as error:
             return str(error)
+        after = worker.get_loss_parameters()
+        for name, (before, lr) in parameters_of(job.loss).items():
+            gradient[name] = (before.detach() - after[name]) / (lr or _PROBE_LR)
         return "The gradient is not finite." if metrics["skipped_step"] else gradient
 
 

@@ -10,7 +10,9 @@ from torch import Tensor
 
 from megatron_rl.errors import InputError
 from megatron_rl.losses import LossBase, LossBatch, PolicyOutput
-from megatron_rl.losses.base import evaluate
+from megatron_rl.losses.base import evaluate, parameters_of
+from megatron_rl.losses.parameters import never_trained
+from megatron_rl.losses.prepare import changed
 from megatron_rl.sample import Sample
 
 
@@ -70,10 +72,29 @@ def _kl(p: Tensor, q: Tensor) -> Tensor:
     return (p * (p / q).log()).sum(1)
 
 
+def _prepared(model: Any, loss: LossBase, samples: Sequence[Sample]) -> list[Sample]:
+    with torch.no_grad():
+        scores = [outputs(model, sample) for sample in samples]
+    if loss.head == "value":
+        columns = [[own[:, 0] for own in scores]]
+    else:
+        policies = [torch.distributions.Categorical(logits=own) for own in scores]
+        columns = [[one.log_prob(sample.response) for one, sample in zip(policies, samples, strict=True)]]
+        columns.append([one.entropy() for one in policies])
+    masked = [[own * sample.trained for own, sample in zip(column, samples, strict=True)] for column in columns]
+    return list(map(changed, samples, loss._changes(samples, *masked)))
+
+
 def gradient(model: Any, teacher: Any, loss: LossBase, samples: Sequence[Sample], *, skip: bool) -> dict[str, Tensor]:
-    """Return the gradient by parameter name. With `skip`, leave out what the loss says adds none, as a worker does."""
+    """Return the gradient of the model's parameters and the loss's own, by name.
+
+    With `skip`, leave out the samples that the loss says add none, as a worker does.
+    """
+    if loss._prepares:
+        samples, skip = _prepared(model, loss, samples), False
+    own = {name: one.tensor for name, one in parameters_of(loss).items()}
     indices = [i for i, s in enumerate(samples) if s.trained.any() and not (skip and loss.adds_no_gradient(s))]
-    names, parameters = zip(*model.named_parameters(), strict=True)
+    names, parameters = zip(*model.named_parameters(), *own.items(), strict=True)
     if not indices:
         return {name: torch.zeros_like(parameter) for name, parameter in zip(names, parameters, strict=True)}
     kept, tokens = [samples[index] for index in indices], sum(int(sample.trained.sum()) for sample in samples)
@@ -93,7 +114,10 @@ def gradient(model: Any, teacher: Any, loss: LossBase, samples: Sequence[Sample]
         samples_per_token=len(samples) / tokens,
     )
     total = evaluate(loss, policy, batch).values.sum() / (tokens if loss.reduction == "token_mean" else len(samples))
-    return dict(zip(names, torch.autograd.grad(total, parameters), strict=True))
+    found = dict(zip(names, torch.autograd.grad(total, parameters, allow_unused=True), strict=True))
+    if unused := next((name for name in found if found[name] is None), None):
+        raise InputError(never_trained(unused) if unused in own else "its values do not depend on the policy.")
+    return found
 
 
 def largest_error(found: dict[str, Tensor], wanted: dict[str, Tensor]) -> tuple[float, str]:

@@ -8,10 +8,11 @@ from typer.testing import CliRunner
 
 from megatron_rl import InputError, Sample
 from megatron_rl.cli import app
-from megatron_rl.losses import OPSM, DPOLoss, GKDLoss, ImportanceSampling, SFTLoss
+from megatron_rl.losses import OPSM, DPOLoss, GKDLoss, ImportanceSampling, LossOutput, SFTLoss
 from megatron_rl.testing import check_loss, ranks
 from megatron_rl.trainer.plugins import LOSSES
 from tests.support.ambient import callers_settings
+from tests.support.documented import documented
 from tests.support.losses import loss_from
 from tests.support.ranks import on_ranks
 
@@ -46,6 +47,13 @@ def test_every_shipped_loss_passes(name):
     assert {"small micro-batches", "tp=2", "pp=2", "cp=2", "dp=2"} <= set(report.errors)
 
 
+def test_the_manuals_losses_with_prepare_and_a_parameter_pass():
+    report = check_loss(
+        documented("ListwiseLoss")() + documented("ForkingTokensLoss")() + documented("FlowLoss")(beta=1)
+    )
+    assert report, report.cause
+
+
 def test_the_command_passes_the_example_and_prints_a_table(monkeypatch):
     monkeypatch.chdir(Path(__file__).parents[2])
     result = CliRunner().invoke(app, ["check-loss", "examples.custom_loss:SoftGateLoss", "tau=0.5"])
@@ -72,6 +80,19 @@ def by_rank(policy, batch):
     return policy.logprobs * (1 + (dist.get_rank() if dist.is_initialized() else 0))
 
 
+def paired(policy, batch):
+    chosen, rejected = batch.per_sequence(batch.sequence_sum(policy.logprobs)).view(-1, 2).T
+    return (rejected - chosen).sigmoid().repeat_interleave(2)
+
+
+def test_only_the_gradient_of_a_parameter_can_fail_a_loss():
+    def forward(self, policy, batch):
+        return LossOutput(policy.logprobs + self.shift * len(batch.lengths))
+
+    report = check_loss(loss_from(None, forward=forward, shift=torch.zeros((), requires_grad=True)))
+    assert "which other samples are in its micro-batch" in report.cause
+
+
 @pytest.mark.parametrize(
     ("loss", "cause", "passing"),
     [
@@ -86,8 +107,11 @@ def by_rank(policy, batch):
         (loss_from(lambda p, b: p.logprobs * math.inf), "not finite", []),
         (loss_from(lambda p, b: p.logprobs * 0), "gradient is zero", []),
         (loss_from(lambda p, b: p.logprob), "AttributeError", []),
+        (loss_from(paired, whole_groups=True, reduction="sequence_sum"), "works only on pairs", []),
+        (loss_from(lambda p, b: p.logprobs, idle=torch.ones(1, requires_grad=True)), "would never change", []),
+        (loss_from(None, prepare=lambda _, samples, logprobs: samples[::-1]), "Keep the samples' order", []),
     ],
-    ids=["mean", "rank", "skip", "random", "overflow", "zero", "raises"],
+    ids=["mean", "rank", "skip", "random", "overflow", "zero", "raises", "pairs", "idle", "prepare"],
 )
 def test_a_wrong_loss_fails_with_its_likely_cause(loss, cause, passing):
     report = check_loss(loss)
