@@ -1,4 +1,4 @@
-"""Measure how long one full-size reply with routes stalls the event loop, decoded on it and by a helper process.
+"""Measure how long one full-size stream with routes stalls the event loop, decoded on it and by a helper process.
 
 No CPU server makes such a reply, so another process serves a stored one over loopback. The variants take turns.
 """
@@ -12,36 +12,74 @@ import statistics
 import time
 from collections.abc import AsyncIterator
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from typing import Any
 
 import numpy as np
 import torch
 
 from megatron_rl.ranks import LOOPBACK
 from megatron_rl.rollout import Completion
-from megatron_rl.rollout.sglang.completions import read_completion
 from megatron_rl.rollout.sglang.decode_script import decode
 from megatron_rl.rollout.sglang.decoders import Decoders
-from megatron_rl.rollout.sglang.server import Reader, Server
+from megatron_rl.rollout.sglang.drafts import Draft
+from megatron_rl.rollout.sglang.drawing import Drawing, Settings, Weights
+from megatron_rl.rollout.sglang.events import Decode
+from megatron_rl.rollout.sglang.link import Link
+from megatron_rl.rollout.sglang.server import Server
+from megatron_rl.rollout.stops import StopStrings
 
 # One prompt's group in the Qwen3-235B-A22B launcher.
 SAMPLES, PROMPT, RESPONSE, LAYERS, TOP_K, EXPERTS = 8, 200, 8192, 94, 8, 128
+EVENT_TOKENS = 256
 HERE, HELPER = "on the event loop", "in a helper"
 COLUMNS = ("longest stall", "longest stall, CPU", "whole reply", "CPU on the loop")
 
 
-def make_reply() -> bytes:
-    random, completions = np.random.default_rng(0), []
-    for _ in range(SAMPLES):
-        tokens = random.integers(150_000, size=RESPONSE).tolist()
-        routes = random.integers(EXPERTS, size=(PROMPT + RESPONSE - 1, LAYERS, TOP_K), dtype="<i4")
+def make_events(length: int, index: int = 0, routes: bytes = b"") -> list[bytes]:
+    """One sample's, as a server with --incremental-streaming-output sends them."""
+    random, events = np.random.default_rng(index), []
+    for end in range(EVENT_TOKENS, length + 1, EVENT_TOKENS):
+        tokens = random.integers(150_000, size=EVENT_TOKENS).tolist()
         meta = {
-            "finish_reason": {"type": "length"},
+            "finish_reason": {"type": "length"} if end == length else None,
             "weight_version": "1",
+            "completion_tokens": end,
             "output_token_logprobs": [[-random.random(), token, None] for token in tokens],
-            "routed_experts": base64.b64encode(routes.tobytes()).decode(),
+            "routed_experts": base64.b64encode(routes).decode() if end == length else None,
         }
-        completions.append({"output_ids": tokens, "meta_info": meta})
-    return json.dumps(completions).encode()
+        events.append(b"data: %b\n\n" % json.dumps({"output_ids": tokens, "meta_info": meta, "index": index}).encode())
+    return events
+
+
+def make_reply() -> bytes:
+    random, shape = np.random.default_rng(0), (PROMPT + RESPONSE - 1, LAYERS, TOP_K)
+    routes = (random.integers(EXPERTS, size=shape, dtype="<i4").tobytes() for _ in range(SAMPLES))
+    samples = [make_events(RESPONSE, index, one) for index, one in enumerate(routes)]
+    return b"".join(event for together in zip(*samples, strict=True) for event in together)
+
+
+def link_to(port: int) -> Link:
+    facts = {
+        "incremental_streaming_output": True,
+        "skip_tokenizer_init": False,
+        "enable_deterministic_inference": False,
+    }
+    return Link(Server(url=f"http://{LOOPBACK}:{port}", timeout=600, facts=facts))
+
+
+def drawing(samples: int, length: int, routes: tuple[int, int] | None, read: Decode) -> Drawing:
+    settings = Settings(
+        temperature=1.0,
+        truncation=None,
+        stop_token_ids=[],
+        ending_tokens=set(),
+        stop=(),
+        return_routes=bool(routes),
+        weights=lambda: Weights(1, None),
+        decode=read,
+    )
+    drafts = [Draft([0] * PROMPT, StopStrings("").matchers(None), routes, 0) for _ in range(samples)]
+    return Drawing(drafts, length, settings)
 
 
 def serving(reply: bytes) -> HTTPServer:
@@ -55,17 +93,14 @@ def serving(reply: bytes) -> HTTPServer:
     return HTTPServer((LOOPBACK, 0), Handler)
 
 
-async def read_here(chunks: AsyncIterator[bytes]) -> object:
+async def read_here(chunks: AsyncIterator[bytes]) -> list[dict[str, Any]]:
     return decode(b"".join([chunk async for chunk in chunks]))
 
 
-async def measure(server: Server, read: Reader) -> tuple[list[Completion], tuple[float, ...]]:
+async def measure(link: Link, read: Decode) -> tuple[list[Completion], tuple[float, ...]]:
     """Return the completions, and the seconds under `COLUMNS`. Other programs barely change the CPU times."""
-
-    async def fetch() -> list[Completion]:
-        return [read_completion(server.url, one, PROMPT, (LAYERS, TOP_K)) for one in await server.generate({}, read)]
-
-    task, ticks = asyncio.create_task(fetch()), [(time.perf_counter(), time.thread_time())]
+    task = asyncio.create_task(drawing(SAMPLES, RESPONSE, (LAYERS, TOP_K), read)(link))
+    ticks = [(time.perf_counter(), time.thread_time())]
     while not task.done():
         await asyncio.sleep(0.005)
         ticks.append((time.perf_counter(), time.thread_time()))
@@ -73,12 +108,12 @@ async def measure(server: Server, read: Reader) -> tuple[list[Completion], tuple
     return task.result(), (*gaps.max(0), *gaps.sum(0))
 
 
-async def compare(server: Server, repeats: int) -> None:
+async def compare(link: Link, repeats: int) -> None:
     decoders = Decoders()
     figures: dict[str, list[tuple[float, ...]]] = {HERE: [], HELPER: []}
     for _ in range(repeats + 1):  # the first warms up
-        ours, here = await measure(server, read_here)
-        theirs, helped = await measure(server, decoders.read)
+        ours, here = await measure(link, read_here)
+        theirs, helped = await measure(link, decoders.read)
         assert all(torch.equal(a.routed_experts, b.routed_experts) for a, b in zip(ours, theirs, strict=True))
         figures[HERE].append(here)
         figures[HELPER].append(helped)
@@ -97,7 +132,7 @@ def main() -> None:
     print(f"A reply of {len(reply) / 1e6:.0f} MB")
     with serving(reply) as stored:
         multiprocessing.get_context("fork").Process(target=stored.serve_forever, daemon=True).start()
-        asyncio.run(compare(Server(url=f"http://{LOOPBACK}:{stored.server_port}", timeout=60), repeats))
+        asyncio.run(compare(link_to(stored.server_port), repeats))
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import cached_property
 from typing import Any, Literal
@@ -156,7 +156,7 @@ class EmbeddedEngine(RolloutEngine, Interruptible):
     @contextmanager
     def _seeded(self, seed: int) -> Iterator[None]:
         """Calls from this context draw from a generator of their own, in batches of their own."""
-        earlier = _SEEDED.set((self, torch.Generator(self._device).manual_seed(seed)))
+        earlier = _SEEDED.set((self, torch.Generator(self._model.device).manual_seed(seed)))
         try:
             yield
         finally:
@@ -193,7 +193,8 @@ class EmbeddedEngine(RolloutEngine, Interruptible):
 
     def _decode(self, rows: Sequence[Row], report: Report) -> None:
         """After each token, report the rows that it has ended."""
-        with self._access.request():
+        device = self._model.device  # each thread has its own current GPU, on which Triton launches
+        with self._access.request(), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
             for start in range(0, len(rows), self._batch_size):
                 self._decode_batch(rows[start : start + self._batch_size], report)
 

@@ -3,7 +3,7 @@
 import json
 import os
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -70,7 +70,7 @@ def reporting(url, meddle=lambda route, body: None, **facts):
 
 @contextmanager
 def listening(respond):
-    """Yield a loopback URL. `respond(request, body)` returns a status and a reply, or None to hang up."""
+    """Yield a loopback URL. `respond(request, body)` returns a status and a text or chunks, or None to hang up."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
@@ -78,7 +78,8 @@ def listening(respond):
             if answer := respond(self, json.loads(raw) if raw else None):
                 self.send_response(answer[0])
                 self.end_headers()
-                self.wfile.write(answer[1].encode())
+                with suppress(ConnectionError, httpx.TransportError):  # either end has gone
+                    self.wfile.writelines([answer[1].encode()] if isinstance(answer[1], str) else answer[1])
 
         do_GET = do_POST
 
@@ -94,15 +95,26 @@ def listening(respond):
 
 
 @contextmanager
-def proxy(url, meddle=lambda route, body: None):
-    """Yield a URL and the routes called on it. `meddle` may change the body, or return a status and a reply."""
+def proxy(url, meddle=lambda route, body: None, watch=lambda line: None):
+    """Yield a URL and the routes called on it. `meddle` may change the body, or return a status and a reply.
+
+    `watch` sees each line of a stream before it is passed on.
+    """
     routes = []
+
+    def relay(route, body, headers):
+        with httpx.stream("POST", url + route, json=body, headers=headers, timeout=60) as reply:
+            for line in reply.iter_lines():
+                watch(line.encode())
+                yield line.encode() + b"\n"
 
     def respond(request, body):
         routes.append(request.path)
         if (answer := meddle(request.path, body)) is not None:
             return answer
         headers = {"Authorization": request.headers["Authorization"]}
+        if body and body.get("stream"):
+            return 200, relay(request.path, body, headers)
         try:
             reply = httpx.request(request.command, url + request.path, json=body, headers=headers, timeout=60)
         except httpx.TransportError:

@@ -11,17 +11,16 @@ import torch
 from torch import Tensor
 
 from megatron_rl.errors import InputError, RolloutError
-from megatron_rl.rollout.base import Completion, RolloutEngine, Truncation, check_request
+from megatron_rl.rollout.base import Completion, RolloutEngine, Truncation
+from megatron_rl.rollout.sglang.asks import MIN_TEMPERATURE, Asks
 from megatron_rl.rollout.sglang.checks import Probe, check_exact_server, probe_tokens
-from megatron_rl.rollout.sglang.drafts import Draft
-from megatron_rl.rollout.sglang.drawing import Drawing, Settings, Weights
-from megatron_rl.rollout.sglang.flags import check_records_routes, records_routes
+from megatron_rl.rollout.sglang.drawing import Drawing, Weights
+from megatron_rl.rollout.sglang.flags import records_routes
 from megatron_rl.rollout.sglang.quantization import with_quantization
 from megatron_rl.rollout.sglang.replicas import Replicas, RequestOptions, connect
 from megatron_rl.rollout.sglang.sender import SGLangReport, SGLangSender
 from megatron_rl.rollout.sglang.served_model import ServedModel
 from megatron_rl.rollout.sglang.server import Server, each_that_answers
-from megatron_rl.rollout.stops import Stop, StopStrings, check_stop
 from megatron_rl.weights.connections import Connections, History
 from megatron_rl.weights.sender import Interruptible, Report, WeightReceiver, run_update
 from megatron_rl.weights.source import StreamSource
@@ -49,7 +48,7 @@ class SGLangEngine(RolloutEngine, WeightReceiver, Interruptible):
         options: Those of `EngineOptions`.
     """
 
-    min_temperature = 1e-6  # below it SGLang takes the likeliest token, and reports log-probs at temperature 1
+    min_temperature = MIN_TEMPERATURE
 
     def __init__(
         self,
@@ -80,7 +79,7 @@ class SGLangEngine(RolloutEngine, WeightReceiver, Interruptible):
         self._out_of_step: set[str] = set()  # they missed a release or a resume, and so are not used again
         self._probe: Probe | None = None  # a check that waits for the servers' memory
         self._replicas = Replicas(servers, self._options)
-        self._stop_strings = StopStrings(self._model.path)
+        self._asks = Asks(self._model, self._replicas, self._weights)
         self._cleanup, self._updating = ExitStack(), ExitStack()
 
     @classmethod
@@ -163,8 +162,10 @@ class SGLangEngine(RolloutEngine, WeightReceiver, Interruptible):
         return_routes: bool = False,
         truncation: Truncation | None = None,
     ) -> list[list[Completion]]:
-        options = temperature, stop_token_ids, stop, return_routes, truncation
-        asks = self._asks(prompts, samples_per_prompt, max_new_tokens, *options)
+        options: dict[str, Any] = {"max_new_tokens": max_new_tokens, "return_routes": return_routes, "stop": stop}
+        asks = self._drawings(
+            prompts, samples_per_prompt, temperature, stop_token_ids, truncation=truncation, **options
+        )
         drawn = [completion for found in self._replicas.ask_all(asks) for completion in found]
         return [drawn[start : start + samples_per_prompt] for start in range(0, len(drawn), samples_per_prompt)]
 
@@ -193,55 +194,20 @@ class SGLangEngine(RolloutEngine, WeightReceiver, Interruptible):
         self, prompt: Sequence[int], count: int, *, affinity: int | None = None, **options: Any
     ) -> list[Completion]:
         """Like `complete`, for `count` samples that share their prefill."""
-        asked = self._replicas.submit(self._asks([prompt], count, **options), affinity)
+        asked = self._replicas.submit(self._drawings([prompt], count, **options), affinity)
         return [completion for found in await asyncio.wrap_future(asked) for completion in found]
 
-    def _asks(
+    def _drawings(
         self,
         prompts: Sequence[Sequence[int]],
         count: int,
-        max_new_tokens: int | Sequence[int],
         temperature: float | None = None,
         stop_token_ids: Sequence[int] | None = None,
-        stop: Stop = None,
-        return_routes: bool = False,
-        truncation: Truncation | None = None,
-        known_routes: int = 0,
+        **options: Any,
     ) -> list[Drawing]:
-        """Check everything first: an id outside the vocabulary kills a server."""
-        config, servers = self._model.text_config, self._replicas.servers
-        stops = list(map(int, self.stop_token_ids if stop_token_ids is None else stop_token_ids))
-        temperature = self._or_default(temperature)
-        limits = check_request(prompts, config.vocab_size, count, max_new_tokens, temperature)
-        if temperature < self.min_temperature or not all(0 <= token < config.vocab_size for token in stops):
-            raise InputError(
-                f"temperature must be at least {self.min_temperature}, and stop_token_ids below {config.vocab_size}."
-            )
-        for server in servers if return_routes else ():
-            check_records_routes(server.facts, server.url)
-        routes = self._model.routes_shape if return_routes else None
-        if return_routes and routes is None:
-            raise InputError("Routes were asked for, but the model has no experts.")
-        settings = Settings(
-            temperature=temperature,
-            truncation=truncation,
-            stop_token_ids=stops,
-            ending_tokens={*stops, *self._model.stop_token_ids} if stops else set(),
-            stop=check_stop(stop),
-            return_routes=bool(return_routes),
-            weights=self._weights,
-            decode=self._replicas.decoders.read,
-        )
-        new_matcher, longest, asks = self._stop_strings.matchers(stop), self.context_tokens - 1, []
-        # A request has one seed, so samples that need their own each take a request.
-        requests, each_draws = (count, 1) if any(server.needs_seeds for server in servers) else (1, count)
-        for index, prompt in enumerate(list(map(int, prompt)) for prompt in prompts):
-            if len(prompt) > longest:
-                raise InputError(f"prompts[{index}] has {len(prompt)} tokens, but the servers take at most {longest}.")
-            for _ in range(requests):
-                drafts = [Draft(prompt, new_matcher, routes, known_routes) for _ in range(each_draws)]
-                asks.append(Drawing(drafts, min(limits[index], longest + 1 - len(prompt)), settings))
-        return asks
+        options["temperature"] = self._or_default(temperature)
+        options["stop_token_ids"] = self.stop_token_ids if stop_token_ids is None else stop_token_ids
+        return self._asks.make(prompts, count, context_tokens=self.context_tokens, **options)
 
     def _weights(self) -> Weights:
         if self._released:

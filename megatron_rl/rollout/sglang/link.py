@@ -17,6 +17,7 @@ from megatron_rl.errors import RolloutError
 from megatron_rl.rollout.sglang.server import Server
 
 Reader = Callable[[AsyncIterator[bytes]], Awaitable[Any]]
+_ABORT_SECONDS = 0.25  # a few steps of decoding
 _HEALTH_SECONDS = 2.0  # SGLang takes a second to say that it is healthy
 
 
@@ -111,17 +112,23 @@ class Link:
 
     async def interrupt(self) -> None:
         """Have each request end soon: with its last event, or else by raising `Interrupted`."""
-        # A request without a token has nothing to lose, and may be on its way to the server, where no abort finds it.
-        self._drop(lambda request: not request.has_begun)
-        if any(request.has_begun for request in self._requests):
-            try:
-                await _call(self.server.briefly(), "/abort_request", {"abort_all": True})
-            except RolloutError:  # the update finds out what is wrong with this server
-                self._drop(lambda request: True)
+        requests = dict(self._requests)
+        try:
+            if requests:
+                await self._abort_all()
+                await asyncio.wait(requests.values(), timeout=_ABORT_SECONDS)
+            # An abort misses a request that is on its way to the server. That one has no token yet, or has begun since.
+            for request, task in requests.items():
+                if not request.has_begun:
+                    task.cancel()
+            if any(request.has_begun and not task.done() for request, task in requests.items()):
+                await self._abort_all()
+        except RolloutError:  # the update finds out what is wrong with this server
+            for task in self._requests.values():
+                task.cancel()
 
-    def _drop(self, is_dropped: Callable[[_Request], bool]) -> None:
-        for request in filter(is_dropped, self._requests):
-            self._requests[request].cancel()
+    async def _abort_all(self) -> None:
+        await _call(self.server.briefly(), "/abort_request", {"abort_all": True})
 
 
 async def _call(server: Server, route: str, body: Any = None, *, admin: bool = True) -> Any:
