@@ -1,33 +1,29 @@
-"""Run the user's own rollout function, on all the episodes of a step at once.
+"""Run the user's own rollout function, on many episodes at once.
 
-One event loop serves the whole run, so episodes can share a client or a semaphore. It runs in the caller's thread,
-where a tool may use signals. An episode that raises or hangs has failed, and the others go on.
+An episode that raises or hangs has failed, and the others go on.
 """
 
 import asyncio
 import inspect
-import os
 import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from megatron_rl import InputError, RolloutError, Sample, WorkerError
-from megatron_rl.background import in_background
 from megatron_rl.rollout import Episode
 from megatron_rl.terminal import without_passwords
+from megatron_rl.trainer.event_loop import EventLoop
 from megatron_rl.trainer.plugins import find
+from megatron_rl.trainer.reward_script import Failure
 
-Failure = tuple[str, str]  # as a reward's: its kind, and what follows "it"
 _INTERRUPT = signal.SIGVTALRM  # tools use SIGALRM, and schedulers SIGUSR1 and SIGUSR2
-_SECONDS_TO_CLEAN_UP = 5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,11 +40,13 @@ class Task:
     tokenizer: Any
 
 
+Job = tuple[str, Episode, Task]  # starts with its row's place
+
+
 @dataclass(eq=False)
 class _Call:
     """Attributes:
     idle: Seconds since the model's last turn, which was number `turns`.
-    queued: An entry for each of its calls that waits for a thread.
     """
 
     where: str
@@ -57,7 +55,6 @@ class _Call:
     idle: float = 0.0
     turns: int = 0
     overdue: bool = False
-    queued: list[None] = field(default_factory=list)
 
     def end(self, result: list[Sample] | Failure) -> None:
         if not self.result.done():
@@ -69,33 +66,6 @@ class _Overdue(BaseException):
 
 
 _CALL: ContextVar[_Call | None] = ContextVar("call", default=None)
-
-
-class _ToolThreads(ThreadPoolExecutor):
-    """For `asyncio.to_thread`, with as many calls at a time as Python's own executor, which is joined at exit.
-
-    Args:
-        patience: Seconds after which a call starts without a slot, since those that hold the slots may hang.
-    """
-
-    def __init__(self, patience: float | None) -> None:
-        super().__init__()
-        self._patience, self._slots = patience, threading.Semaphore(min(32, (os.cpu_count() or 1) + 4))
-
-    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Future[Any]":
-        queued = call.queued if (call := _CALL.get()) else []
-
-        def run() -> Any:
-            queued.append(None)
-            has_slot = self._slots.acquire(timeout=self._patience)
-            queued.pop()
-            try:
-                return function(*args, **kwargs)
-            finally:
-                if has_slot:
-                    self._slots.release()
-
-        return in_background(run)
 
 
 def _leaves(error: BaseException) -> list[BaseException]:
@@ -112,59 +82,46 @@ class RolloutFunction:
     timeout: Seconds that an episode may spend before, between or after the model's turns.
     """
 
-    def __init__(self, name: str, timeout: float | None) -> None:
+    def __init__(self, name: str, timeout: float | None, events: EventLoop) -> None:
         self._name, self._function, self._timeout = name, find("rollout.function", name, {}), timeout
         if not inspect.iscoroutinefunction(self._function):
             raise InputError(f"rollout.function={name!r} must be an `async def` of an episode and a task.")
         self._file = getattr(sys.modules.get(name.partition(":")[0]), "__file__", None)
         self._owners: WeakKeyDictionary[asyncio.Task[Any], _Call | None] = WeakKeyDictionary()
-        self._loop, self._in_use = asyncio.new_event_loop(), threading.Lock()
+        self._events, self._loop = events, events.loop
         self._loop.set_task_factory(self._new_task)
-        self._blocker: _Call | None = None
+        self._calls: set[_Call] = set()
+        self._cleanup = ExitStack()
+        if events.has_thread:
+            self._cleanup.enter_context(self._watching())
 
-    def run(self, jobs: Sequence[tuple[str, Episode, Task]]) -> list[list[Sample] | Failure]:
-        """Each job starts with its row's place. A failure of the engine is no episode's, and is raised."""
-        with self._in_use:
-            # A new one, so that a thread that hung in an earlier step holds no slot.
-            self._loop.set_default_executor(_ToolThreads(self._timeout))
-            calls = [_Call(where, episode, self._loop.create_future()) for where, episode, _ in jobs]
-            results = self._loop.create_task(self._run_all(calls, [task for *_, task in jobs]))
-            with self._watching(calls):
-                while not results.done():
-                    with suppress(SystemExit):  # from a task that an episode started, which passes it to the episode
-                        self._loop.run_until_complete(results)
-            self._blocker = None
-            return results.result()
+    def run(self, jobs: Sequence[Job]) -> list[list[Sample] | Failure]:
+        """`play`, for a caller outside the event loop."""
+        with nullcontext() if self._events.has_thread else self._watching():
+            return self._events.run(self.play(jobs))
 
-    def check_not_blocked(self) -> None:
-        """For the thread that waits for a rollout. A blocking call can be interrupted only in the main thread."""
-        if self._blocker:
-            raise InputError(
-                f"{self._blocker.where}: {self._name} has blocked all episodes for over {self._timeout:g} s. "
-                "Run blocking calls with asyncio.to_thread."
-            )
-
-    def close(self) -> None:
-        if not self._in_use.acquire(blocking=False):  # a failed run does not wait for the rollout drawn ahead
-            return
-        if tasks := [task for task in asyncio.all_tasks(self._loop) if task.cancel()]:
-            self._loop.run_until_complete(asyncio.wait(tasks, timeout=_SECONDS_TO_CLEAN_UP))
-        self._loop.close()
-
-    async def _run_all(self, calls: list[_Call], tasks: list[Task]) -> list[list[Sample] | Failure]:
-        running = [asyncio.create_task(self._play(*job)) for job in zip(calls, tasks, strict=True)]
+    async def play(self, jobs: Sequence[Job]) -> list[list[Sample] | Failure]:
+        """A failure of the engine is no episode's, and is raised."""
+        calls = [_Call(where, episode, self._loop.create_future()) for where, episode, _ in jobs]
+        running = [asyncio.create_task(self._play(call, task)) for call, (*_, task) in zip(calls, jobs, strict=True)]
+        self._calls.update(calls)
         try:
             return await asyncio.gather(*(call.result for call in calls))
         finally:
-            for one in running:
-                one.cancel()
+            self._calls.difference_update(calls)
+            for call, one in zip(calls, running, strict=True):
+                if not call.result.cancelled():  # if so, it is cleaning up
+                    one.cancel()
+
+    def close(self) -> None:
+        self._cleanup.close()
 
     async def _play(self, call: _Call, task: Task) -> None:
         _CALL.set(call)
         own = asyncio.current_task()
         assert own
         self._owners[own] = call
-        call.result.add_done_callback(lambda _: own.cancel())
+        call.result.add_done_callback(lambda _: own.cancelling() or own.cancel())
         try:
             returned = await self._function(call.episode, task)
         except (Exception, SystemExit, asyncio.CancelledError, BaseExceptionGroup, _Overdue) as error:
@@ -202,11 +159,12 @@ class RolloutFunction:
         return (False, None) if task is None else (True, self._owners.get(task))
 
     @contextmanager
-    def _watching(self, calls: list[_Call]) -> Iterator[None]:
+    def _watching(self) -> Iterator[None]:
         with ExitStack() as cleanup:
             if self._timeout is not None:
                 tick = min(self._timeout / 10, 1)
-                if can_interrupt := threading.current_thread() is threading.main_thread():
+                is_main = threading.current_thread() is threading.main_thread()
+                if can_interrupt := is_main and not self._events.has_thread:
                     earlier = signal.signal(_INTERRUPT, self._on_interrupt)
                     # The default action would end the process, if a last signal were still on its way.
                     cleanup.callback(signal.signal, _INTERRUPT, earlier if callable(earlier) else lambda *_: None)
@@ -214,28 +172,36 @@ class RolloutFunction:
                     signal.setitimer(signal.ITIMER_VIRTUAL, tick, tick)
                     cleanup.callback(signal.setitimer, signal.ITIMER_VIRTUAL, 0)
                 over = threading.Event()
-                watcher = threading.Thread(target=self._watch, args=(calls, over, tick, can_interrupt), daemon=True)
+                watcher = threading.Thread(target=self._watch, args=(over, tick, can_interrupt), daemon=True)
                 watcher.start()
                 cleanup.callback(watcher.join)
                 cleanup.callback(over.set)
             yield
 
-    def _watch(self, calls: list[_Call], over: threading.Event, tick: float, can_interrupt: bool) -> None:
-        """An episode's clock stops during its turns, while it waits for a thread, and while another holds the loop."""
+    def _watch(self, over: threading.Event, tick: float, can_interrupt: bool) -> None:
+        """An episode's clock stops during its turns, and while another holds the loop."""
         assert self._timeout is not None
+        holder, held = None, 0.0
         while not over.wait(tick):
-            is_held, holder = self._running()
-            for call in calls:
+            earlier, (is_held, holder) = holder, self._running()
+            held = held + tick if holder is earlier else 0.0
+            for call in self._calls.copy():
                 if call.episode.is_generating or call.turns != len(call.episode.turns):
                     call.idle, call.turns = 0.0, len(call.episode.turns)
-                elif (holder is call or not is_held) and not call.queued and not call.result.done():
+                elif (holder is call or not is_held) and not call.result.done():
                     call.idle += tick
                 if call.idle > self._timeout and not call.overdue:
                     call.overdue = True
                     self._loop.call_soon_threadsafe(call.end, self._too_slow())
             if holder and holder.overdue and can_interrupt:
                 signal.pthread_kill(threading.main_thread().ident or 0, _INTERRUPT)
-            self._blocker = holder if holder and holder.idle > 2 * self._timeout else None
+            self._events.blocked = self._blames(holder) if holder and held > 2 * self._timeout else None
+
+    def _blames(self, holder: _Call) -> str:
+        return (
+            f"{holder.where}: {self._name} has blocked all episodes for over {self._timeout:g} s. "
+            "Run blocking calls with asyncio.to_thread."
+        )
 
     def _on_interrupt(self, *details: object) -> None:
         if (holder := self._running()[1]) and holder.overdue:

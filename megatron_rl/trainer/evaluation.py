@@ -6,7 +6,7 @@ Nothing but the model can raise the score: prompts that the run trains on are sc
 import hashlib
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 from statistics import fmean
@@ -152,9 +152,9 @@ class _HeldOut:
         return partial(self._draw, engine)
 
     def _draw(self, engine: Engine) -> Batch:
-        if isinstance(engine, EmbeddedEngine):  # so no set's score depends on the sets before it
-            engine.generator.manual_seed(self._seed)
-        return self._sampler.sample(engine, self._rows)
+        # With a generator of its own, no set's score depends on the sets before it, and training does not on any.
+        with engine._seeded(self._seed) if isinstance(engine, EmbeddedEngine) else nullcontext():
+            return self._sampler.sample(engine, self._rows)
 
     def metrics(self, batch: Batch) -> dict[str, float]:
         if any(response.samples and response.reward is None for response in batch.responses):

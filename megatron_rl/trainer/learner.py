@@ -12,11 +12,12 @@ from megatron_rl import InputError, Sample, WorkerError, WorkerGroup, check_toke
 from megatron_rl.bridges import read_family
 from megatron_rl.losses import LossBase, SFTLoss, ValueLoss
 from megatron_rl.rollout import SGLangTeacher
-from megatron_rl.trainer.batch import attach, fill
+from megatron_rl.trainer.batch import fill
 from megatron_rl.trainer.config import RunConfig
 from megatron_rl.trainer.estimator import Estimator
-from megatron_rl.trainer.mismatch import check_equal, gap_metrics, must_be_equal
-from megatron_rl.trainer.signals import corrects_by_ratio, served_top_k, wants_advantages
+from megatron_rl.trainer.mismatch import FRESH_GAP, check_equal, gap_metrics, is_fresh, must_be_equal
+from megatron_rl.trainer.off_policy import with_old_logprobs
+from megatron_rl.trainer.signals import served_top_k, wants_advantages
 
 _MAX_SKIPPED = 3
 Reductions = Mapping[str, tuple[str, float]]
@@ -124,6 +125,7 @@ class Learner:
             check_equal([samples[at] for at in fresh], [current[at] for at in fresh])
         if config.updates_per_rollout > 1 or self._penalty.coef or (config.teacher and config.teacher.advantage_coef):
             samples = fill(samples, "old_logprobs", current := current or self.actor.compute_logps(samples))
+        metrics |= self._fresh_gap(samples, current, version)
         if wants_advantages(self._loss):
             samples = self._estimator.with_advantages(
                 samples, episodes, reference=self.actor.compute_ref_logps, critic=self._values, teacher=self._taught
@@ -144,12 +146,7 @@ class Learner:
         unmeasured = config.updates_per_rollout > 1 or all(map(self._loss.adds_no_gradient, samples))
         gap = self._sampler_gap(samples, current) if unmeasured or self._owes_whole_gap() else {}
         if config.rollout.max_staleness and self._loss.uses_old_logprobs:
-            # An importance weight starts from the current log-probs, which the step finds with no further pass.
-            if corrects_by_ratio(self._loss):
-                old = [one.rollout_logprobs if one.old_logprobs is None else one.old_logprobs for one in given]
-                samples = attach(samples, "old_logprobs", old)
-            else:
-                samples = [one.replace(weight_version=None) for one in samples]
+            samples = with_old_logprobs(self._loss, samples, given)
         started = time.perf_counter()
         updates = self._update("actor", samples, self._loss)
         return metrics | updates | gap | self._speed(samples, self._loss, updates, time.perf_counter() - started)
@@ -203,6 +200,16 @@ class Learner:
         self._skipped[name] = self._skipped.get(name, 0) + 1 if metrics.get("skipped_step") else 0
         if self._skipped[name] >= _MAX_SKIPPED:
             self._diverged = name
+
+    def _fresh_gap(self, samples: list[Sample], current: list[torch.Tensor] | None, version: int) -> dict[str, float]:
+        """Score the fresh samples among stale ones: a group's worth, since fewer tokens would give a noisy mean."""
+        config, size = self._config, self._config.rollout.samples_per_prompt
+        fresh = [at for at, sample in enumerate(samples) if is_fresh(config, sample, version)]
+        if len(fresh) < size or all(sample.weight_version in (None, version) for sample in samples):
+            return {}
+        chosen = [samples[at] for at in (fresh if current else fresh[-size:])]
+        gaps = gap_metrics(chosen, [current[at] for at in fresh] if current else self.actor.compute_logps(chosen))
+        return {FRESH_GAP: gaps["logprob_gap/mean"]} if gaps else {}
 
     def _owes_whole_gap(self) -> bool:
         return isinstance(self._config.rollout.max_logprob_gap, float) and not self._gap_is_known

@@ -6,14 +6,17 @@ from pathlib import Path
 
 from megatron_rl.bridges import register_family
 from megatron_rl.losses import LossBase
+from megatron_rl.trainer.async_stream import AsyncStream
 from megatron_rl.trainer.batch import Batch
 from megatron_rl.trainer.config import RunConfig
 from megatron_rl.trainer.data import PromptFile
 from megatron_rl.trainer.episodes import RolloutFunction
 from megatron_rl.trainer.evaluation import Evaluation
+from megatron_rl.trainer.event_loop import EventLoop
 from megatron_rl.trainer.learner import Learner
 from megatron_rl.trainer.log import RunLog
 from megatron_rl.trainer.mismatch import gap_fault
+from megatron_rl.trainer.off_policy import with_correction
 from megatron_rl.trainer.plugins import build_loss, find
 from megatron_rl.trainer.recovery import Recovery
 from megatron_rl.trainer.rollouts import EngineHost
@@ -47,19 +50,25 @@ def train(config: RunConfig, source: Path | None = None) -> None:
         if config.rollout.sglang:  # the servers are launched only once the model has loaded, which is late to fail
             config.rollout.sglang.check_interpreter(config.device)
     with ExitStack() as cleanup:
-        function = None
+        is_async = bool(config.steps and config.rollout.max_staleness)
+        events, function = cleanup.enter_context(closing(EventLoop(has_thread=is_async))), None
         if config.rollout.function:
-            function = cleanup.enter_context(closing(RolloutFunction(config.rollout.function, config.episode_timeout)))
+            function = RolloutFunction(config.rollout.function, config.episode_timeout, events)
+            cleanup.callback(function.close)
         log = cleanup.enter_context(closing(RunLog(config, source=source)))
         log.say(str(data))
+        if is_async:
+            loss, correction = with_correction(loss)
+            log.say(correction)
         recovery = Recovery(config, data, log)
-        recovery.run(lambda: _run(config, loss, data, function, log, recovery))
+        recovery.run(lambda: _run(config, loss, data, events, function, log, recovery))
 
 
 def _run(
     config: RunConfig,
     loss: LossBase,
     data: PromptFile,
+    events: EventLoop,
     function: RolloutFunction | None,
     log: RunLog,
     recovery: Recovery,
@@ -73,10 +82,13 @@ def _run(
         evaluation = Evaluation(config, loss, data, sampler, cleanup, log.say) if config.eval else None
         learner = Learner(config, loss, cleanup)
         cleanup.enter_context(recovery.guarding(learner))
-        engine, stream = None, None
+        engine = None
+        stream: RolloutStream | None = None
         if needs_engine(config, loss):
             host = EngineHost(config, sampler, learner.actor, cleanup, log.say)
-            engine, stream = host.engine, StepStream(sampler, host, cleanup, steps_ahead=config.rollout.max_staleness)
+            engine, stream = host.engine, StepStream(sampler, host)
+            if events.has_thread:
+                stream = cleanup.enter_context(closing(AsyncStream(config, sampler, host, events)))
         done = recovery.begin(stream or sampler)
 
         if evaluation and (not done or recovery.owes_evaluation):
@@ -125,8 +137,7 @@ def _step(
     if stream is None:
         with recovery.protected():
             return None, learner.prefer(sampler.pairs())
-    version, is_last = learner.actor.weight_version, step == config.total_steps
-    batch = stream.take(config.rollout.prompts_per_step, version=version, is_last=is_last)
+    batch = stream.take(version=learner.actor.weight_version, steps_left=config.total_steps - step + 1)
     with recovery.protected():
         return batch, learner.learn(batch.samples, batch.episodes) | batch.metrics
 

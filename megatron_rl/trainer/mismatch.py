@@ -12,6 +12,7 @@ from megatron_rl.trainer.config import RunConfig
 
 # A confident policy's log-probs hardly vary, but rounding still moves them. The limit takes at least this deviation.
 _LEAST_DEVIATION = 0.25
+FRESH_GAP = "logprob_gap/fresh_mean"
 
 
 def gap_metrics(samples: Sequence[Sample], logprobs: Sequence[Tensor]) -> dict[str, float]:
@@ -27,11 +28,16 @@ def gap_metrics(samples: Sequence[Sample], logprobs: Sequence[Tensor]) -> dict[s
     return {f"logprob_gap/{name}": float(value) for name, value in values.items()}
 
 
-def must_be_equal(config: RunConfig, sample: Sample, version: int) -> bool:
-    """Whether True On-Policy mode promises equal log-probs: the weights of `version` drew the sample."""
+def is_fresh(config: RunConfig, sample: Sample, version: int) -> bool:
+    """Whether the weights of `version` drew all of the sample."""
     # A rollout function may leave the version out, and its sample is then as old as the schedule allows.
     age = config.rollout.max_staleness if sample.weight_version is None else version - sample.weight_version
-    return config.true_on_policy and not age and sample.rollout_logprobs is not None
+    return not age and sample.rollout_logprobs is not None
+
+
+def must_be_equal(config: RunConfig, sample: Sample, version: int) -> bool:
+    """Whether True On-Policy mode promises equal log-probs."""
+    return config.true_on_policy and is_fresh(config, sample, version)
 
 
 def check_equal(samples: Sequence[Sample], logprobs: Sequence[Tensor]) -> None:
@@ -57,15 +63,16 @@ def default_limit(samples: Sequence[Sample], trainer_dtype: str, engine_dtype: s
 def gap_fault(
     config: RunConfig, samples: Sequence[Sample], metrics: Mapping[str, float], engine_dtype: str
 ) -> InputError | None:
-    """A stale rollout's gap includes what the policy has learned since, so it says nothing about the sampler."""
+    """A stale sample's gap includes what the policy has learned since, so only fresh ones speak of the sampler."""
     if config.true_on_policy:
         is_stale, largest = (
             metrics.get("rollout/staleness", config.rollout.max_staleness),
             metrics.get("logprob_gap/max"),
         )
         return _unequal(largest, "This step's update was not saved.") if largest and not is_stale else None
-    limit, gap = config.rollout.max_logprob_gap, metrics.get("logprob_gap/mean")
-    if limit is None or gap is None or metrics.get("rollout/staleness"):
+    limit = config.rollout.max_logprob_gap
+    gap = metrics.get(FRESH_GAP if metrics.get("rollout/staleness") else "logprob_gap/mean")
+    if limit is None or gap is None:
         return None
     if limit == "auto":
         limit = default_limit(samples, config.model.dtype, engine_dtype)

@@ -201,7 +201,7 @@ class Recovery:
         source = state["source"]
         if other_data := state["data"] != self._data.fingerprint:
             say(f"Warning: {config.data.name} is not the data of that checkpoint, so it is drawn from its beginning.")
-            source = source | {"position": 0}
+            source = source | {"position": 0, "untrained": []}
         self._learner.restore(state["learner"])
         self._source.restore(source)
         if other_data or any(not f"{key}.".startswith(tuple(f"{one}." for one in _LOGISTICS)) for key in changed):

@@ -32,8 +32,9 @@ class RolloutConfig(Section):
     used. GKD's `sft_coef` applies only to ready-made responses."""
     sglang: SGLangConfig | None = None
     """Sample on [SGLang servers](rollouts.md#servers). `null` samples with transformers, in the driver."""
-    max_staleness: int = Field(default=0, ge=0, le=1)
-    """1 generates [the next rollout during training](trainer.md#stale-rollouts). It rules out `sglang.colocate`."""
+    max_staleness: int = Field(default=0, ge=0)
+    """Above 0, [rollouts are asynchronous](trainer.md#stale-rollouts), and a step trains on tokens that are at most
+    this many steps old. It rules out `sglang.colocate`."""
     function: str | None = None
     """[Your own async rollout function](rollouts.md#multi-turn-rollouts-and-tools), as `module:function`."""
     episode_timeout: Annotated[float, Field(gt=0, le=1e6)] | Literal["auto"] | None = "auto"

@@ -38,6 +38,7 @@ class EngineHost:
                 seed=config.seed,
                 true_on_policy=config.true_on_policy,
             )
+            cleanup.callback(embedded.shutdown)
             self._generator = embedded.generator
             return embedded
         options = {name: getattr(served, name) for name in EngineOptions.model_fields}
@@ -98,8 +99,9 @@ class EngineHost:
 
     def _sync(self) -> dict[str, float]:
         adapter_only = bool(self._served and self._served.adapter_only)
+        interrupt = self._config.rollout.max_staleness > 0
         try:
-            return self._actor.update_weights(self.engine, adapter_only)
+            return self._actor.update_weights(self.engine, adapter_only, interrupt=interrupt)
         except RolloutError as error:  # a replica that has died is left out of the second try
             self._say(f"The weight update failed, and is tried once more: {error}")
-            return self._actor.update_weights(self.engine, adapter_only)
+            return self._actor.update_weights(self.engine, adapter_only, interrupt=interrupt)

@@ -2,10 +2,11 @@
 
 import random
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
-from itertools import islice
-from typing import Any
+from functools import partial
+from itertools import zip_longest
+from typing import Any, cast
 
 from megatron_rl import InputError, Sample, check_samples
 from megatron_rl.bridges import Family, load_tokenizer, read_family
@@ -14,8 +15,10 @@ from megatron_rl.sample import TOKEN_FIELDS
 from megatron_rl.trainer.batch import Batch, Response
 from megatron_rl.trainer.config import RunConfig
 from megatron_rl.trainer.data import PromptFile, Row
-from megatron_rl.trainer.episodes import Failure, RolloutFunction, Task
+from megatron_rl.trainer.episodes import Job, RolloutFunction, Task
 from megatron_rl.trainer.grading import Grading
+from megatron_rl.trainer.prompt_queue import PromptQueue
+from megatron_rl.trainer.reward_script import Failure
 
 Engine = EmbeddedEngine | SGLangEngine
 
@@ -47,7 +50,7 @@ class Sampler:
         data.placeholders = self.family.placeholders
         self.grading: Grading = Grading(config, data, self.tokenizer, cleanup, shared.grading if shared else None)
         self.has_reward, self._end_tokens = self.grading.has_reward, data.end_token_ids(self.tokenizer)
-        self._random, self._draws = random.Random(config.seed), data.draws(config.seed, tokenizer=self.tokenizer)
+        self._random, self.prompts = random.Random(config.seed), PromptQueue(data, config.seed, self.tokenizer)
         # `fits` raises if no row does, and that should come before the model loads.
         if config.sft and not held_out:
             any(map(self._can_imitate, data.rows))
@@ -55,10 +58,10 @@ class Sampler:
             any(map(self._can_pair if data.has_pairs else self.can_sample, data.rows))
 
     def state(self) -> dict[str, Any]:
-        return {"position": self._draws.position, "random": list(self._random.getstate()[1])}
+        return self.prompts.state() | {"random": list(self._random.getstate()[1])}
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        self._draws = self._data.draws(self._config.seed, state["position"], tokenizer=self.tokenizer)
+        self.prompts.restore(state)
         self._random.setstate((self._random.VERSION, tuple(state["random"]), None))
 
     def replays(self, engine: Engine) -> bool:
@@ -80,48 +83,69 @@ class Sampler:
         share = self._config.packing.share_prefixes and self.family.shares_prefixes
         return self._data.pair_fits(row, self.tokenizer, self._config.token_budget, share=share)
 
-    def _usable(self, fits: Callable[[Row], bool]) -> Iterator[Row]:
-        while row := next(filter(fits, islice(self._draws, 2 * len(self._data.rows))), None):  # a whole pass at least
-            yield row
-        raise InputError(f"No row fits both when sampled and with its own response. {self._data}")
-
     def demonstrations(self, count: int) -> list[Sample]:
         """Draw rows for the supervised phase."""
-        return [one for row in islice(self._usable(self._can_imitate), count) for one in self._ready_made(row, 0)]
+        return [one for _ in range(count) for one in self._ready_made(self.prompts.draw(self._can_imitate), 0).samples]
 
     def pairs(self) -> list[Sample]:
         """Draw a step's pairs, each as a group."""
-        rows = enumerate(islice(self._usable(self._can_pair), self._config.rollout.prompts_per_step))
+        rows = enumerate(self.prompts.draw(self._can_pair) for _ in range(self._config.rollout.prompts_per_step))
         return [sample.replace(group=group) for group, row in rows for sample in self._data.pair(row, self.tokenizer)]
 
-    def rollout(self, engine: Engine, count: int) -> Batch:
-        """Draw `count` groups, and up to `max_resamples` times put new prompts in the place of the uniform ones."""
-        rows = self._usable(lambda row: self.can_sample(row, engine))
-        batch = self.sample(engine, dict(enumerate(islice(rows, count))))
+    def rollout(self, engine: Engine) -> Batch:
+        """Draw a step's groups, and up to `max_resamples` times put new prompts in the place of the uniform ones."""
+        fits, count = partial(self.can_sample, engine=engine), self._config.rollout.prompts_per_step
+        batch = self.sample(engine, {group: self.prompts.draw(fits) for group in range(count)})
         for _ in range(self._config.rollout.max_resamples):
             if groups := batch.uniform_groups():
-                batch.replace(groups, self.sample(engine, dict(zip(groups, rows, strict=False))))
+                batch.replace(groups, self.sample(engine, {group: self.prompts.draw(fits) for group in groups}))
         return batch
 
     def sample(self, engine: Engine, rows: Mapping[int, Row]) -> Batch:
         """`rows` has each group's. A sampled response's `extra` has whether it `stopped`, and any `reward`."""
-        started, fraction = time.perf_counter(), self._config.rollout.on_policy_fraction
-        starts = {group: self._start(row, group) for group, row in rows.items() if self._random.random() < fraction}
-        ready = [
-            Response(row=row, group=group, samples=self._ready_made(row, group))
-            for group, row in rows.items()
-            if group not in starts
-        ]
-        drawn = list(self._draw(engine, starts, rows))
+        started = time.perf_counter()
+        starts = {group: self._start(row, group) for group, row in rows.items() if self._is_sampled()}
+        ready = [self._ready_made(row, group) for group, row in rows.items() if group not in starts]
+        count, episodes = self._config.rollout.samples_per_prompt, []
+        if self.function:
+            jobs = [self._job(engine, rows[group], start) for group, start in starts.items() for _ in range(count)]
+            results, episodes = self.function.run(jobs), [episode for _, episode, _ in jobs]
+        else:
+            prompts = [start.prompt.tolist() for start in starts.values()]
+            limits = [self._response_limit(start, engine) for start in starts.values()]
+            replies = engine.generate(prompts, samples_per_prompt=count, max_new_tokens=limits, **self._options(engine))
+            results = [
+                [_as_sample(prompt, one)] for prompt, group in zip(prompts, replies, strict=True) for one in group
+            ]
         generated = time.perf_counter()
-        stops = set(self.stop_tokens(engine))
+        groups = [group for group in starts for _ in range(count)]
         responses = [
-            self.grading.response(rows[at], starts[at], result, episode, stops) for at, result, episode in drawn
+            self._response(engine, rows[group], starts[group], result, episode)
+            for group, result, episode in zip_longest(groups, results, episodes)
         ]
         failures, warnings = self.grading.grade(responses)
         totals = {"time/generate": generated - started, "time/reward": time.perf_counter() - generated, **failures}
         totals["tokens/generated"] = sum(response.generated_tokens for response in responses)
         return Batch(ready + responses, totals, warnings)
+
+    async def sample_group(self, engine: Engine, group: int) -> list[Response]:
+        """Draw the next row, which the group then holds, and return its attempts. They are not graded yet."""
+        row = self.prompts.draw(partial(self.can_sample, engine=engine), group=group)
+        if not self._is_sampled():
+            return [self._ready_made(row, group)]
+        start, count = self._start(row, group), self._config.rollout.samples_per_prompt
+        if self.function:
+            jobs = [self._job(engine, row, start) for _ in range(count)]
+            played = zip(await self.function.play(jobs), jobs, strict=True)
+            return [self._response(engine, row, start, result, episode) for result, (_, episode, _) in played]
+        prompt, limit = start.prompt.tolist(), self._response_limit(start, engine)
+        drawn = await engine._complete_group(
+            prompt, count, max_new_tokens=limit, affinity=group, **self._options(engine)
+        )
+        return [self._response(engine, row, start, [_as_sample(prompt, one)], None) for one in drawn]
+
+    def _is_sampled(self) -> bool:
+        return self._random.random() < self._config.rollout.on_policy_fraction
 
     def _start(self, row: Row, group: int) -> Sample:
         """Return a sample with no response yet."""
@@ -129,37 +153,26 @@ class Sampler:
         prompt = self._data.encode(row.prompt, self.tokenizer)
         return Sample(prompt=prompt, response=[], teacher_prompt=teacher_prompt, group=group)
 
-    def _ready_made(self, row: Row, group: int) -> list[Sample]:
-        return [sample.replace(group=group) for sample in self._data.demonstration(row, self.tokenizer)]
+    def _ready_made(self, row: Row, group: int) -> Response:
+        samples = [sample.replace(group=group) for sample in self._data.demonstration(row, self.tokenizer)]
+        return Response(row=row, group=group, samples=samples)
 
-    def _draw(
-        self, engine: Engine, starts: dict[int, Sample], rows: Mapping[int, Row]
-    ) -> Iterator[tuple[int, list[Sample] | Failure, Episode | None]]:
-        """Yield each attempt's group, its samples, and its episode if it is one."""
-        rollout, prompts = self._config.rollout, {group: start.prompt.tolist() for group, start in starts.items()}
-        limits = {group: self._response_limit(start, engine) for group, start in starts.items()}
-        routes = self.replays(engine)
-        options: dict[str, Any] = {"temperature": self._config.temperature, "return_routes": routes}
+    def _options(self, engine: Engine) -> dict[str, Any]:
+        options: dict[str, Any] = {"temperature": self._config.temperature, "return_routes": self.replays(engine)}
         options |= {"truncation": self._truncation} if self._truncation else {}  # a user's engine need not know it
-        options["stop_token_ids"] = self.stop_tokens(engine)
-        if self.function is None:
-            count, each = rollout.samples_per_prompt, list(limits.values())
-            replies = engine.generate(list(prompts.values()), samples_per_prompt=count, max_new_tokens=each, **options)
-            for group, completions in zip(starts, replies, strict=True):
-                yield from ((group, [_as_sample(prompts[group], one)], None) for one in completions)
-            return
-        groups = [group for group in starts for _ in range(rollout.samples_per_prompt)]
-        jobs = [
-            (
-                rows[group].where,
-                Episode(engine, prompts[group], max_new_tokens=limits[group], group=group, **options),
-                Task(label=rows[group].label, row=rows[group].columns, tokenizer=self.tokenizer),
-            )
-            for group in groups
-        ]
-        for group, (_, episode, _), result in zip(groups, jobs, self.function.run(jobs), strict=True):
-            problem = self._problem(result, starts[group], routes) if isinstance(result, list) else None
-            yield group, ("error", problem) if problem else result, episode
+        return options | {"stop_token_ids": self.stop_tokens(engine)}
+
+    def _job(self, engine: Engine, row: Row, start: Sample) -> Job:
+        limit, group = self._response_limit(start, engine), cast(int, start.group)
+        episode = Episode(engine, start.prompt.tolist(), max_new_tokens=limit, group=group, **self._options(engine))
+        return row.where, episode, Task(label=row.label, row=row.columns, tokenizer=self.tokenizer)
+
+    def _response(
+        self, engine: Engine, row: Row, start: Sample, result: list[Sample] | Failure, episode: Episode | None
+    ) -> Response:
+        if episode and isinstance(result, list) and (problem := self._problem(result, start, self.replays(engine))):
+            result = "error", problem
+        return self.grading.response(row, start, result, episode, set(self.stop_tokens(engine)))
 
     def stop_tokens(self, engine: Engine | None) -> list[int]:
         """The model's own, and those that end a ready-made response."""

@@ -1,9 +1,10 @@
 """What a run's loss learns from, checked before anything starts."""
 
 from megatron_rl import InputError
-from megatron_rl.losses import OPSM, GKDLoss, ImportanceSampling, LossBase, WeightedSum
+from megatron_rl.losses import GKDLoss, LossBase
 from megatron_rl.rollout.sglang.config import ServedTeacherConfig
 from megatron_rl.trainer.config import RunConfig
+from megatron_rl.trainer.off_policy import corrects_by_ratio, terms_of
 
 _AVAILABLE = {"advantages", "old_logprobs", "rollout_logprobs", "ref_logprobs", "returns", "old_values"}
 _AVAILABLE |= {"teacher", "group", "loss_mask", "reward", "stopped"}
@@ -107,35 +108,12 @@ def compares_within_groups(config: RunConfig, loss: LossBase) -> bool:
     return by_group and "advantages" in loss.requires
 
 
-def _terms(loss: LossBase) -> list[LossBase]:
-    return [term for _, term in loss.terms] if isinstance(loss, WeightedSum) else [loss]
-
-
 def served_top_k(loss: LossBase) -> int:
     """Return how many tokens to ask a served teacher for, or 0 if the loss reads none."""
     most = 0
-    for term in (term for term in _terms(loss) if "teacher" in term.requires):
+    for term in (term for term in terms_of(loss) if "teacher" in term.requires):
         if not isinstance(term, GKDLoss) or term.top_k is None:
             raise InputError("teacher.sglang gives only the likeliest tokens, so it needs the loss gkd with a top_k.")
         ServedTeacherConfig.check_temperature("loss.temperature", term.temperature)
         most = max(most, term.top_k)
     return most
-
-
-def corrects_by_ratio(loss: LossBase) -> bool:
-    """Whether stale samples need the sampler's log-probs as `old_logprobs`, since no importance weight covers the gap.
-
-    With both, the gap would count twice.
-    """
-    ways = set()
-    for term in (term for term in _terms(loss) if term.uses_old_logprobs):
-        corrections = vars(term).get("corrections", ())
-        if not any(isinstance(one, OPSM | ImportanceSampling) for one in corrections):
-            raise InputError(
-                f"rollout.max_staleness trains {type(term).__name__} on older weights' samples. "
-                "Add opsm or importance_sampling to loss.corrections."
-            )
-        ways.add(not any(isinstance(one, ImportanceSampling) for one in corrections))
-    if len(ways) > 1:
-        raise InputError("With rollout.max_staleness, all terms of the loss must have importance_sampling, or none.")
-    return ways == {True}

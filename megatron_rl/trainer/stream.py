@@ -1,28 +1,24 @@
-"""Where the loop gets each step's graded groups, and when they are drawn: in turn with training, or during it."""
+"""Where the loop gets each step's graded groups, and the stream that draws them in turn with training."""
 
 from collections.abc import Iterator, Mapping
-from concurrent.futures import Future, wait
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from statistics import fmean
 from typing import Any, Protocol
 
-from megatron_rl.background import in_background
-from megatron_rl.rollout import EmbeddedEngine
 from megatron_rl.trainer.batch import Batch
 from megatron_rl.trainer.rollouts import EngineHost
 from megatron_rl.trainer.sampler import Engine, Sampler
 
-_SECONDS_TO_STOP = 10
-
 
 class RolloutStream(Protocol):
-    def take(self, count: int, *, version: int, is_last: bool) -> Batch:
-        """Return `count` graded groups, for a step from the weights of `version`. No call follows the last."""
+    def take(self, *, version: int, steps_left: int) -> Batch:
+        """Return the graded groups for a step from the weights of `version`. `steps_left` counts this step too."""
 
     def aside(self) -> AbstractContextManager[Engine]:
-        """Lend the engine, with the current weights, and leave the stream's own draws as they would have been."""
+        """Lend the engine, which has the current weights for the length of the block."""
 
     def state(self) -> dict[str, Any]:
-        """Return what `restore` needs to go on from the first group that has not been taken."""
+        """Return what `restore` needs to go on with the prompts that have not been taken."""
 
     def restore(self, state: Mapping[str, Any]) -> None: ...
 
@@ -30,51 +26,37 @@ class RolloutStream(Protocol):
 class StepStream:
     """Draws a step's groups together and in a fixed order, so that a run on the embedded engine resumes exactly.
 
-    Args:
-        steps_ahead: With 1, a thread draws the next step's groups while the caller trains. Any other draw runs in the
-            caller's thread, where a blocked episode can be interrupted.
+    It draws in the caller's thread, where a blocked episode can be interrupted.
     """
 
-    def __init__(self, sampler: Sampler, host: EngineHost, cleanup: ExitStack, *, steps_ahead: int) -> None:
-        self._sampler, self._host, self._steps_ahead = sampler, host, steps_ahead
-        self._ahead: Future[Batch] | None = None
-        self._state_before_ahead: dict[str, Any] = {}
-        cleanup.callback(self._drop_ahead)
+    def __init__(self, sampler: Sampler, host: EngineHost) -> None:
+        self._sampler, self._host = sampler, host
 
-    def take(self, count: int, *, version: int, is_last: bool) -> Batch:
-        self._wait()
-        batch, self._ahead = self._ahead.result() if self._ahead else None, None
+    def take(self, *, version: int, steps_left: int) -> Batch:
         with self._host.turn() as metrics:
-            batch = batch or self._sampler.rollout(self._host.engine, count)
-            if self._steps_ahead and not is_last:
-                self._state_before_ahead = self.state()
-                self._ahead = in_background(lambda: self._sampler.rollout(self._host.engine, count))
-        if versions := [sample.weight_version for sample in batch.samples if sample.weight_version is not None]:
-            metrics |= {"rollout/weight_version": min(versions), "rollout/staleness": version - min(versions)}
-        batch.totals = metrics | batch.totals
+            batch = self._sampler.rollout(self._host.engine)
+        batch.totals = metrics | staleness_metrics(batch, version) | batch.totals
         return batch
 
     @contextmanager
     def aside(self) -> Iterator[Engine]:
-        self._wait()
-        with self._host.turn(), ExitStack() as borrowed:
-            borrowed.callback(self._host.restore, self._host.state())
+        with self._host.turn():
             yield self._host.engine
 
     def state(self) -> dict[str, Any]:
-        return self._state_before_ahead if self._ahead else self._sampler.state() | self._host.state()
+        return self._sampler.state() | self._host.state()
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self._sampler.restore(state)
         self._host.restore(state)
 
-    def _wait(self) -> None:
-        while self._ahead and wait([self._ahead], timeout=1).not_done:
-            if self._sampler.function:
-                self._sampler.function.check_not_blocked()
 
-    def _drop_ahead(self) -> None:
-        """The interpreter aborts if it ends while a thread is in torch. A thread that hangs elsewhere is left."""
-        if self._ahead and isinstance(engine := self._host.engine, EmbeddedEngine):
-            engine.shutdown()
-            wait([self._ahead], timeout=_SECONDS_TO_STOP)
+def staleness_metrics(batch: Batch, version: int) -> dict[str, float]:
+    ages = [version - sample.weight_version for sample in batch.samples if sample.weight_version is not None]
+    if not ages:
+        return {}
+    return {
+        "rollout/weight_version": version - max(ages),
+        "rollout/staleness": max(ages),
+        "rollout/mean_staleness": fmean(ages),
+    }
