@@ -1,6 +1,8 @@
 """What a run's loss learns from, checked before anything starts."""
 
-from megatron_rl import InputError
+import dataclasses
+
+from megatron_rl import InputError, Sample
 from megatron_rl.losses import GKDLoss, LossBase
 from megatron_rl.rollout.sglang.config import ServedTeacherConfig
 from megatron_rl.trainer.config import RunConfig
@@ -39,7 +41,10 @@ def check_signals(config: RunConfig, loss: LossBase, has_reward: bool) -> None:
     teacher, estimator = config.teacher, config.advantage
     taught = bool(teacher and teacher.advantage_coef)
     pairs = learns_from_pairs(config, loss)
-    if loss.head != "lm" or (unknown := set(loss.requires) - (_ON_PAIRS if pairs else _AVAILABLE)):
+    unknown = set(loss.requires) - (_ON_PAIRS if pairs else _AVAILABLE)
+    if not pairs and (":" in config.reward.name or config.rollout.function):  # the user's code may add keys to `extra`
+        unknown &= {field.name for field in dataclasses.fields(Sample)}
+    if loss.head != "lm" or unknown:
         lacking = "a language model's head" if loss.head != "lm" else f"no {sorted(unknown)} on its samples"
         raise InputError(
             f"{type(loss).__name__} cannot run in this trainer, which has {lacking}. Use a loop of your own."
@@ -55,10 +60,11 @@ def check_signals(config: RunConfig, loss: LossBase, has_reward: bool) -> None:
         check_rewarded(config, loss, has_reward)
     if not wants_advantages(loss) and (taught or estimator != type(estimator)()):
         raise InputError(f"{type(loss).__name__} reads no advantages, so the options for them would have no effect.")
-    if config.rollout.max_resamples and not (has_reward and compares_within_groups(config, loss)):
+    own = ":" in estimator.name and config.rollout.samples_per_prompt > 1 and "advantages" in loss.requires
+    if config.rollout.max_resamples and not (has_reward and (own or compares_within_groups(config, loss))):
         raise InputError(
             "rollout.max_resamples needs a reward, at least 2 rollout.samples_per_prompt, and a loss that reads "
-            "the advantages of grpo, rloo or opmd."
+            "the advantages of grpo, rloo, opmd or your own estimator."
         )
     if teacher and teacher.sglang:
         if taught:

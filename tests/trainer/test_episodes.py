@@ -6,7 +6,6 @@ import re
 import sys
 import threading
 import time
-from types import SimpleNamespace
 
 import pytest
 
@@ -15,7 +14,7 @@ from megatron_rl.rollout import Completion, EmbeddedEngine
 from megatron_rl.trainer.turns import model_turns
 from tests.support.runs import in_this_process, make_run_folder, train_here
 
-STALE = ["rollout.max_staleness=1", "loss.corrections=[{name: importance_sampling}]"]
+STALE = ["rollout.max_staleness=1"]
 
 
 @pytest.fixture
@@ -179,13 +178,14 @@ def test_the_models_turns_do_not_count_against_an_episodes_deadline(play, monkey
     assert line["reward/timeouts"] == 0
 
 
-def test_waiting_for_a_thread_does_not_count_against_an_episodes_deadline(play, monkeypatch):
-    async def use_tool(episode, number):
-        await asyncio.to_thread(time.sleep, 0.4)
+@pytest.mark.parametrize("options", [[], STALE], ids=["in turn", "ahead"])
+def test_every_episode_may_be_in_a_thread_at_once(play, options):
+    async def run_agent(episode, number):
+        await asyncio.to_thread(everyone.wait)
         return episode.sample(reward=number)
 
-    monkeypatch.setattr("megatron_rl.trainer.episodes.os", SimpleNamespace(cpu_count=lambda: 1))  # five threads
-    assert play(use_tool, "rollout.samples_per_prompt=30", "rollout.episode_timeout=1.5")[0]["reward/timeouts"] == 0
+    everyone = threading.Barrier(48, timeout=30)
+    assert play(run_agent, *options, "rollout.samples_per_prompt=48")[0]["reward/errors"] == 0
 
 
 @pytest.mark.timeout(50)

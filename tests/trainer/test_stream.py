@@ -12,12 +12,12 @@ def test_another_stream_is_trained_on_lends_the_engine_and_resumes(tmp_path, mon
     class Counting:
         """Each group's prompt is the number of groups before it."""
 
-        def __init__(self, sampler, host, cleanup, steps_ahead):
+        def __init__(self, sampler, host):
             self.engine, self.taken = host.engine, 0
 
-        def take(self, count, *, version, is_last):
-            calls.append((version, is_last))
-            groups, self.taken = range(self.taken, self.taken + count), self.taken + count
+        def take(self, *, version, steps_left):
+            calls.append((version, steps_left))
+            groups, self.taken = range(self.taken, self.taken + 2), self.taken + 2
             responses = [response(group, reward) for group in groups for reward in (0.0, 1.0)]
             return Batch(responses, {"tokens/generated": len(responses), "time/generate": 1.0}, [])
 
@@ -48,5 +48,5 @@ def test_another_stream_is_trained_on_lends_the_engine_and_resumes(tmp_path, mon
         train_here(*options, "steps=2")
         lines = train_here(*options, "steps=3")
     assert trained == [[0, 0, 1, 1], [2, 2, 3, 3], [4, 4, 5, 5]]
-    assert calls == [(0, False), (1, True), (2, True)]
+    assert calls == [(0, 2), (1, 1), (2, 1)]
     assert (lines[-1]["reward/mean"], lines[-1]["eval/seen/data/rows"]) == (0.5, 5)
