@@ -15,7 +15,7 @@ from megatron_rl import InputError, MegatronWorker, RolloutError, WorkerError
 from megatron_rl.rollout import EmbeddedEngine
 from megatron_rl.trainer.async_stream import AsyncStream
 from megatron_rl.trainer.learner import Learner
-from tests.support import reference
+from tests.support import reference, workers
 from tests.support.runs import in_this_process, make_run_folder, read_metrics, train_here
 
 pytestmark = pytest.mark.timeout(120)
@@ -107,21 +107,20 @@ def test_a_stale_step_has_the_gradient_of_decoupled_ppo(run, monkeypatch, capsys
     def train_step(worker, samples, loss):
         if len(run.steps) == 3:
             worker.save_hf("before")
-            worker.forward_backward(samples, loss)
-            gradient = {name: one.clone() for bucket in worker.export_gradients() for name, one in bucket.items()}
-            seen.append((samples, gradient))
-            return worker.optimizer_step()
+            seen.append((samples, loss))
         return original(worker, samples, loss)
 
-    def objective(logprobs, sample):
+    def objective(distribution, sample):
+        logprobs = reference.chosen(distribution, sample)
         weights.append((logprobs.detach() - sample.rollout_logprobs).exp())
         return -weights[-1].clamp(max=2) * sample.advantages * logprobs
 
     original, seen, weights = MegatronWorker.train_step, [], []
     monkeypatch.setattr(MegatronWorker, "train_step", train_step)
     run(quick, "steps=3", "optimizer.lr=3e-2")
-    [(samples, gradient)] = seen
-    reference.assert_close(gradient, reference.gradient("before", samples, objective))
+    [(samples, loss)] = seen
+    _, gradient = workers.train_once(workers.config("before"), samples, loss)
+    reference.assert_close(gradient, reference.gradient("before", samples, objective)[1])
     assert max(float((one - 1).abs().max()) for one in weights) > 0.1
     assert "GRPOLoss gets ImportanceSampling(level='token', mode='truncate'" in capsys.readouterr().out
 
@@ -216,7 +215,12 @@ def test_fresh_samples_among_stale_ones_are_held_to_the_gap_limit(run, monkeypat
 
 
 def test_a_supervised_phase_ready_made_responses_and_evaluations_go_with_a_stream(run):
-    options = ["loss.name=sft", "rollout.on_policy_fraction=0.5", "rollout.prompts_per_step=8", "rollout.max_staleness=3"]
+    options = [
+        "loss.name=sft",
+        "rollout.on_policy_fraction=0.5",
+        "rollout.prompts_per_step=8",
+        "rollout.max_staleness=3",
+    ]
     options += [REWARD, "sft={steps: 1, batch_size: 2}", "steps=4", "eval={data: {path: prompts.jsonl}, every: 1}"]
     lines = train_here(*options)
     assert column(lines, "phase") == ["eval", "sft", "rl", "rl", "rl", "rl"]

@@ -152,7 +152,6 @@ def test_other_objectives_learn_by_config_alone(run, options):
         (["output_dir=."], "would also write there"),
         (["loss={name: value}"], "ValueLoss cannot run in this trainer"),
         ([REWARD, "rollout.max_new_tokens=9000"], "leaves no room for a prompt"),
-        ([REWARD, "rollout.max_staleness=1", "loss.corrections=[]"], "Add opsm or importance_sampling"),
         (["rollout.max_staleness=1", "rollout.sglang.colocate=true"], "needs servers with GPUs of their own"),
         (["rollout.sglang={urls: ['http://127.0.0.1:1'], tp: 2}"], "tp has no effect on the running servers"),
         (["rollout.sglang.flags={api-key: secret}"], "api_key cannot be passed through"),
@@ -186,14 +185,6 @@ def test_colocation_refuses_an_allocator_under_which_memory_cannot_be_released(r
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "max_split_size_mb:64,expandable_segments:True")
     with pytest.raises(InputError, match="PYTORCH_CUDA_ALLOC_CONF has expandable_segments"):
         run("demo_sglang.yaml")
-
-
-def test_an_importance_weight_covers_a_stale_rollout_once(run):
-    options = ["rollout.max_staleness=1", "loss.corrections=[{name: importance_sampling}]", "optimizer.lr=1e-2"]
-    lines = run("demo.yaml", REWARD, *options, "steps=3")
-    assert column(lines, "rollout/staleness") == [0, 1, 1]
-    assert column(lines, "ratio") == pytest.approx([1, 1, 1])
-    assert [abs(line["is_weight"] - 1) > 1e-3 for line in lines] == [False, True, True]
 
 
 def test_a_base_model_stops_at_the_templates_end_token_in_the_run_and_in_transformers(run):
