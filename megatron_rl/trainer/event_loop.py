@@ -83,7 +83,7 @@ class EventLoop:
     def _finish(self) -> None:
         if tasks := asyncio.all_tasks(self.loop):
             for task in tasks:
-                if not task.cancelling():  # a second cancellation would cut its clean-up short
+                if not (self.has_thread and task.cancelling()):  # it is cleaning up, which this would cut short
                     task.cancel()
             self.loop.run_until_complete(asyncio.wait(tasks, timeout=_SECONDS_TO_CLEAN_UP))
         self.loop.close()

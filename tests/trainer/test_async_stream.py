@@ -95,7 +95,8 @@ def test_a_slow_group_carries_over_until_it_is_due_and_is_then_waited_for(run, m
     monkeypatch.setattr(AsyncStream, "_try_to_take", try_to_take)
     lines = run(tool, "steps=6", f"updates_per_rollout={updates}")
     assert run.rows().index(run.started[0]) == 4
-    assert sorted(run.rows()) == sorted(set(run.started)) and len(run.started) == 12
+    assert sorted(run.rows()) == sorted(set(run.started))
+    assert len(run.started) == 12
     assert run.steps[2][0].extra["versions"].tolist() == [0, 0, 2 * updates, 2 * updates]
     oldest = [min(int(sample.extra["versions"].min()) for sample in samples) for samples in run.steps]
     assert column(lines, "rollout/weight_version") == oldest
@@ -138,7 +139,8 @@ def test_a_resumed_run_trains_every_prompt_once_at_any_staleness(run, then):
     run.before_step = lambda *_: len(run.steps) == 1 and os.kill(os.getpid(), signal.SIGTERM)
     assert len(run(tool, *options)) == 2
     slow = run.started[1]
-    assert cleaned.count(1) == 2 and slow not in run.rows()
+    assert cleaned.count(1) == 2
+    assert slow not in run.rows()
     run(quick, *options, f"rollout.max_staleness={then}", "steps=3")  # which leaves some of them for later still
     run(quick, *options, f"rollout.max_staleness={then}")
     assert sorted(run.rows()) == list(range(24))
@@ -156,7 +158,8 @@ def test_workers_that_are_rebuilt_go_on_with_the_prompts_that_were_in_flight(run
 
     deaths, loops, run.before_step = [], set(), die_once
     assert column(run(tool, "checkpoint.every=1", "steps=5"), "step") == [1, 2, 3, 4, 5]
-    assert sorted(run.rows()) == sorted(set(run.started)) and len(run.rows()) == 10
+    assert sorted(run.rows()) == sorted(set(run.started))
+    assert len(run.rows()) == 10
     assert (len(deaths), len(loops)) == (1, 1)
 
 
@@ -224,7 +227,8 @@ def test_a_supervised_phase_ready_made_responses_and_evaluations_go_with_a_strea
     options += [REWARD, "sft={steps: 1, batch_size: 2}", "steps=4", "eval={data: {path: prompts.jsonl}, every: 1}"]
     lines = train_here(*options)
     assert column(lines, "phase") == ["eval", "sft", "rl", "rl", "rl", "rl"]
-    assert lines[2]["response/ready_made_fraction"] < 1 and lines[2]["logprob_gap/max"] < 1e-4
+    assert lines[2]["response/ready_made_fraction"] < 1
+    assert lines[2]["logprob_gap/max"] < 1e-4
     assert all(len({sample.group for sample in samples}) == 8 for samples in run.steps)
     alone = train_here(REWARD, "steps=0", "model.path=out/model", "eval.data.path=prompts.jsonl", into="alone")
     assert lines[-1]["eval/seen/reward/mean"] == alone[0]["eval/reward/mean"]

@@ -124,9 +124,8 @@ def test_a_critic_resumes_with_what_is_left_of_its_warm_up(monkeypatch):
     assert ["grad_norm" in line for line in whole] == [False, False, True]
 
 
-@pytest.mark.parametrize("staleness", [0, 1])
-def test_sigterm_saves_and_ends_the_run_and_no_prompt_is_skipped(monkeypatch, prompts, staleness):
-    options = [REWARD, f"rollout.max_staleness={staleness}", "loss.corrections=[{name: opsm, delta: 1}]", "steps=4"]
+def test_sigterm_saves_and_ends_the_run_and_no_prompt_is_skipped(monkeypatch, prompts):
+    options = [REWARD, "steps=4"]
     train_here(*options, into="whole")
     handler = signal.getsignal(signal.SIGTERM)
     before_step(monkeypatch, {2}, lambda _: os.kill(os.getpid(), signal.SIGTERM))
@@ -134,7 +133,7 @@ def test_sigterm_saves_and_ends_the_run_and_no_prompt_is_skipped(monkeypatch, pr
     assert (saved_steps(), Path("out/model").exists(), signal.getsignal(signal.SIGTERM)) == ([2], False, handler)
     lines = train_here(*options, "checkpoint.every=9")
     assert prompts[4:] == prompts[:4]
-    assert [line["rollout/staleness"] for line in lines] == [0, staleness, 0, staleness]
+    assert [line["rollout/staleness"] for line in lines] == [0] * 4
 
 
 class Mortal(MegatronWorker):

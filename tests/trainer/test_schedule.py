@@ -44,7 +44,8 @@ def test_every_group_is_taken_once_and_in_time_and_a_step_waits_only_if_it_must(
                     deadlines[group] = latest
                 else:
                     ready.add(group)
-            assert len(taken) == size and ready.issuperset(taken)
+            assert len(taken) == size
+            assert ready.issuperset(taken)
             assert min([deadlines.pop(group) for group in taken]) >= step
             ready, trained = ready - set(taken), trained + taken
         assert sorted(trained) == list(range(steps * size))
