@@ -20,6 +20,7 @@ from megatron_rl.trainer.config import RunConfig
 from megatron_rl.trainer.data import PromptFile
 from megatron_rl.trainer.eval_config import SCORE, option_of
 from megatron_rl.trainer.held_out_pairs import HeldOutPairs
+from megatron_rl.trainer.log import RunLog
 from megatron_rl.trainer.sampler import Engine, Sampler
 from megatron_rl.trainer.signals import sampled_sets
 from megatron_rl.trainer.stream import RolloutStream
@@ -41,9 +42,10 @@ class Evaluation:
         training: PromptFile,
         sampler: Sampler,
         cleanup: ExitStack,
-        say: Callable[[str], None],
+        log: RunLog,
     ) -> None:
         assert config.eval
+        self._log, say = log, log.say
         self._every, self._last, self._has_names = config.eval.every, config.total_steps, bool(config.eval.sets)
         self._loss, self._supervised, sampled = loss, range(1, config.sft_steps + 1), sampled_sets(config, loss)
         self._sets = [_HeldOut(name, config, training, sampler, cleanup, say) for name in sampled]
@@ -62,7 +64,7 @@ class Evaluation:
 
     def run(self, step: int, actor: WorkerGroup, stream: RolloutStream | None) -> dict[str, float]:
         started = time.perf_counter()
-        found = self._sample(stream) if stream and self._sets else {}
+        found = self._sample(step, stream) if stream and self._sets else {}
         # The supervised phase ends by replacing the reference, so a loss from within it could not be compared.
         for one in self._pairs if step not in self._supervised else ():
             found |= one.metrics(actor, self._loss)
@@ -71,7 +73,7 @@ class Evaluation:
             found[SCORE] = -fmean(losses)
         return found | {"time/eval": time.perf_counter() - started}
 
-    def _sample(self, stream: RolloutStream) -> dict[str, float]:
+    def _sample(self, step: int, stream: RolloutStream) -> dict[str, float]:
         with stream.aside() as engine:
             draws = [one.prepare(engine) for one in self._sets]
             if self._overlaps:  # the servers need not idle while one set's longest response ends
@@ -79,6 +81,7 @@ class Evaluation:
             batches = [draw() for draw in draws]
         found: dict[str, float] = {}
         for one, batch in zip(self._sets, batches, strict=True):
+            self._log.write_transcripts(batch, step, held_out=one.name)
             found |= one.metrics(batch)
         scores = [found[name] for one in self._sets if (name := f"{one.prefix}/reward/mean") in found]
         if self._has_names and scores:
@@ -103,7 +106,7 @@ class _HeldOut:
         say: Callable[[str], None],
     ) -> None:
         options, self._say, self._seed = config.eval_sets[name], say, config.seed
-        self._option, self.prefix = option_of(name), f"eval/{name}" if name else "eval"
+        self.name, self._option, self.prefix = name, option_of(name), f"eval/{name}" if name else "eval"
         self._title = f"Held out as {name}" if name else "Held out"
         data_config, reward = options.data_config(config.data), options.reward_config(config.reward)
         self._data = data = PromptFile(data_config, reward=reward.name, held_out=True)

@@ -79,7 +79,7 @@ def _run(
         sampler = Sampler(config, data, function, cleanup)
         if config.steps and not data.has_pairs:
             check_signals(config, loss, has_reward=sampler.has_reward)
-        evaluation = Evaluation(config, loss, data, sampler, cleanup, log.say) if config.eval else None
+        evaluation = Evaluation(config, loss, data, sampler, cleanup, log) if config.eval else None
         learner = Learner(config, loss, cleanup)
         cleanup.enter_context(recovery.guarding(learner))
         engine = None

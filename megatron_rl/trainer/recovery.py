@@ -25,7 +25,8 @@ from megatron_rl.trainer.stream import RolloutStream
 _SECONDS_BETWEEN_SAVES = 3600
 _SAME_SIGNAL_SECONDS = 0.5  # a scheduler and a launcher may both pass on one SIGTERM
 # A change to these leaves the experiment the same.
-_LOGISTICS = ("steps", "output_dir", "checkpoint", "log", "parallel", "rollout.sglang", "reward.workers", "eval.every")
+_LOGISTICS: tuple[str, ...] = ("steps", "output_dir", "checkpoint", "log", "parallel", "rollout.sglang", "eval.every")
+_LOGISTICS += ("reward.workers", "reward.concurrency")
 
 
 @dataclass(frozen=True)
@@ -159,6 +160,7 @@ class Recovery:
     def _save(self, reached: _Reached, **options: Any) -> None:
         started, self._unsaved = time.monotonic(), None  # a save that fails is not tried again on the way out
         with self.protected():
+            self._log.wait_for_transcripts()  # so that no checkpoint is ahead of them
             path = self._checkpoints.save(reached.step, self._learner.trained, reached.state, **options)
         self._saved_at = time.monotonic()
         self._log.say(f"Saved {path} in {self._saved_at - started:.1f} s.")

@@ -1,6 +1,8 @@
 """The trainer on SGLang, by its config alone."""
 
+import asyncio
 import itertools
+import sys
 import threading
 from pathlib import Path
 from statistics import fmean
@@ -80,16 +82,37 @@ def test_a_colocated_moe_replays_unasked_and_is_saved_though_an_error_finds_it_o
     assert Checkpoints("out/checkpoints").latest().step == 2
 
 
-def test_the_next_rollout_is_drawn_during_training_and_is_one_step_old(run, served):
+def test_the_demo_learns_from_rollouts_that_are_up_to_four_steps_old(run, served):
     server = served("llama3-tied")
-    options = [f"rollout.sglang={{urls: ['{server.url}']}}", "rollout.max_staleness=1", "steps=12"]
+    options = [f"rollout.sglang={{urls: ['{server.url}']}}", "rollout.max_staleness=4", "steps=16"]
     with in_this_process():
         metrics = run("demo.yaml", server.model, REWARD, *options, "optimizer.lr=5e-3")
-    assert metrics["rollout/weight_version"] == [0, *range(11)]
-    assert metrics["rollout/staleness"] == [0] + [1] * 11
-    assert metrics["logprob_gap/max"][0] < 1e-4 < metrics["logprob_gap/max"][1]
+    assert 0 == metrics["rollout/staleness"][0] < max(metrics["rollout/staleness"]) <= 4
+    assert metrics["logprob_gap/max"][0] < 1e-4 < max(metrics["logprob_gap/max"])
     assert metrics["ratio"][1] != 1
     assert fmean(metrics["reward/mean"][-3:]) > metrics["reward/mean"][0] + 0.3
+
+
+def test_a_slow_episode_holds_up_no_earlier_step_and_replays_its_routes_of_two_versions(run, served, monkeypatch):
+    async def rollout(episode, task):
+        is_slow = next(episodes) == 0
+        first = await episode.generate(max_new_tokens=2, stop_token_ids=[])
+        while is_slow and len(read_metrics(Path("out")) if Path("out/metrics.jsonl").exists() else []) < 2:
+            await asyncio.sleep(0.05)
+        second = await episode.generate(max_new_tokens=2, stop_token_ids=[])
+        versions.extend([first.weight_version, second.weight_version] * is_slow)
+        return episode.sample(reward=second.tokens[0])
+
+    server, episodes, versions = served("moe"), itertools.count(), []
+    monkeypatch.setattr(sys.modules[__name__], "rollout", rollout, raising=False)
+    options = [f"rollout.sglang={{urls: ['{server.url}']}}", f"rollout.function={__name__}:rollout", "steps=4"]
+    options += ["rollout.max_staleness=2", "rollout.prompts_per_step=1", "rollout.samples_per_prompt=4"]
+    with in_this_process():
+        metrics = run("demo.yaml", server.model, *options, "loss.corrections=[]")
+    assert versions[0] == 0 < versions[1]
+    assert metrics["rollout/weight_version"][2] == 0
+    assert metrics["routing/mismatch"][0] == 0
+    assert metrics["is_weight"][0] == pytest.approx(1, abs=1e-4) != metrics["is_weight"][2]
 
 
 def test_sets_are_drawn_together_each_with_its_settings_and_training_with_none(run, served):

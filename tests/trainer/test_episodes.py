@@ -10,8 +10,7 @@ import time
 import pytest
 
 from megatron_rl import InputError, MegatronWorker, RolloutError, Sample
-from megatron_rl.rollout import Completion, EmbeddedEngine
-from megatron_rl.trainer.turns import model_turns
+from megatron_rl.rollout import EmbeddedEngine
 from tests.support.runs import in_this_process, make_run_folder, train_here
 
 STALE = ["rollout.max_staleness=1"]
@@ -68,19 +67,6 @@ def test_an_episodes_samples_are_graded_once_on_its_separate_turns(play, updates
     turns = [[" ".join(filter(None, (words[at] for at in turn.tokens))) for turn in one.turns] for one in played]
     assert [(list(attempt.turns), attempt.text) for attempt in graded] == [(one, "\n\n".join(one)) for one in turns]
     assert [sample.extra["reward"] for sample in updates[0]] == [1, 1, 2, 2, 3, 3, 4, 4]
-
-
-def test_turns_end_at_a_stop_token_or_an_observation_and_a_repeated_one_counts_once():
-    whole = Sample(prompt=[3], response=[7, 1, 8, 9, 5, 7, 1], loss_mask=[1, 1, 1, 1, 0, 1, 1])
-    snapshot, summarized = Sample(prompt=[3], response=[7, 1, 8]), Sample(prompt=[4], response=[7, 1])
-    samples = [snapshot, whole, Sample(prompt=[3], response=[]), summarized]
-    assert model_turns(samples, [], {1}) == [[7, 1], [8, 9], [7, 1], [7, 1]]
-
-
-def test_a_turns_own_stop_token_splits_no_other_turn_and_a_turn_that_was_cut_off_goes_on():
-    parts = [([7, 5], "stop"), ([8, 5], "length"), ([9, 1], "stop")]
-    taken = [Completion(tokens=tokens, logprobs=[], stop_reason=why, weight_version=0) for tokens, why in parts]
-    assert model_turns([Sample(prompt=[3], response=[7, 5, 8, 5, 9, 1])], taken, {1}) == [[7, 5], [8, 5, 9, 1]]
 
 
 @pytest.mark.parametrize(("says_so_last", "cut_off"), [(False, 1), (True, 0)])

@@ -298,19 +298,22 @@ def test_a_last_evaluation_that_failed_is_run_on_resuming(monkeypatch):
 
 
 def test_a_run_that_fails_leaves_no_rollout_running_in_torch(monkeypatch):
-    def generate(engine, *prompts, **options):
-        while threading.current_thread() is not threading.main_thread():
-            ahead.append(threading.current_thread())
-            original(engine, *prompts, **options)
-        return original(engine, *prompts, **options)
+    def fail(learner):
+        assert decoding.wait(30)
+        raise ZeroDivisionError
 
-    original, ahead = EmbeddedEngine.generate, []
-    monkeypatch.setattr(EmbeddedEngine, "generate", generate)
-    before_step(monkeypatch, {1}, lambda _: 1 / 0)
+    async def endless_after_the_first(engine, prompt, count, **options):
+        if options["affinity"] > 1:
+            options |= {"max_new_tokens": 10**6, "stop_token_ids": []}
+            decoding.set()
+        return await original(engine, prompt, count, **options)
+
+    original, decoding, others = EmbeddedEngine._complete_group, threading.Event(), set(threading.enumerate())
+    monkeypatch.setattr(EmbeddedEngine, "_complete_group", endless_after_the_first)
+    before_step(monkeypatch, {1}, fail)
     with pytest.raises(ZeroDivisionError):
-        train_here(REWARD, "rollout.max_staleness=1", "loss.corrections=[{name: importance_sampling}]")
-    ahead[0].join(5)
-    assert not ahead[0].is_alive()
+        train_here(REWARD, "rollout.max_staleness=1")
+    assert not [thread for thread in set(threading.enumerate()) - others if "embedded" in thread.name]
 
 
 def test_a_failed_export_is_saved_as_a_checkpoint(monkeypatch):
