@@ -107,6 +107,7 @@ bench-scale: install
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.group_overhead
 	$(BIN)/python -m benchmarks.driver_scale
+	$(BIN)/python -m benchmarks.driver_routes
 
 bench-gkd: install
 	$(BIN)/python -m benchmarks.gkd_memory

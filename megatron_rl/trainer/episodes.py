@@ -12,7 +12,7 @@ import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -33,11 +33,15 @@ class Task:
     Attributes:
         label: The row's right answer as the file has it, or None if the file has no such column.
         row: All the row's columns.
+        messages: The row's prompt as chat messages, with `data.system_prompt`, for an agent. The episode's own copy.
+        tools: The row's tool schemas, if it has any.
     """
 
     label: Any
     row: Mapping[str, Any]
     tokenizer: Any
+    messages: list[dict[str, Any]] = field(default_factory=list)
+    tools: list[dict[str, Any]] = field(default_factory=list)
 
 
 Job = tuple[str, Episode, Task]  # starts with its row's place

@@ -42,10 +42,9 @@ class Evaluation:
         training: PromptFile,
         sampler: Sampler,
         cleanup: ExitStack,
-        log: RunLog,
+        say: Callable[[str], None],
     ) -> None:
         assert config.eval
-        self._log, say = log, log.say
         self._every, self._last, self._has_names = config.eval.every, config.total_steps, bool(config.eval.sets)
         self._loss, self._supervised, sampled = loss, range(1, config.sft_steps + 1), sampled_sets(config, loss)
         self._sets = [_HeldOut(name, config, training, sampler, cleanup, say) for name in sampled]
@@ -62,9 +61,9 @@ class Evaluation:
     def is_due(self, step: int) -> bool:
         return step == self._last or (self._every is not None and step % self._every == 0)
 
-    def run(self, step: int, actor: WorkerGroup, stream: RolloutStream | None) -> dict[str, float]:
+    def run(self, step: int, actor: WorkerGroup, stream: RolloutStream | None, log: RunLog) -> dict[str, float]:
         started = time.perf_counter()
-        found = self._sample(step, stream) if stream and self._sets else {}
+        found = self._sample(step, stream, log) if stream and self._sets else {}
         # The supervised phase ends by replacing the reference, so a loss from within it could not be compared.
         for one in self._pairs if step not in self._supervised else ():
             found |= one.metrics(actor, self._loss)
@@ -73,7 +72,7 @@ class Evaluation:
             found[SCORE] = -fmean(losses)
         return found | {"time/eval": time.perf_counter() - started}
 
-    def _sample(self, step: int, stream: RolloutStream) -> dict[str, float]:
+    def _sample(self, step: int, stream: RolloutStream, log: RunLog) -> dict[str, float]:
         with stream.aside() as engine:
             draws = [one.prepare(engine) for one in self._sets]
             if self._overlaps:  # the servers need not idle while one set's longest response ends
@@ -81,7 +80,7 @@ class Evaluation:
             batches = [draw() for draw in draws]
         found: dict[str, float] = {}
         for one, batch in zip(self._sets, batches, strict=True):
-            self._log.write_transcripts(batch, step, held_out=one.name)
+            log.write_transcripts(batch, step, held_out=one.name)
             found |= one.metrics(batch)
         scores = [found[name] for one in self._sets if (name := f"{one.prefix}/reward/mean") in found]
         if self._has_names and scores:

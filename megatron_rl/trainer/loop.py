@@ -79,7 +79,7 @@ def _run(
         sampler = Sampler(config, data, function, cleanup)
         if config.steps and not data.has_pairs:
             check_signals(config, loss, has_reward=sampler.has_reward)
-        evaluation = Evaluation(config, loss, data, sampler, cleanup, log) if config.eval else None
+        evaluation = Evaluation(config, loss, data, sampler, cleanup, log.say) if config.eval else None
         learner = Learner(config, loss, cleanup)
         cleanup.enter_context(recovery.guarding(learner))
         engine = None
@@ -92,7 +92,7 @@ def _run(
         done = recovery.begin(stream or sampler)
 
         if evaluation and (not done or recovery.owes_evaluation):
-            log.write("eval", evaluation.run(done, learner.actor, stream), advance=False)
+            log.write("eval", evaluation.run(done, learner.actor, stream, log), advance=False)
         for step in range(done + 1, config.total_steps + 1):
             batch, metrics = _step(step, config, sampler, None if data.has_pairs else stream, learner, recovery)
             metrics |= {"data/rows": len(data.rows), "data/dropped": sum(data.dropped.values())}
@@ -104,7 +104,7 @@ def _run(
                 learner.check_finite()
                 hurried = recovery.stopping and step < config.total_steps
                 if evaluation and evaluation.is_due(step) and not hurried:
-                    metrics |= evaluation.run(step, learner.actor, stream)
+                    metrics |= evaluation.run(step, learner.actor, stream, log)
             finally:
                 log.write(recovery.phase_of(step), metrics)
                 if batch:

@@ -163,9 +163,21 @@ class Sampler:
         return options | {"stop_token_ids": self.stop_tokens(engine)}
 
     def _job(self, engine: Engine, row: Row, start: Sample) -> Job:
-        limit, group = self._response_limit(start, engine), cast(int, start.group)
-        episode = Episode(engine, start.prompt.tolist(), max_new_tokens=limit, group=group, **self._options(engine))
-        return row.where, episode, Task(label=row.label, row=row.columns, tokenizer=self.tokenizer)
+        messages, tools, variables = self._data.chat(row.prompt)
+        context = engine.context_tokens
+        if not (self._held_out and self._config.rollout.max_new_tokens):
+            context = min(context, self._config.token_budget)
+        episode = Episode(
+            engine,
+            start.prompt.tolist(),
+            max_new_tokens=self._response_limit(start, engine),
+            group=cast(int, start.group),
+            context_tokens=context,
+            chat_template_kwargs=variables,
+            **self._options(engine),
+        )
+        task = Task(label=row.label, row=row.columns, tokenizer=self.tokenizer, messages=messages, tools=tools)
+        return row.where, episode, task
 
     def _response(
         self, engine: Engine, row: Row, start: Sample, result: list[Sample] | Failure, episode: Episode | None

@@ -41,7 +41,7 @@ def check_signals(config: RunConfig, loss: LossBase, has_reward: bool) -> None:
     teacher, estimator = config.teacher, config.advantage
     taught = bool(teacher and teacher.advantage_coef)
     pairs = learns_from_pairs(config, loss)
-    unknown = set(loss.requires) - (_ON_PAIRS if pairs else _AVAILABLE)
+    unknown = set(loss._required_inputs) - (_ON_PAIRS if pairs else _AVAILABLE)
     if not pairs and (":" in config.reward.name or config.rollout.function):  # the user's code may add keys to `extra`
         unknown &= {field.name for field in dataclasses.fields(Sample)}
     if loss.head != "lm" or unknown:

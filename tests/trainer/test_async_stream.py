@@ -106,7 +106,7 @@ def test_a_slow_group_carries_over_until_it_is_due_and_is_then_waited_for(run, m
 
 def test_a_stale_step_has_the_gradient_of_decoupled_ppo(run, monkeypatch, capsys):
     def train_step(worker, samples, loss):
-        if len(run.steps) == 3:
+        if len(run.steps) == 3 and not seen:
             worker.save_hf("before")
             seen.append((samples, loss))
         return original(worker, samples, loss)
@@ -203,7 +203,7 @@ def test_failures_that_arrive_together_share_the_limit_of_the_steps_that_ran_tog
 
 def test_fresh_samples_among_stale_ones_are_held_to_the_gap_limit(run, monkeypatch):
     async def tool(group):
-        await until(lambda: group not in range(3, 8))  # so the second step takes one old group, and one that is new
+        await until(lambda: group not in range(3, 8))
 
     async def wrong_after_an_update(engine, *prompt, **options):
         turn = await complete(engine, *prompt, **options)
