@@ -74,8 +74,9 @@ class AsyncStream(StepStream):
         self._collect()
         with self._host.turn() as metrics:
             self._version, started = version, time.perf_counter()
+            self._collect()
             with self._scheduling:
-                numbers = self._schedule.begin_step(steps_left)
+                numbers = self._schedule.begin_step(steps_left, len(self._ready))
             for number in numbers:
                 self._running[number] = self._events.start(self._draw(number))
             while (taken := self._try_to_take()) is None:

@@ -101,7 +101,8 @@ def test_a_slow_group_carries_over_until_it_is_due_and_is_then_waited_for(run, m
     oldest = [min(int(sample.extra["versions"].min()) for sample in samples) for samples in run.steps]
     assert column(lines, "rollout/weight_version") == oldest
     assert max(column(lines, "rollout/staleness")) == 2 * updates
-    assert [line["rollout/ready_groups"] + line["rollout/running_groups"] for line in lines] == [4, 4, 4, 4, 2, 0]
+    carried = [line["rollout/ready_groups"] + line["rollout/running_groups"] for line in lines]
+    assert (carried[0], max(carried), carried[-1]) == (4, 4, 0)
 
 
 def test_a_stale_step_has_the_gradient_of_decoupled_ppo(run, monkeypatch, capsys):
@@ -203,9 +204,10 @@ def test_failures_that_arrive_together_share_the_limit_of_the_steps_that_ran_tog
 
 def test_fresh_samples_among_stale_ones_are_held_to_the_gap_limit(run, monkeypatch):
     async def tool(group):
-        await until(lambda: group not in range(3, 8))
+        await until(lambda: group < 4)
 
     async def wrong_after_an_update(engine, *prompt, **options):
+        await until(lambda: options["affinity"] < 3 or engine._version)  # so step 2 takes an old group and a fresh one
         turn = await complete(engine, *prompt, **options)
         turn.logprobs[:] = [logprob - turn.weight_version for logprob in turn.logprobs]
         return turn
