@@ -187,7 +187,7 @@ _FIELDS = tuple(field.name for field in fields(Sample))
 
 def _unpickle(plain: dict[str, Any]) -> Sample:
     """Use the routes where they arrived. On Ray that is the object store, whose one copy a node's ranks share."""
-    sample = Sample(**plain | {"routed_experts": None})
+    sample = Sample(**{name: value for name, value in plain.items() if name != "routed_experts"})
     if (routes := plain.get("routed_experts")) is not None:
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # that the store is read-only
             vars(sample)["routed_experts"] = torch.from_numpy(routes)

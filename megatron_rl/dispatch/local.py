@@ -1,11 +1,12 @@
 """Local inputs: each DP rank plans the share that it was passed, and gets that share's results.
 
-No sample leaves its rank. The ranks exchange counts and summaries, and every refusal is raised on all of them. The
+No sample leaves its rank here. The ranks exchange counts and summaries, and every refusal is raised on all of them. The
 whole call is the shares one after another, in the order of the DP ranks.
 """
 
 import pickle
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -78,11 +79,16 @@ def _describe(request: Request, world: World, info: ParallelInfo) -> _Contents:
     if loss is not None:
         check_declarations(loss)
     grouped = samples if loss is not None and loss.whole_groups and info.holds_output and info.dp_size > 1 else ()
-    try:
-        groups = pickle.dumps(list(dict.fromkeys(sample.group for sample in grouped if sample.group is not None)))
-    except (pickle.PicklingError, TypeError, AttributeError) as error:
-        raise InputError(f"The ranks cannot compare their group ids: {error}. Use numbers or strings.") from error
+    groups = _pickled(list(dict.fromkeys(sample.group for sample in grouped if sample.group is not None)))
     return _Contents(len(samples), fingerprint(samples) if info.world_size > info.dp_size else 0, groups)
+
+
+def _pickled(groups: list[Hashable]) -> bytes:
+    """An id that does not equal its copy would hide that two ranks have its group."""
+    with suppress(pickle.PicklingError, TypeError, AttributeError):
+        if pickle.loads(pickled := pickle.dumps(groups)) == groups:
+            return pickled
+    raise InputError(f"The ranks cannot compare their group ids, {groups!r:.80}. Use numbers, strings or tuples.")
 
 
 def _per_dp_rank(values: Sequence[Any], world: World) -> list[Any]:

@@ -73,7 +73,9 @@ def test_unequal_and_empty_shares_give_the_whole_batchs_results(tiny, name, opti
                 lengths = [len(sample.response) for sample in own]
                 assert [len(hidden) for hidden in worker.compute_teacher_hidden(own)] == lengths
                 assert [len(top.ids) for top in worker.compute_teacher_topk(own, 2)] == lengths
+            evaluated = worker.evaluate(share(worker, SAMPLES, 0), GRPOLoss())["loss"]
             found = [gradient(worker, share(worker, SAMPLES, cut), GRPOLoss(reduction=how)) for cut, how in steps]
+            assert evaluated == pytest.approx(found[0][0]["loss"], rel=1e-5)
             return worker.parallel_info.dp_rank, scores, found, gradient(worker, share(worker, PROMPTED), GKDLoss())
 
     taught = reference.load(teacher).requires_grad_(False)
@@ -108,7 +110,7 @@ def refusals():
         ([good], None, grpo, "rank 1: samples must be a list of Sample"),
         ([good], [good, good.replace(prompt=[99])], grpo, r"rank 1: samples\[1\].prompt\[0\] is token id 99"),
         ([good], [good.replace(advantages=None)], grpo, r"rank 1: samples\[0\].advantages is missing"),
-        ([good], [good, good.replace(weight_version=3)], grpo, r"samples\[.\] was drawn at weight_version 3"),
+        ([good], [good, good.replace(weight_version=3)], grpo, r"DP rank 1's samples\[1\] was drawn"),
         ([good], [routed], grpo, "DP rank 1's samples have routed_experts, but DP rank 0's do not"),
         (
             [routed],
@@ -119,6 +121,7 @@ def refusals():
         ([taught], [good], GKDLoss(top_k=1), "DP rank 0's samples have teacher_topk, but DP rank 1's have no teacher"),
         ([chosen], [rejected], DPOLoss(), "DP ranks 0 and 1 both have samples of group 'a'"),
         ([chosen, rejected], [chosen.replace(group="b")], DPOLoss(), "rank 1: DPOLoss: group 'b' .* is not a pair"),
+        ([chosen.replace(group=object())], [], DPOLoss(), "rank 0: .* cannot compare their group ids"),
         ([chosen, rejected], [chosen.replace(group=lambda: 0)], DPOLoss(), "rank 1: .* cannot compare their group ids"),
     ]
 
@@ -138,7 +141,8 @@ def test_facts_of_the_whole_call_are_merged_or_refused_on_all_ranks(tiny):
                     worker.train_step(shares[worker.parallel_info.dp_rank], loss)
             for cut in (0, 3):
                 own = share(worker, routed, cut)
-                _, routes = worker.compute_logps(own, return_routes=True)
+                _, entropies, routes = worker.compute_logps(own, return_entropy=True, return_routes=True)
+                assert [len(values) for values in entropies] == [len(sample.response) for sample in own]
                 torch.testing.assert_close(routes, [sample.routed_experts for sample in own])
             _, found = gradient(worker, share(worker, samples), GRPOLoss(kl_coef=0.1, kl_estimator="k2"))
             return found, worker.train_step(share(worker, pairs, 2), DPOLoss())["loss"]
