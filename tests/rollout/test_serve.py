@@ -335,6 +335,8 @@ async def test_an_exhausted_budget_is_the_context_length_error_and_cuts_the_epis
         with pytest.raises(openai.BadRequestError, match=reason) as caught:
             await served.ask(QUESTION, reply, user("a" * 60), stream=stream)
         assert (caught.value.code, caught.value.type) == ("context_length_exceeded", "invalid_request_error")
+        with pytest.raises(openai.BadRequestError, match=r"context length.* characters"):
+            await served.ask(QUESTION, reply, user("a" * 10_000), stream=stream)
         assert served.episode.has_overflowed
         await served.ask(user("Summary"))
         assert [sample.extra["stopped"] for sample in served.episode.samples()] == [True, True]

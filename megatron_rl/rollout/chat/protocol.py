@@ -6,7 +6,7 @@ A request's other fields are ignored. Those are mostly sampling options, which w
 import json
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
@@ -120,7 +120,7 @@ class Answer:
     """
 
     request: ChatRequest
-    choices: list[tuple[Message, str]]
+    choices: Sequence[tuple[Message, str]]
     prompt_tokens: int
     completion_tokens: int
 

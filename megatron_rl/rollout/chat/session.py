@@ -20,6 +20,7 @@ from megatron_rl.rollout.chat.record import Record
 from megatron_rl.rollout.chat.tree import Branch
 
 _THREADS = ThreadPoolExecutor(4, "chat-text")  # for templates, tokenizers and parsers, which would stall other episodes
+_MOST_CHARACTERS_PER_TOKEN = 100  # on average, where real text has about four
 
 
 class Budget(NamedTuple):
@@ -111,7 +112,7 @@ class Session:
             text, branch = continued
         else:
             text = self.chat.prompt(messages, variables)
-            branch = self.record.tree.branch(None, self.chat.encode(text))
+            branch = self.record.tree.branch(None, self._encode(text))
         if not branch.prompt:
             raise ApiError("The messages encode to no token.", param="messages")
         room = self._room(branch, request.n or 1)
@@ -138,7 +139,7 @@ class Session:
         if own_end and text.lstrip().startswith(ends[0]):
             text = text.lstrip()
         # The end token is encoded with the rest, since some tokenizers mark the start of a text.
-        tokens = self.chat.encode(match.addition + text)
+        tokens = self._encode(match.addition + text)
         return text, self.record.tree.branch(turn, tokens[len(own_end) :] if tokens[:1] == own_end else tokens)
 
     def _room(self, branch: Branch, choices: int) -> int:
@@ -155,13 +156,22 @@ class Session:
             ),
         )
         if room < 1:
-            with self.record.lock:
-                self._check_open()
-                self.record.is_out_of_tokens = True
-            # Clients recognize this error by its code, or by its first words.
-            message = f"This model's maximum context length is used up: {reason}."
-            raise ApiError(message, param="messages", code="context_length_exceeded")
+            raise self._out_of_tokens(reason)
         return room
+
+    def _encode(self, text: str) -> list[int]:
+        """A tool may print a whole file, and a tokenizer needs over a hundred bytes for each character."""
+        if len(text) > _MOST_CHARACTERS_PER_TOKEN * (most := self.budget.context):
+            raise self._out_of_tokens(f"the messages have {len(text)} characters, and a sample may have {most} tokens")
+        return self.chat.encode(text)
+
+    def _out_of_tokens(self, reason: str) -> ApiError:
+        with self.record.lock:
+            self._check_open()
+            self.record.is_out_of_tokens = True
+        # Clients recognize this error by its code, or by its first words.
+        message = f"This model's maximum context length is used up: {reason}."
+        return ApiError(message, param="messages", code="context_length_exceeded")
 
     async def _answer(self, job: Job) -> Answer:
         request, branch = job.request, job.branch
