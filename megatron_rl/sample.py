@@ -7,7 +7,9 @@ that come from `replace` share tensors, so nothing may write to one in place.
 import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any
+from operator import index
+from pickle import PickleBuffer
+from typing import Any, SupportsIndex
 
 import numpy as np
 import torch
@@ -173,22 +175,29 @@ class Sample:
         }
         return sample
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Arrays pickle far faster than tensors, each of which goes through torch.save.
-        plain = {name: value for name in _FIELDS if (value := getattr(self, name)) is not None}
-        for name, value in plain.items():
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        # Bare buffers pickle faster than arrays, and far faster than tensors, each of which goes through torch.save.
+        wrap: Any = PickleBuffer if index(protocol) >= 5 else np.asarray
+        buffers, others = {}, {}
+        for name in _FIELDS:
+            if (value := getattr(self, name)) is None:
+                continue
             if isinstance(value, Tensor) and value.dtype != torch.bfloat16:  # NumPy lacks that type
-                plain[name] = value.numpy()
-        return _unpickle, (plain,)
+                buffers[name] = (array := value.numpy()).shape, array.dtype.char, wrap(array)
+            else:
+                others[name] = value
+        return _unpickle, (buffers, others)
 
 
 _FIELDS = tuple(field.name for field in fields(Sample))
 
 
-def _unpickle(plain: dict[str, Any]) -> Sample:
+def _unpickle(buffers: dict[str, tuple[Any, ...]], others: dict[str, Any]) -> Sample:
     """Use the routes where they arrived. On Ray that is the object store, whose one copy a node's ranks share."""
-    sample = Sample(**{name: value for name, value in plain.items() if name != "routed_experts"})
-    if (routes := plain.get("routed_experts")) is not None:
+    arrays: dict[str, Any] = {name: np.ndarray(*parts) for name, parts in buffers.items()}
+    routes = arrays.pop("routed_experts", None)
+    sample = Sample(**arrays, **others)
+    if routes is not None:
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # that the store is read-only
             vars(sample)["routed_experts"] = torch.from_numpy(routes)
     return sample

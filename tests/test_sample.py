@@ -48,10 +48,15 @@ def test_replace_shares_what_it_does_not_change_and_copies_what_is_new(monkeypat
         sample.replace(advantage=None)
 
 
-def test_pickling_keeps_every_field():
+@pytest.mark.parametrize("protocol", [2, 4, 5])
+def test_pickling_keeps_every_field(protocol):
     extra = {"weights": [0.5, 2], "note": ["a", "b"], "count": 3}
     sample = Sample(prompt=[1], response=[2, 3], advantages=0.5, group=("a", 1), weight_version=4, extra=extra)
-    copy = pickle.loads(pickle.dumps(sample))
+    odd = Sample(
+        prompt=[1], response=[], routed_experts=np.zeros((0, 2, 2), int), teacher_hidden=torch.ones(0, 2).half()
+    )
+    copy, other = pickle.loads(pickle.dumps((sample, odd), protocol))
+    assert (other.routed_experts.shape, other.teacher_hidden.dtype) == ((0, 2, 2), torch.float16)
     assert (copy.response.tolist(), copy.advantages.tolist(), copy.group, copy.weight_version) == (
         [2, 3],
         0.5,
