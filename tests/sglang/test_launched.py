@@ -50,6 +50,7 @@ def test_a_launched_server_wants_a_fresh_key_outlasts_sigterm_and_ends_with_the_
             assert httpx.post(f"{url}/generate", json=body).status_code == 401
             info = httpx.get(f"{url}/server_info", headers={"Authorization": f"Bearer {key}"})
             assert info.json()["download_dir"] == str(tmp_path / "downloads")
+            assert info.json()["incremental_streaming_output"]
             shown = " ".join([info.text, log.read_text(), *(word for one in family for word in one.cmdline())])
             assert key not in shown
             assert leader.environ()["SGLANG_ADMIN_API_KEY"] not in shown

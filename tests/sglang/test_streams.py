@@ -9,74 +9,20 @@ import json
 import threading
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from types import SimpleNamespace
 
 import pytest
 import transformers
 
 from megatron_rl import InputError, MegatronWorker, RolloutError
 from megatron_rl.rollout import Episode, Truncation
-from megatron_rl.rollout.sglang.drafts import Draft
 from tests.support import reference
-from tests.support.interruptions import assert_each_token_is_of_its_version, train
-from tests.support.servers import client, engine, proxy
+from tests.support.interruptions import assert_each_token_is_of_its_version, slow_down, stalling, train
+from tests.support.servers import engine, proxy
 from tests.support.workers import config
 
 pytestmark = pytest.mark.sglang
 PROMPT, LIMIT = [3, 4, 5, 6, 7], 40
 ENDLESS = {"max_new_tokens": LIMIT, "stop_token_ids": []}
-
-
-def slow_down(url, seconds):
-    client(url).call("/slow_down", {"forward_sleep_time": seconds})
-
-
-@contextmanager
-def stalling(server, monkeypatch, meddle=lambda route, body: None, **options):
-    """Yield an engine whose server can be frozen in mid-generation, until the engine aborts its requests.
-
-    `stall(samples)` returns a function, which waits until that many have got a further token and then freezes the
-    server. Until then each forward pass is slowed, so that a response would take many seconds to end.
-    """
-    real, extend, counts, arrived = client(server.url), Draft.extend, {}, threading.Condition()
-
-    def counting(draft, tokens, *rest):
-        extend(draft, tokens, *rest)
-        with arrived:
-            counts[draft] = counts.get(draft, 0) + len(tokens)
-            arrived.notify_all()
-
-    def stall(samples, mode="in_place", tokens=1):
-        def freeze():
-            with arrived:
-                assert arrived.wait_for(lambda: sum(count >= tokens for count in counts.values()) == samples, 60)
-            real.call("/pause_generation", {"mode": mode})
-            slow_down(server.url, None)
-
-        counts.clear()
-        slow_down(server.url, 0.2)
-        return freeze
-
-    def thaw_at_the_abort(route, body):
-        if route == "/abort_request":
-            real.call(route, body)
-            real.unpause()
-            return 200, ""
-        return meddle(route, body)
-
-    monkeypatch.setattr(Draft, "extend", counting)
-    events = []
-    with (
-        proxy(server.url, thaw_at_the_abort, events.append) as (url, routes),
-        ThreadPoolExecutor() as pool,
-        engine(url, verify="none", retries=0, **options) as rollout,
-    ):
-        try:
-            yield SimpleNamespace(engine=rollout, pool=pool, stall=stall, events=events, routes=routes)
-        finally:
-            slow_down(server.url, None)
-            real.unpause()
 
 
 def tokens_drawn(events):

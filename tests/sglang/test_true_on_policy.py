@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 import torch.distributed as dist
 
-from megatron_rl import InputError, MegatronWorker, RolloutError
+from megatron_rl import InputError, MegatronWorker, RolloutError, Sample
 from megatron_rl.compat.ray import loopback_ray
 from megatron_rl.losses import GRPOLoss
 from megatron_rl.ranks import broadcast
@@ -23,6 +23,8 @@ from megatron_rl.rollout import Truncation
 from megatron_rl.trainer.config_file import read_config
 from megatron_rl.trainer.loop import train
 from tests.support import servers
+from tests.support.interruptions import stalling
+from tests.support.models import make_samples
 from tests.support.on_policy import draw, exact_config, unequal
 from tests.support.ranks import on_ranks
 from tests.support.runs import in_this_process, make_run_folder, read_metrics, train_here
@@ -151,6 +153,24 @@ def test_the_first_update_refuses_a_model_that_differs_by_rounding_whatever_veri
         with pytest.raises(InputError, match="The last weight update failed"):
             one.generate([[3]], max_new_tokens=1)
     client(exact("llama3-tied").url).unpause()
+
+
+def test_an_interrupted_response_equals_the_trainer_at_each_tokens_version(exact, monkeypatch):
+    server, prompt = exact("llama3-tied"), [3, 4, 5]
+    options = exact_config(server.model, optimizer={"lr": 0.02})
+    with MegatronWorker(options) as worker, stalling(server, monkeypatch, true_on_policy=True) as run:
+        worker.update_weights(run.engine)
+        worker.train_step(make_samples(), GRPOLoss())
+        freeze = run.stall(1)
+        drawing = run.pool.submit(run.engine.generate, [prompt], max_new_tokens=40, stop_token_ids=[])
+        freeze()
+        worker.update_weights(run.engine, interrupt=True)
+        [[drawn]] = drawing.result(60)
+        [new] = worker.compute_logps([Sample(prompt=prompt, response=drawn.tokens)])
+    with MegatronWorker(options) as worker:
+        [old] = worker.compute_logps([Sample(prompt=prompt, response=drawn.tokens)])
+    [(start, _)] = drawn.updates
+    assert drawn.logprobs == old[:start].tolist() + new[start:].tolist() != new.tolist()
 
 
 def test_the_first_update_refuses_decoding_that_is_one_bit_off(exact):

@@ -161,25 +161,24 @@ class Drawing:
 
     def _finish(self, link: Link, part: _Part, meta: dict[str, Any]) -> None:
         draft, reason, part.has_ended = part.draft, meta["finish_reason"], True
-        is_cut = reason["type"] == "abort"
+        is_cut, is_stop = reason["type"] == "abort", reason["type"] == "stop"
+        at_string = is_stop and reason.get("matched") in self._settings.stop  # which the draft may not agree with
+        if part.streamed and not draft.stop_reason:
+            # SGLang reports an abort or a stop string even if the same token has ended the response in another way.
+            if (is_stop and not at_string) or draft.tokens[-1] in self._settings.ending_tokens:
+                draft.stop_reason = "stop"
+            elif reason["type"] == "length" or len(draft.tokens) >= self._limit:
+                draft.stop_reason = "length"
         if draft.missing_rows and (meta["routed_experts"].size or not is_cut):
             draft.add_routes(link.server, meta["routed_experts"], part.start + part.streamed - 1)
-        if draft.stop_reason:
-            return
-        # SGLang reports an abort or a stop string even if the same token has ended the response in another way.
-        is_stop = reason["type"] == "stop" and reason.get("matched") not in self._settings.stop
-        if part.streamed and (is_stop or draft.tokens[-1] in self._settings.ending_tokens):
-            draft.stop_reason = "stop"
-        elif part.streamed and (reason["type"] == "length" or len(draft.tokens) >= self._limit):
-            draft.stop_reason = "length"
-        elif not (link.is_interrupted if is_cut else reason["type"] == "stop" and part.streamed):
+        if not (draft.stop_reason or (is_cut and link.is_interrupted) or (at_string and part.streamed)):
             raise RolloutError(f"{link.server.url} did not finish a response: {link.server.quote(reason)}.")
 
     async def _fetch_routes(self, link: Link, draft: Draft) -> None:
         """For tokens whose request was retracted or lost. An update waits for this, so the weights are theirs."""
         server, weights, ids = link.server, self._settings.weights(), draft.ids[:-1]
-        body = {"input_ids": ids, "sampling_params": {"max_new_tokens": 1}, "lora_path": weights.adapter}
-        body |= {"return_routed_experts": True, "routed_experts_start_len": draft.routed}
+        body: dict[str, Any] = {"input_ids": ids, "sampling_params": {"max_new_tokens": 1}}
+        body |= {"lora_path": weights.adapter, "return_routed_experts": True, "routed_experts_start_len": draft.routed}
         for _ in range(_ROUTE_TRIES):  # an interruption may end one
             try:
                 [reply] = await link.generate(body, self._settings.decode)
