@@ -196,12 +196,14 @@ def test_a_broken_stream_goes_on_from_its_last_token_and_fetches_the_lost_routes
     def hang_up_once(line):
         if line.startswith(b"data: {"):
             seen.append(json.loads(line[5:])["output_ids"])
+            slow_down(server.url, None)
             if len(seen) == 2:
                 raise ConnectionError
 
     with proxy(server.url, watch=hang_up_once) as (url, _), engine(url, retries=1) as rollout:
-        [[drawn]] = rollout.generate([PROMPT], max_new_tokens=6, stop_token_ids=[], return_routes=True)
-    assert drawn.tokens == seen[0] + seen[2] + seen[3]
+        slow_down(server.url, 0.5)  # until the first event, which would otherwise be joined with the last now and then
+        [[drawn]] = rollout.generate([PROMPT], max_new_tokens=20, stop_token_ids=[], return_routes=True)
+    assert drawn.tokens == [token for event in (seen[0], *seen[2:]) for token in event]
     assert_each_token_is_of_its_version({0: reference.load(server.model)}, PROMPT, drawn)
 
 
