@@ -25,7 +25,7 @@ class LossParameter(NamedTuple):
 def find_parameters(losses: Sequence[Any]) -> dict[str, LossParameter]:
     """Name each by its loss's class and its path there. Among losses of one class, the second is `Class#2`."""
     seen: dict[int, Any] = {id(loss): loss for loss in losses}  # holds on to each, so that no id is used twice
-    found, owners, derived = {}, Counter[str](), []
+    found, owners, derived = dict[str, LossParameter](), Counter[str](), []
     for loss in losses:
         name, tensors = type(loss).__name__, dict(_needing_gradients(loss, seen))
         derived += [name + path for path, tensor in tensors.items() if not tensor.is_leaf]

@@ -52,7 +52,7 @@ def prepared_changes(
 
 def _attributes(loss: object) -> dict[str, Any]:
     """Return the loss's attributes, and the items of those that are lists or dicts."""
-    found = {}
+    found: dict[str, Any] = {}
     for name, value in vars(loss).items():
         if not isinstance(getattr(type(loss), name, None), cached_property):
             items = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()

@@ -65,7 +65,7 @@ def _pack(batch: RankBatch, scores: Sequence[list[torch.Tensor]]) -> bytes:
 
 def _unpack(shares: list[bytes]) -> list[list[Any]]:
     """Return each share's indices, and then the samples and each kind of score in the call's order. Empty `shares`."""
-    indices, rows = [], {}
+    indices, rows = [], dict[int, Any]()
     while shares:
         own, samples, *scores = pickle.loads(shares.pop(0))
         indices.append(own)

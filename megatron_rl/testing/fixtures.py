@@ -60,8 +60,8 @@ def make_samples(model: Any, loss: LossBase, shapes: Sequence[Sequence[int]] = P
             if group == 3:
                 del fields["old_logprobs"]  # on-policy
             extra = {name: noise(length).sigmoid().masked_fill(hole, math.nan) for name in loss.requires}
-            extra |= {"chosen": member == 0, "reward": math.sin(len(samples) + 1) ** 2}
-            samples.append(sample.replace(**fields, extra=extra))
+            whole = {"chosen": member == 0, "reward": math.sin(len(samples) + 1) ** 2}
+            samples.append(sample.replace(**fields, extra={**extra, **whole}))
     return samples
 
 
