@@ -146,13 +146,13 @@ class PromptFile:
             return self._passes(row, ("response", limit), lambda: self._demonstration(row, tokenizer, limit))
         return self._passes(row, ("prompt", limit), lambda: self._check_prompts(row, tokenizer, limit))
 
-    def pair_fits(self, row: Row, tokenizer: Any, limit: int, *, together: bool = True, share: bool = True) -> bool:
-        """Like `fits`, for a pair. `together`, its samples must fit in one micro-batch, and may `share` a prefix."""
+    def pair_fits(self, row: Row, tokenizer: Any, limit: int, *, share: bool = True) -> bool:
+        """Like `fits`, for a pair. Its samples must fit in one micro-batch, and may `share` a prefix."""
 
         def check() -> None:
             self._check_prompts(row, tokenizer, limit)
             pair = self._pair(row, tokenizer, limit)
-            if together and _packed_tokens(pair, share) > limit:
+            if _packed_tokens(pair, share) > limit:
                 raise BadRow(f"the prompt and its two responses are over {limit} tokens")
 
         return self._passes(row, ("pair", limit), check)
