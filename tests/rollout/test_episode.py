@@ -37,6 +37,9 @@ class Scripted(RolloutEngine):
         )
         return [[turn] * samples_per_prompt]
 
+    def shutdown(self):
+        pass
+
     def load_weights(self, buckets, *, version):
         pass
 
