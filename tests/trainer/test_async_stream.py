@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from megatron_rl import InputError, MegatronWorker, RolloutError, WorkerError
+from megatron_rl import InputError, MegatronWorker, RolloutError, WorkerError, WorkerGroup
 from megatron_rl.rollout import EmbeddedEngine
 from megatron_rl.trainer.async_stream import AsyncStream
 from megatron_rl.trainer.learner import Learner
@@ -234,3 +234,17 @@ def test_a_supervised_phase_ready_made_responses_and_evaluations_go_with_a_strea
     assert all(len({sample.group for sample in samples}) == 8 for samples in run.steps)
     alone = train_here(REWARD, "steps=0", "model.path=out/model", "eval.data.path=prompts.jsonl", into="alone")
     assert lines[-1]["eval/seen/reward/mean"] == alone[0]["eval/reward/mean"]
+
+
+@pytest.mark.slow
+@pytest.mark.large
+def test_steps_that_only_warm_a_critic_up_count_as_steps_and_leave_the_samples_fresh(run, monkeypatch):
+    def build(config):  # one process holds one worker
+        return WorkerGroup(config) if config.model.head == "value" else MegatronWorker(config)
+
+    monkeypatch.setattr("megatron_rl.trainer.learner.WorkerGroup", build)
+    lines = run(quick, "advantage.name=gae", "critic.warmup_steps=2", "steps=5")
+    assert column(lines, "rollout/staleness")[:3] == [0, 0, 0]
+    assert max(column(lines, "logprob_gap/max")[:3]) < 1e-4
+    assert ["is_weight" in line for line in lines] == [False, False, True, True, True]
+    assert sorted(run.rows()) == sorted(run.started)
