@@ -5,7 +5,7 @@ megatron-rl train examples/demo.yaml rollout.function=examples.agent:rollout mod
     rollout.max_new_tokens=512 data.chat_template_kwargs.enable_thinking=false
 """
 
-from openai import AsyncOpenAI
+from openai import AsyncOpenAI, DefaultAsyncHttpxClient
 from pydantic_ai import Agent, UnexpectedModelBehavior, UsageLimitExceeded
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
@@ -24,9 +24,10 @@ async def add(a: int, b: int) -> int:
 
 
 async def rollout(episode: Episode, task: Task) -> list[Sample]:
+    http = DefaultAsyncHttpxClient(verify=False, trust_env=False)  # plain HTTP needs no certificates, and no proxy
     async with (
         episode.serve(task.tokenizer) as base_url,
-        AsyncOpenAI(base_url=base_url, api_key="unused", timeout=None) as client,  # a turn may queue for long
+        AsyncOpenAI(base_url=base_url, api_key="unused", timeout=None, http_client=http) as client,
     ):
         model = OpenAIChatModel("policy", provider=OpenAIProvider(openai_client=client))
         try:

@@ -4,6 +4,8 @@ What the model sampled is never decoded and encoded again. Each position keeps t
 computed it, which are those that its log-prob was sampled under.
 """
 
+import traceback
+import warnings
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
@@ -14,8 +16,10 @@ from torch import Tensor
 
 from megatron_rl.errors import InputError, RolloutError, WorkerError
 from megatron_rl.rollout.base import Completion, RolloutEngine, Truncation, check_count, stop_option, truncation_option
+from megatron_rl.rollout.chat.protocol import is_out_of_tokens
 from megatron_rl.rollout.chat.record import Record
 from megatron_rl.sample import Sample
+from megatron_rl.terminal import without_passwords
 
 
 class Episode:
@@ -174,14 +178,27 @@ class Episode:
         try:
             with serving(session, host) as base_url:
                 yield base_url
-        except (RolloutError, WorkerError):
-            raise
-        except Exception:
-            if not self._served.tree.turns or self._has_stopped():
+        except Exception as error:
+            if session.failure or not self._outlasts(error):
                 raise
         finally:
             if session.failure:
                 raise session.failure
+
+    def _outlasts(self, error: Exception) -> bool:
+        """Libraries raise anything at a cut-off reply, and subprocesses just exit, so that is only shown."""
+        if not self._served.tree.turns or ExceptionGroup("", [error]).subgroup((RolloutError, WorkerError)):
+            return False
+        if is_out_of_tokens(error):
+            self._served.is_out_of_tokens = True  # a concurrent request may have been answered since
+            return True
+        if self._has_stopped():
+            return False
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        what = f"{type(error).__name__} at {frame.filename}, line {frame.lineno}"
+        self._served.dropped_error = f"{what}: {without_passwords(str(error)):.1000}"
+        warnings.warn(f"A cut-off episode raised {what}, and goes on. See its samples' dropped_error.", stacklevel=1)
+        return True
 
     def observe(self, tokens: Sequence[int]) -> None:
         """Add a tool's output or a user's turn. The model reads it, and is not trained on it."""
@@ -209,7 +226,9 @@ class Episode:
         self._caller_says_stopped = bool(extra.get("stopped"))
         with self._served.lock:
             samples = [*self._own_sample(), *self._served.tree.samples()]
-        return [one.replace(group=self._group, extra={"stopped": self._has_stopped(), **extra}) for one in samples]
+        dropped = {"dropped_error": self._served.dropped_error} if self._served.dropped_error else {}
+        extra = {"stopped": self._has_stopped(), **dropped, **extra}
+        return [one.replace(group=self._group, extra=extra) for one in samples]
 
     def _own_sample(self) -> Iterator[Sample]:
         """The sample that `generate` and `observe` have built, if any."""

@@ -111,6 +111,8 @@ def means(responses: Sequence[Response]) -> dict[str, float]:
         "response/cut_off_fraction": [not response.stopped for response in usable if response.stopped is not None],
         "response/ready_made_fraction": [response.stopped is None for response in usable],
     }
+    if any(dropped := ["dropped_error" in response.extra for response in usable]):
+        columns["response/dropped_error_fraction"] = dropped
     extras = defaultdict(list)
     for response in usable:
         for name, value in response.logged.items():

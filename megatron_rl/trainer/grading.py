@@ -50,6 +50,8 @@ class Grading:
     ) -> Response:
         """`start` has the prompt and the group, and `stops` the tokens that end a turn."""
         response = Response(row=row, group=cast(int, start.group), samples=[])
+        if episode and isinstance(result, list) and start.teacher_prompt is not None:
+            result = _teacher_failure(result, episode) or result
         if isinstance(result, tuple):
             response.failure = result
             if self._keeps_failed and episode and episode.turns:
@@ -161,6 +163,17 @@ class Grading:
         response.samples = [sample.replace(extra={**outcome, **sample.extra}) for sample in response.samples]
         components = {name: value for name, value in outcome.items() if name not in RESERVED}
         response.extra, response.logged = components | response.extra, self._names.pick(components) | response.logged
+
+
+def _teacher_failure(samples: Sequence[Sample], episode: Episode) -> Failure | None:
+    """A teacher that read the row's prompt in place of a sub-agent's or a summary would score another task."""
+    prompts = {sample.prompt.numpy().tobytes() for sample in samples if sample.teacher_prompt is None}
+    if len(prompts) > 1 and episode._served.tree.turns:
+        return "error", (
+            f"returned served samples with {len(prompts)} different prompts, and the row's teacher prompt can replace "
+            "only one. Set teacher_prompt on the other samples."
+        )
+    return None
 
 
 def _without_clash(outcome: Outcome, extra: Mapping[str, Any]) -> Outcome:

@@ -1,9 +1,11 @@
 """`Episode.serve` with the real `openai` client, published chat templates, and an engine that says what it is told."""
 
 import asyncio
+import gc
 import json
 import logging
 import threading
+import weakref
 from contextlib import asynccontextmanager, suppress
 from functools import cache
 
@@ -373,6 +375,48 @@ async def test_an_agents_own_error_passes_unless_the_episode_is_cut_off_after_a_
             {}[(await served.ask(QUESTION)).content]
 
 
+@asynchronous
+async def test_a_refusal_cuts_the_episode_off_though_another_request_is_answered_after_it():
+    served = Served(f"Answer{END}", limit=50)
+    async with served():
+        [refusal] = await asyncio.gather(served.ask(user("a" * 50)), return_exceptions=True)
+        await served.ask(QUESTION)
+        wrapped = RuntimeError("The sub-agent failed.")
+        wrapped.__cause__ = refusal
+        raise ExceptionGroup("Sub-agents", [refusal, wrapped])
+    assert served.episode.sample().extra == {"stopped": False}
+
+
+@asynchronous
+async def test_another_error_of_a_cut_off_episode_is_shown_and_an_engines_is_raised():
+    served = Served(f"Answer{END}")
+    with pytest.warns(UserWarning, match=r"raised KeyError at .*test_serve.py, line"):
+        async with served():
+            {}[(await served.ask(QUESTION, max_tokens=3)).content]
+    assert served.episode.sample().extra["dropped_error"].endswith(": 'Ans'")
+    with pytest.raises(ExceptionGroup):
+        async with served():
+            raise ExceptionGroup("Tasks", [RolloutError("The replica is gone.")])
+
+
+@asynchronous
+async def test_an_episodes_routes_are_freed_without_a_garbage_collection():
+    served, freed = Served(*[f"Answer{END}"] * 2, limit=100, return_routes=True), threading.Event()
+    gc.disable()
+    try:
+        async with served(), httpx.AsyncClient(verify=False) as http:
+            messages = [QUESTION]
+            for status, size in [(200, 1), (200, 100), (400, 1)]:
+                sent = await http.post(f"{served.url}/chat/completions", json={"messages": messages})
+                assert sent.status_code == status
+                messages += [{"role": "assistant", "content": "Answer"}, user("a" * size)]
+        weakref.finalize(served.episode._served.tree.turns[0].routes, freed.set)
+        del served.episode
+        assert await asyncio.to_thread(freed.wait, 10)
+    finally:
+        gc.enable()
+
+
 @pytest.mark.parametrize("stream", [False, True])
 @asynchronous
 async def test_an_engines_failure_is_raised_after_an_agent_that_swallows_it(stream):
@@ -462,6 +506,8 @@ async def test_a_bad_request_is_refused_in_openais_form_and_leaves_the_episode_u
         ({"messages": [QUESTION, QUESTION]}, "messages"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"functions": [_ACT]}, "functions"),
+        ({"continue_final_message": True}, "continue_final_message"),
+        ({"add_generation_prompt": False}, "add_generation_prompt"),
         ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs"),
     ]
     async with served():

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from megatron_rl import InputError, MegatronWorker, Sample
-from megatron_rl.rollout import Completion
+from megatron_rl.rollout import Completion, Episode
 from megatron_rl.trainer import Turn
 from megatron_rl.trainer.batch import means
 from megatron_rl.trainer.config_file import read_config
@@ -60,6 +60,24 @@ def respond(grading, *extras, label=None, taken=None, samples=None):
     episode = taken and SimpleNamespace(turns=taken, has_overflowed=False)
     row = Row(f"rows, line {label}", "say", None, label, None, {})
     return grading.response(row, START, samples or ("timeout", "took too long."), episode, {1})
+
+
+def test_a_rows_teacher_prompt_replaces_only_one_prompt_of_a_served_episode(grading):
+    graded, row = grading(lambda attempt: 1), Row("rows", "say", None, None, None, {})
+    episode = Episode(None, [], max_new_tokens=9)
+    tree, turn = episode._served.tree, Completion(tokens=[7, 1], logprobs=[0, 0], stop_reason="stop", weight_version=0)
+    for prompt in ([0, 2], [0, 3]):
+        episode._served.turns.append(tree.add(tree.branch(None, prompt), turn).completion)
+    (main, helper), start = episode.samples(), START.replace(teacher_prompt=[4])
+    assert "2 different prompts" in graded.response(row, start, [main, helper], episode, {1}).failure[1]
+    response = graded.response(row, start, [main, helper.replace(teacher_prompt=helper.prompt)], episode, {1})
+    assert [sample.teacher_prompt.tolist() for sample in response.samples] == [[4], [0, 3]]
+
+
+def test_the_episodes_that_dropped_an_error_are_counted(grading):
+    graded = grading(lambda attempt: 1)
+    responses = [respond(graded, {"dropped_error": "KeyError"}), *(respond(graded, {}) for _ in range(3))]
+    assert means(responses)["response/dropped_error_fraction"] == 0.25
 
 
 def test_a_reward_sees_each_turn_once_in_order_with_what_the_model_read(grading):

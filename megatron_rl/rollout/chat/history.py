@@ -72,7 +72,7 @@ def _likeness(reply: Reply, message: Message) -> tuple[bool, ...]:
     """Rank replies that say the same to the same request, by what a client is free to drop."""
     theirs, ours = ([call["id"] for call in one.get("tool_calls", ())] for one in (message, reply.message))
     thinks_alike = message.get("reasoning_content") == reply.message.get("reasoning_content")
-    return theirs == ours, thinks_alike, not reply.turn.children
+    return theirs == ours, thinks_alike, not reply.turn.is_continued
 
 
 def _text(message: Message) -> str:

@@ -14,6 +14,8 @@ from pydantic import BaseModel, Field, PositiveInt, ValidationError, field_valid
 
 from megatron_rl.dialect import REASONING_KEYS, Message
 
+OUT_OF_TOKENS = "This model's maximum context length is used up"  # some clients recognize the error by these words
+
 
 class ApiError(Exception):
     def __init__(self, message: str, *, status: int = 400, param: str | None = None, code: str | None = None) -> None:
@@ -24,6 +26,13 @@ class ApiError(Exception):
     @classmethod
     def no_episode(cls) -> Self:
         return cls("No episode is served at this URL. It may have ended.", status=404)
+
+
+def is_out_of_tokens(error: BaseException) -> bool:
+    """Whether this is a client's exception for our context-length error, or was raised from one."""
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(is_out_of_tokens, error.exceptions))
+    return OUT_OF_TOKENS in str(error) or (error.__cause__ is not None and is_out_of_tokens(error.__cause__))
 
 
 class _Function(BaseModel):
@@ -87,6 +96,8 @@ class ChatRequest(BaseModel):
     tools: list[dict[str, Any]] | None = None
     tool_choice: Any = None
     functions: Any = None
+    continue_final_message: Any = None
+    add_generation_prompt: Any = None
     max_tokens: PositiveInt | None = None
     max_completion_tokens: PositiveInt | None = None
     stop: str | list[str] | None = None
@@ -106,6 +117,9 @@ class ChatRequest(BaseModel):
             raise ApiError(f"{param or 'The request'}: {first['msg']}.", param=param) from None
         if request.functions:
             raise ApiError("The deprecated `functions` is not supported. Pass `tools`.", param="functions")
+        if request.continue_final_message or request.add_generation_prompt is False:
+            param = "continue_final_message" if request.continue_final_message else "add_generation_prompt"
+            raise ApiError(f"`{param}` is not supported: each reply is a new turn. Use Episode.generate.", param=param)
         return request
 
     @property

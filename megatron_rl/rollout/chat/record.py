@@ -15,6 +15,7 @@ class Record:
     sampled: How many tokens the served turns have.
     is_out_of_tokens: Whether a request has been refused for its length, and none answered since.
     refusal: The last error that the client was sent.
+    dropped_error: The last exception, other than a refusal's, that ended a block after the episode was cut off.
     """
 
     turns: list[Completion]
@@ -24,3 +25,4 @@ class Record:
     sampled: int = 0
     is_out_of_tokens: bool = False
     refusal: str | None = None
+    dropped_error: str | None = None

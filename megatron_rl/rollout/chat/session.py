@@ -15,7 +15,7 @@ from megatron_rl.dialect import Message
 from megatron_rl.rollout.base import Completion
 from megatron_rl.rollout.chat.chat_format import ChatFormat
 from megatron_rl.rollout.chat.history import Match, Reply
-from megatron_rl.rollout.chat.protocol import Answer, ApiError, ChatRequest
+from megatron_rl.rollout.chat.protocol import OUT_OF_TOKENS, Answer, ApiError, ChatRequest
 from megatron_rl.rollout.chat.record import Record
 from megatron_rl.rollout.chat.tree import Branch
 
@@ -169,9 +169,7 @@ class Session:
         with self.record.lock:
             self._check_open()
             self.record.is_out_of_tokens = True
-        # Clients recognize this error by its code, or by its first words.
-        message = f"This model's maximum context length is used up: {reason}."
-        return ApiError(message, param="messages", code="context_length_exceeded")
+        return ApiError(f"{OUT_OF_TOKENS}: {reason}.", param="messages", code="context_length_exceeded")
 
     async def _answer(self, job: Job) -> Answer:
         request, branch = job.request, job.branch

@@ -5,7 +5,7 @@ with the same tokens have the same routes there, so that packing computes those 
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -27,7 +27,7 @@ class Turn:
     tokens: np.ndarray
     completion: Completion
     routes: Tensor | None
-    children: "list[Turn]" = field(default_factory=list)
+    is_continued: bool = False
 
     def path(self) -> "list[Turn]":
         turns = [self]
@@ -61,7 +61,8 @@ class Branch:
 class TurnTree:
     def __init__(self) -> None:
         self.turns: list[Turn] = []
-        self._roots: list[Turn] = []
+        # Not on the turns, since a cycle would keep their routes in memory until Python's rare full collection.
+        self._children: dict[Turn | None, list[Turn]] = {}
 
     def branch(self, parent: Turn | None, tokens: list[int]) -> Branch:
         path, read = parent.path() if parent else [], np.array(tokens, np.int32)
@@ -70,7 +71,7 @@ class TurnTree:
         shared = [
             # The row of the prompt's last token leads to the first sampled one, and so is always the turn's own.
             sibling.routes[: _common_length(sibling.tokens[:-1], read[:-1]) + bool(parent and len(read))]
-            for sibling in (parent.children if parent else self._roots)
+            for sibling in self._children.get(parent, ())
             if sibling.routes is not None
         ]
         borrowed = sorted(shared, key=len)[-1:]
@@ -84,14 +85,16 @@ class TurnTree:
             routes = torch.cat([*branch.borrowed, narrow_integers(torch.as_tensor(routes))])
         tokens = np.concatenate([branch.read, np.array(completion.tokens, np.int32)])
         turn = Turn(branch.parent, tokens, replace(completion, routed_experts=None), routes)
-        (branch.parent.children if branch.parent else self._roots).append(turn)
+        self._children.setdefault(branch.parent, []).append(turn)
+        if branch.parent:
+            branch.parent.is_continued = True
         self.turns.append(turn)
         return turn
 
     def samples(self) -> Iterator[Sample]:
         """In the order of their last turns. A turn that several samples hold is trained in the first."""
         trained: set[Turn] = set()
-        for leaf in [turn for turn in self.turns if not turn.children]:
+        for leaf in [turn for turn in self.turns if not turn.is_continued]:
             path = leaf.path()
             tokens, end = np.concatenate([turn.tokens for turn in path]), 0
             mask, logprobs, versions = np.zeros(len(tokens), bool), np.zeros(len(tokens), np.float32), []
