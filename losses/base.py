@@ -17,7 +17,7 @@ from torch import Tensor
 from megatron_rl.errors import InputError, suggest
 from megatron_rl.losses.batch import LossBatch
 from megatron_rl.losses.parameters import LossParameter, find_parameters
-from megatron_rl.losses.prepare import Change, prepared_changes
+from megatron_rl.losses.prepare import Change, attributes_of, prepared_changes
 from megatron_rl.sample import Sample
 
 Reduction = Literal["token_mean", "sequence_mean", "sequence_sum"]
@@ -301,7 +301,21 @@ def check_declarations(loss: LossBase) -> None:
         raise InputError(f"{name}.prepare takes entropies, which a critic does not have. Remove that argument.")
     if loss.parameter_lr is not None and not 0 <= loss.parameter_lr < math.inf:
         raise InputError(f"{name}.parameter_lr={loss.parameter_lr} must be finite and not negative.")
+    _check_held_losses(loss)
     parameters_of(loss)
+
+
+def _check_held_losses(loss: LossBase) -> None:
+    """The worker looks into a sum's terms, but not into a loss whose `forward` another one calls."""
+    name = type(loss).__name__
+    for path, held in attributes_of(loss).items():
+        if not isinstance(held, LossBase):
+            continue
+        where = f"{name}.{path} is a {type(held).__name__}"
+        if held._prepares and not loss._prepares:
+            raise InputError(f"{where}, whose prepare would never run. Call it from {name}.prepare, or use a sum.")
+        if loss.parameter_lr is None and any(one.lr is not None for one in parameters_of(held).values()):
+            raise InputError(f"{where}, whose parameter_lr would be ignored. Set {name}.parameter_lr, or use a sum.")
 
 
 def parameters_of(loss: LossBase) -> dict[str, LossParameter]:

@@ -30,7 +30,7 @@ def prepared_changes(
     required: Sequence[str],
 ) -> list[Change]:
     """Return what `loss.prepare` changes in each sample. Raise `InputError` if `forward` could not use the result."""
-    name, attributes = f"{type(loss).__name__}.prepare", _attributes(loss)
+    name, attributes = f"{type(loss).__name__}.prepare", attributes_of(loss)
     given = [*logprobs, *(entropies or ()), *attributes.values()]
     given += [value for sample in samples for value in (*vars(sample).values(), *sample.extra.values())]
     versions = [(one, one._version) for one in given if isinstance(one, Tensor) and not one.is_inference()]
@@ -38,7 +38,7 @@ def prepared_changes(
     results = loss.prepare([sample.replace() for sample in samples], list(logprobs), **options)
     if any(tensor._version != version for tensor, version in versions):
         raise InputError(f"{name} wrote to a tensor in place. Make a new one, and use sample.replace.")
-    for path, value in _attributes(loss).items():
+    for path, value in attributes_of(loss).items():
         if value is not attributes.get(path):
             raise InputError(f"{name} set self.{path}, which the other ranks would not see. Put it in sample.extra.")
     if not isinstance(results, Sequence) or len(results) != len(samples):
@@ -50,12 +50,13 @@ def prepared_changes(
     ]
 
 
-def _attributes(loss: object) -> dict[str, Any]:
-    """Return the loss's attributes, and the items of those that are lists or dicts."""
+def attributes_of(loss: object) -> dict[str, Any]:
+    """Return the loss's attributes, and the items of those that are lists, tuples or dicts."""
     found: dict[str, Any] = {}
     for name, value in vars(loss).items():
         if not isinstance(getattr(type(loss), name, None), cached_property):
-            items = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+            is_listed = isinstance(value, list | tuple)
+            items = value.items() if isinstance(value, dict) else enumerate(value) if is_listed else ()
             found |= {name: value, **{f"{name}[{key!r}]": item for key, item in items}}
     return found
 

@@ -98,7 +98,7 @@ def _run(job: Job) -> dict[str, Tensor] | str:
             worker.init_teacher_model(job.teacher)
         for term in [term for _, term in job.loss.terms] if isinstance(job.loss, WeightedSum) else [job.loss]:
             with suppress(AttributeError):  # a property stays, and its small rate costs precision
-                object.__setattr__(term, "parameter_lr", None)
+                object.__setattr__(term, "parameter_lr", _PROBE_LR)
         try:
             metrics, gradient = probe_step(worker, job.samples, job.loss)
         except (InputError, WorkerError) as error:

@@ -184,6 +184,21 @@ def test_a_bad_result_is_refused(worker, loss, message):
     assert worker.weight_version == version
 
 
+def test_a_loss_that_wraps_another_cannot_lose_its_prepare_or_its_rate(worker):
+    def wrapper(held, **attributes):
+        loss = loss_from(lambda policy, batch: held.forward(policy, batch).values, **attributes)
+        loss.held = (held,)
+        return loss
+
+    forking, flow = documented("ForkingTokensLoss")(), documented("FlowLoss")()
+    with pytest.raises(InputError, match=r"held\[0\] is a ForkingTokensLoss, whose prepare would never run"):
+        worker.evaluate(SAMPLES, wrapper(forking))
+    with pytest.raises(InputError, match=r"held\[0\] is a FlowLoss, whose parameter_lr would be ignored"):
+        worker.evaluate(SAMPLES, wrapper(flow))
+    whole = wrapper(forking, prepare=lambda _, samples, logps, entropies: forking.prepare(samples, logps, entropies))
+    assert worker.evaluate(SAMPLES, whole)["loss"] == worker.evaluate(SAMPLES, forking)["loss"]
+
+
 def test_samples_that_cannot_be_gathered_and_a_second_call_are_refused(worker):
     loss = each(lambda sample, _: sample.replace(extra={"weight": 1.0}))
     for change, message in (({"extra": {"lock": threading.Lock()}}, "pickled"), ({"group": object()}, "a copy")):
