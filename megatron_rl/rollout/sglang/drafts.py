@@ -4,7 +4,7 @@ A token is kept once it has been streamed. Its routes come later, with the last 
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import Any, Literal
 
 import torch
@@ -51,10 +51,12 @@ class Draft:
     def is_done(self) -> bool:
         return self.stop_reason is not None and not self.missing_rows
 
-    def extend(self, tokens: list[int], logprobs: list[float] | None, version: int) -> None:
-        """Add the tokens, up to any that completes a stop string."""
+    def extend(self, tokens: list[int], logprobs: list[float] | None, version: int, ending_tokens: Set[int]) -> None:
+        """Add the tokens, up to any that is an ending token or completes a stop string."""
         if self.stop_reason or not tokens:
             return
+        if end := next((at + 1 for at, token in enumerate(tokens) if token in ending_tokens), 0):
+            self.stop_reason, tokens = "stop", tokens[:end]
         if end := self._matcher.feed(tokens):
             self.stop_reason, tokens = "stop", tokens[:end]
         self._versions.append((len(self.tokens), version))

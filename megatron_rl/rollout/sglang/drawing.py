@@ -157,15 +157,16 @@ class Drawing:
             if scored != tokens or None in logprobs or not math.isfinite(sum(logprobs)):
                 raise RolloutError(f"{server.url} did not give a finite log-prob for each token that it sampled.")
         part.streamed += count
-        part.draft.extend(tokens, logprobs, version)
+        # Speculative decoding adds several tokens at once, and an abort leaves those that are past the response's end.
+        room = self._limit - len(part.draft.tokens)
+        part.draft.extend(tokens[:room], logprobs, version, self._settings.ending_tokens)
 
     def _finish(self, link: Link, part: _Part, meta: dict[str, Any]) -> None:
         draft, reason, part.has_ended = part.draft, meta["finish_reason"], True
         is_cut, is_stop = reason["type"] == "abort", reason["type"] == "stop"
         at_string = is_stop and reason.get("matched") in self._settings.stop  # which the draft may not agree with
         if part.streamed and not draft.stop_reason:
-            # SGLang reports an abort or a stop string even if the same token has ended the response in another way.
-            if (is_stop and not at_string) or draft.tokens[-1] in self._settings.ending_tokens:
+            if is_stop and not at_string:
                 draft.stop_reason = "stop"
             elif reason["type"] == "length" or len(draft.tokens) >= self._limit:
                 draft.stop_reason = "length"

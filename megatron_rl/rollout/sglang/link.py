@@ -128,7 +128,14 @@ class Link:
                 task.cancel()
 
     async def _abort_all(self) -> None:
-        await _call(self.server.briefly(), "/abort_request", {"abort_all": True})
+        asked = time.monotonic()
+        try:
+            await _call(self.server.briefly(), "/abort_request", {"abort_all": True})
+        except RolloutError:
+            if self._heard < asked:
+                raise
+            # It is alive, and may be busy with gigabytes of routes. Giving up would lose those, and their tokens.
+            await _call(self.server, "/abort_request", {"abort_all": True})
 
 
 async def _call(server: Server, route: str, body: Any = None, *, admin: bool = True) -> Any:
