@@ -105,6 +105,16 @@ def test_a_slow_group_carries_over_until_it_is_due_and_is_then_waited_for(run, m
     assert (carried[0], max(carried), carried[-1]) == (4, 4, 0)
 
 
+def test_a_skipped_step_uses_up_its_groups_and_ages_no_sample(run):
+    lines = run(quick, "steps=4", "loss.name=tests.trainer.test_monitoring:NotFinite", "loss.calls=[1, 3]")
+    assert column(lines, "skipped_step") == [1, 0, 1, 0]
+    oldest = [min(int(sample.extra["versions"].min()) for sample in samples) for samples in run.steps]
+    assert [version - one for version, one in zip([0, 0, 1, 1], oldest, strict=True)] == column(
+        lines, "rollout/staleness"
+    )
+    assert sorted(run.rows()) == sorted(set(run.started))
+
+
 def test_a_stale_step_has_the_gradient_of_decoupled_ppo(run, monkeypatch, capsys):
     def train_step(worker, samples, loss):
         if len(run.steps) == 3 and not seen:
