@@ -55,7 +55,7 @@ class Draft:
         """Add the tokens, up to any that is an ending token or completes a stop string."""
         if self.stop_reason or not tokens:
             return
-        if end := next((at + 1 for at, token in enumerate(tokens) if token in ending_tokens), 0):
+        if end := next((at + 1 for at, token in enumerate(tokens) if token in ending_tokens), None):
             self.stop_reason, tokens = "stop", tokens[:end]
         if end := self._matcher.feed(tokens):
             self.stop_reason, tokens = "stop", tokens[:end]
