@@ -162,6 +162,26 @@ async def test_a_familys_calls_are_read_and_its_history_is_what_its_template_wri
     assert served.texts() == [write(whole) + answering + after + answering]
 
 
+@asynchronous
+async def test_llamas_own_end_of_a_call_takes_the_place_of_the_templates():
+    call = f'<|python_tag|>{{"name": "act", "parameters": {_JSON}}}<|eom_id|>'
+    served = Served(call, "Answer<|eot_id|>", template="llama3_1", eos="<|eot_id|>")
+    async with served():
+        reply = await served.ask(QUESTION, tools=TOOLS)
+        await served.ask(QUESTION, reply, *results(reply), tools=TOOLS)
+    [text] = served.texts()
+    assert f"{call}<|start_header_id|>ipython" in text
+
+
+@asynchronous
+async def test_a_call_with_an_argument_that_is_never_closed_is_content():
+    said = _XML.replace("2\n</parameter>", "2")
+    served = Served(f"{said}{END}", template="qwen3_coder")
+    async with served():
+        reply = await served.ask(QUESTION, tools=TOOLS)
+    assert (reply.content, reply.tool_calls) == (said, None)
+
+
 def _deepseek(text):
     return text.replace("|", "\uff5c").replace("_", "\u2581")
 

@@ -34,7 +34,7 @@ class ChatFormat:
         self._tokenizer, self._chat_template, self._given = tokenizer, chat_template, response_template
         self._dialect = Dialect(lambda messages: self._write(messages, {"tools": _TOOLS}, asking=False), json.loads)
         arguments = inspect.signature(tokenizer.apply_chat_template).parameters.keys() - {"documents", "kwargs"}
-        self.reserved_variables = {"messages", *arguments}
+        self.reserved_variables, self.eos_token_id = {"messages", *arguments}, tokenizer.eos_token_id
         known = str(chat_template or tokenizer.chat_template), tokenizer.get_added_vocab()
         marked = (one for one in syntax.REASONING if any(one.field["open"] in place for place in known))
         self._reasoning = next(marked, None)

@@ -140,7 +140,9 @@ class Session:
             text = text.lstrip()
         # The end token is encoded with the rest, since some tokenizers mark the start of a text.
         tokens = self._encode(match.addition + text)
-        return text, self.record.tree.branch(turn, tokens[len(own_end) :] if tokens[:1] == own_end else tokens)
+        # Llama ends a call with another token than its template does, and expects the result straight after that.
+        written = [own_end, [self.chat.eos_token_id]] if "tool_calls" in match.reply.message else [own_end]
+        return text, self.record.tree.branch(turn, tokens[len(own_end) :] if tokens[:1] in written else tokens)
 
     def _room(self, branch: Branch, choices: int) -> int:
         budget, length = self.budget, len(branch.prompt)

@@ -36,7 +36,9 @@ def _calls(opening: str, closing: str, skipped: str = "", **field: Any) -> Synta
 
 
 def _tagged(argument: str) -> dict[str, Any]:
-    return {"content": "xml-inline", "content_args": {"tag_pattern": argument}}
+    """An argument that is never closed matches with no key, which the parser refuses. It would otherwise skip it."""
+    opening = argument.partition("(?P<key>")[0]
+    return {"content": "xml-inline", "content_args": {"tag_pattern": f"{argument}|{opening}"}}
 
 
 def _deepseek(*words: str) -> str:
