@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch.distributed as dist
 
@@ -44,7 +44,8 @@ class ParallelInfo:
 class _Control:
     group: dist.ProcessGroup | None = None
     for_saving: dist.ProcessGroup | None = None
-    of_peers: dist.ProcessGroup | None = None
+    of_peers: ClassVar[dict[str, dist.ProcessGroup]] = {}  # by layout, since these may outlast a worker
+    interface: ClassVar[dict[str, str]] = {}  # as it was for the groups above
     timeout: timedelta | None = None
 
 
@@ -56,14 +57,16 @@ def control_group(timeout: timedelta) -> Iterator[None]:
     """
     _Control.group, _Control.for_saving = (dist.new_group(backend="gloo", timeout=timeout) for _ in range(2))
     _Control.timeout = timeout
+    _Control.interface = {name: value for name, value in os.environ.items() if name == "GLOO_SOCKET_IFNAME"}
     try:
         lockstep.start(broadcast(uuid.uuid4().hex))
         yield
     finally:
-        for group in (_Control.group, _Control.for_saving, _Control.of_peers):
+        for group in (_Control.group, _Control.for_saving, *_Control.of_peers.values()):
             if group in dist.distributed_c10d._world.pg_map:  # the user may have destroyed all groups
                 dist.destroy_process_group(group)
-        _Control.group = _Control.for_saving = _Control.of_peers = None
+        _Control.group = _Control.for_saving = None
+        _Control.of_peers.clear()
 
 
 def saving_group() -> dist.ProcessGroup:
@@ -74,9 +77,10 @@ def saving_group() -> dist.ProcessGroup:
 
 def peer_group(peers: list[list[int]]) -> dist.ProcessGroup:
     """Return a gloo group of this rank's peers, given every DP rank's. The first call is a collective."""
-    if _Control.of_peers is None:
-        _Control.of_peers, _ = dist.new_subgroups_by_enumeration(peers, _Control.timeout, "gloo")
-    return _Control.of_peers
+    if (layout := repr(peers)) not in _Control.of_peers:
+        with environment(_Control.interface):
+            _Control.of_peers[layout], _ = dist.new_subgroups_by_enumeration(peers, _Control.timeout, "gloo")
+    return _Control.of_peers[layout]
 
 
 def gather(value: T, group: dist.ProcessGroup | None = None) -> list[T]:

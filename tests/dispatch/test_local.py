@@ -1,9 +1,12 @@
 """Each DP rank passes its own share, and the results are those of transformers on the whole batch."""
 
 import functools
+import os
+from unittest import mock
 
 import pytest
 import torch
+from torch.distributed import new_subgroups_by_enumeration
 
 from megatron_rl import InputError, MegatronWorker, Sample, TopK, dispatch_collect
 from megatron_rl.losses import DPOLoss, GKDLoss, GRPOLoss
@@ -164,12 +167,21 @@ def test_peers_must_pass_the_same_share_and_all_get_its_results(tiny):
     path = tiny("llama", critic=True)
 
     def run():
+        loopback, os.environ["LOCAL_WORLD_SIZE"] = os.environ.pop("GLOO_SOCKET_IFNAME"), "2"  # as under torchrun
+
+        def on_loopback(*args):
+            assert os.getenv("GLOO_SOCKET_IFNAME") == loopback
+            return new_subgroups_by_enumeration(*args)
+
         with MegatronWorker(config(path, model={"head": "value"}, parallel={"pp": 2}), inputs="local") as worker:
             rank = worker.parallel_info.rank
             for own in (SAMPLES[:rank], [SAMPLES[0].replace(advantages=rank)]):
                 with pytest.raises(InputError, match=r"Ranks 0 and 1 passed different samples .* belong to DP rank 0"):
                     worker.compute_values(own)
-            return worker.compute_values(SAMPLES)
+            with mock.patch("torch.distributed.new_subgroups_by_enumeration", side_effect=on_loopback) as made:
+                values = worker.compute_values(SAMPLES)
+            made.assert_called_once()
+            return values
 
     model = reference.load(path).requires_grad_(False)
     wanted = [
