@@ -7,6 +7,7 @@ under the mask that `attention_mask` keeps, so it may begin and end with untrain
 
 from collections.abc import Mapping, Sequence
 from dataclasses import is_dataclass, replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -76,7 +77,11 @@ class Padding:
         first = results[0] if len(results) else torch.zeros(0)
         are_routes = first.ndim == 3
         shape = (self._rows, self._columns if are_routes else self._width, *first.shape[1:])
-        padded = torch.full(shape, fill, dtype=first.dtype, device="cpu")
+        # Each sample's routes have the smallest type that holds them.
+        dtype = reduce(torch.promote_types, (one.dtype for one in results), first.dtype)
+        if dtype == torch.uint8 and fill < 0:
+            dtype = torch.int16
+        padded = torch.full(shape, fill, dtype=dtype, device="cpu")
         for row, values in enumerate(results):
             places = self._tokens[row][:-1] if are_routes else self._responses[row]
             if list(values.shape) != (wanted := [len(places), *first.shape[1:]]):

@@ -79,6 +79,15 @@ def test_routes_follow_their_tokens_and_only_unread_zeros_are_replaced():
     assert padded[1, :, 0, 0].tolist() == [7, 8, 9, 10, 0, 0, 0]
 
 
+def test_padded_routes_hold_every_samples_experts_and_the_fill():
+    routes = torch.stack([IDS, IDS + 1], -1)[:, :, None]
+    for high in (1, 300):
+        routes[1] += high
+        results = [sample.routed_experts for sample in Sample.from_padded(IDS, ATTENDED, MASK, routed_experts=routes)]
+        padded = Sample.to_padded(results, ATTENDED, MASK, fill=-1)
+        assert padded[1, :, 0, 0].tolist() == [*routes[1, :4, 0, 0].tolist(), -1, -1, -1]
+
+
 def test_an_empty_share_has_no_samples():
     assert Sample.from_padded(IDS[:0], ATTENDED[:0], MASK[:0], advantages=VALUES[:0], group=[]) == []
     assert Sample.to_padded([], ATTENDED[:0], MASK[:0]).shape == (0, 4)
