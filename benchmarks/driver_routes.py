@@ -2,7 +2,7 @@
 
 The step has 1,280 samples of 2,048 tokens in groups of 16, with the routes of 48 layers and top 8, over 64 DP ranks.
 The driver checks and plans the step, and puts the batches into a private Ray cluster's object store.
-No worker starts.
+No worker starts. Checking the routes' values is in the time of 54e4c8a, but today's code leaves it to the ranks.
 """
 
 import argparse

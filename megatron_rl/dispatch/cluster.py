@@ -8,8 +8,8 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from multiprocessing.pool import ThreadPool
 from typing import Any, Protocol, TypeVar
 
 import ray
@@ -167,8 +167,9 @@ class Ranks:
         distinct = {id(value): value for value in values}
         try:
             # Ray copies into its store without the GIL, so one batch is pickled while others are copied.
-            with ThreadPool(min(len(distinct), _STORING_THREADS)) as pool:
-                references = dict(zip(distinct, pool.map(ray.put, distinct.values(), 1), strict=True))
+            with ThreadPoolExecutor(_STORING_THREADS) as pool:
+                put: Any = pool.map if len(distinct) > 1 else map  # an exit handler can save, but cannot use a pool
+                references = dict(zip(distinct, put(ray.put, distinct.values()), strict=True))
         except TypeError as error:
             raise InputError(f"An argument cannot be pickled for the workers: {error}") from error
         return [references[id(value)] for value in values]

@@ -11,6 +11,7 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from megatron_rl import MegatronWorker, WorkerGroup
+from megatron_rl.trainer.async_stream import AsyncStream
 from megatron_rl.trainer.config_file import read_config
 from megatron_rl.trainer.loop import train
 from tests.support.models import VOCAB, save_model
@@ -84,3 +85,14 @@ def in_this_process():
         return (MegatronWorker if config.parallel.world_size == 1 else WorkerGroup)(config)
 
     return mock.patch("megatron_rl.trainer.learner.WorkerGroup", build)
+
+
+def all_drawn_ahead():
+    """Have each step wait for every group that has started, so that the next step's groups are stale for certain."""
+    take = AsyncStream._try_to_take
+
+    def when_none_runs(stream):
+        stream._collect()
+        return None if stream._running else take(stream)
+
+    return mock.patch.object(AsyncStream, "_try_to_take", when_none_runs)

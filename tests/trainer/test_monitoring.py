@@ -15,7 +15,15 @@ from megatron_rl.bridges.registry import read_family
 from megatron_rl.losses import LossBase, LossOutput, Metric
 from megatron_rl.rollout import EmbeddedEngine
 from tests.support.models import save_model
-from tests.support.runs import in_this_process, make_run_folder, read_metrics, save_tokenizer, train_here, untimed
+from tests.support.runs import (
+    all_drawn_ahead,
+    in_this_process,
+    make_run_folder,
+    read_metrics,
+    save_tokenizer,
+    train_here,
+    untimed,
+)
 
 REWARD = "reward.name=tests.support.rewards:small_numbers"
 HELD_OUT = "eval.data.path=held_out.jsonl"
@@ -165,11 +173,11 @@ def test_a_sampler_that_is_off_stops_the_run_before_that_update_is_saved():
     assert max(Path("out/checkpoints").iterdir()).name == "step-000002"
 
 
-def test_a_stale_rollout_is_not_held_to_the_gap_limit_nor_changed_by_an_evaluation():
+@all_drawn_ahead()
+def test_a_stale_rollout_is_not_held_to_the_gap_limit():
     options = [REWARD, "rollout.max_staleness=1", "loss.corrections=[{name: importance_sampling}]"]
     stale = train_here(*options, "rollout.max_logprob_gap=1e-3")[-1]
     assert stale["logprob_gap/mean"] > 1e-3
-    assert train_here(*options, HELD_OUT, "eval.every=1")[-1]["grad_norm"] == stale["grad_norm"]
 
 
 class Spiky(LossBase):

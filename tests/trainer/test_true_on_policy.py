@@ -13,7 +13,15 @@ from megatron_rl.trainer.checkpoints import Checkpoints
 from megatron_rl.trainer.config_file import read_config
 from megatron_rl.trainer.mismatch import gap_fault, must_be_equal
 from tests.support.models import save_model
-from tests.support.runs import in_this_process, make_run_folder, read_metrics, save_tokenizer, train_here, untimed
+from tests.support.runs import (
+    all_drawn_ahead,
+    in_this_process,
+    make_run_folder,
+    read_metrics,
+    save_tokenizer,
+    train_here,
+    untimed,
+)
 
 ROOT = Path(__file__).parents[2]
 EXACT = ["true_on_policy=true", "model.dtype=bfloat16", "temperature=0.7"]
@@ -51,6 +59,7 @@ def test_a_gap_of_one_bit_stops_the_run_before_any_update_and_the_run_resumes_as
     assert untimed(train_here(*EXACT, "steps=3", "checkpoint={}")) == untimed(whole)
 
 
+@all_drawn_ahead()
 def test_only_the_fresh_one_of_rollouts_that_are_drawn_ahead_must_be_equal():
     fresh, stale = gaps(train_here(*EXACT, "rollout.max_staleness=1", "loss.corrections=[{name: importance_sampling}]"))
     assert fresh == 0 < stale
