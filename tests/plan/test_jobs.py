@@ -110,7 +110,9 @@ def checkpoint_shapes(family):
 
 @each_job
 @pytest.mark.usefixtures("_on_cpu")
-@pytest.mark.parametrize("layers", [5, pytest.param(None, marks=pytest.mark.slow)], ids=["5-layers", "all-layers"])
+@pytest.mark.parametrize(
+    "layers", [5, pytest.param(None, marks=[pytest.mark.slow, pytest.mark.large])], ids=["5-layers", "all-layers"]
+)
 def test_every_weight_has_one_place_in_each_replica(job, layers, tmp_path, monkeypatch):
     monkeypatch.chdir(save_architectures(tmp_path, **{"num_hidden_layers": layers} if layers else {}))
     run = read_config(job)

@@ -102,7 +102,7 @@ def cut_out(function, fragment):
             "allreduce_ got a host tensor",
         ),
         (
-            "step.scoring:score",
+            "step.scoring:compute_scores",
             "model.device.synchronize()",
             learning.rl,
             "non-blocking copy to the host before any wait",
