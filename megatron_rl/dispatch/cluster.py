@@ -21,6 +21,7 @@ from megatron_rl.compat.ray import keeping_sigterm_handler, loopback_ray
 from megatron_rl.device import resolve
 from megatron_rl.dispatch.actor import Failure, RankActor
 from megatron_rl.errors import InputError, WorkerError
+from megatron_rl.garbage import without_collections
 from megatron_rl.ranks import LOOPBACK
 
 # After the first failure, how long the other ranks get to report theirs. The first to arrive may only be a symptom.
@@ -167,7 +168,7 @@ class Ranks:
         distinct = {id(value): value for value in values}
         try:
             # Ray copies into its store without the GIL, so one batch is pickled while others are copied.
-            with ThreadPoolExecutor(_STORING_THREADS) as pool:
+            with without_collections(), ThreadPoolExecutor(_STORING_THREADS) as pool:
                 put: Any = pool.map if len(distinct) > 1 else map  # an exit handler can save, but cannot use a pool
                 references = dict(zip(distinct, put(ray.put, distinct.values()), strict=True))
         except TypeError as error:
