@@ -25,7 +25,7 @@ from megatron_rl.trainer.rewards import RewardConfig, last_number
 
 pytestmark = pytest.mark.timeout(90)
 USERS_REWARDS = """\
-import os, pathlib, subprocess, sys
+import os, pathlib, subprocess, sys, time
 
 def run(attempt):
     return eval(attempt.text)
@@ -39,6 +39,12 @@ def hang():
     pathlib.Path("pids.new").write_text(f"{os.getppid()} {os.getpid()} {child.pid}")
     os.rename("pids.new", "pids")
     return sum(range(10**10))  # holds the interpreter's lock and takes no signal
+
+def meet_another_process():
+    pathlib.Path(f"{os.getpid()}.here").touch()
+    while len(list(pathlib.Path().glob("*.here"))) < 2:
+        time.sleep(0.01)
+    return os.getpid()
 """
 JUDGES = """\
 import asyncio, inspect, os, sys, time
@@ -171,7 +177,7 @@ def test_several_threads_share_several_processes_that_load_no_torch():
         grades = threads.map(rewards, [grader] * 3, [attempts(*map(str, batch)) for batch in batches])
         assert list(grades) == list(map(list, batches))
         assert rewards(grader, attempts("'torch' in sys.modules")) == [0]
-        pids = set(rewards(grader, attempts(*["os.getpid()"] * 20)))
+        pids = set(rewards(grader, attempts(*["meet_another_process()"] * 20)))
     assert len(pids) == 2
     assert not any(psutil.pid_exists(int(pid)) for pid in pids)
 
