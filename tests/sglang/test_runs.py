@@ -82,14 +82,21 @@ def test_a_colocated_moe_replays_unasked_and_is_saved_though_an_error_finds_it_o
     assert Checkpoints("out/checkpoints").latest().step == 2
 
 
-def test_the_demo_learns_from_rollouts_that_are_up_to_four_steps_old(run, served):
+# Timing decides which groups a step takes, so no seed repeats these runs. They are long enough for the reward to rise
+# by about 0.65, with a standard deviation of 0.05. OPSM takes longer, since its clip bounds the gap to the sampler.
+@pytest.mark.parametrize(
+    ("corrections", "steps"), [("[]", 20), ("[{name: opsm, delta: 0.1}]", 28)], ids=["none", "opsm"]
+)
+def test_the_demo_learns_from_rollouts_that_are_up_to_four_steps_old(run, served, corrections, steps):
     server = served("llama3-tied")
-    options = [f"rollout.sglang={{urls: ['{server.url}']}}", "rollout.max_staleness=4", "steps=16"]
+    options = [f"rollout.sglang={{urls: ['{server.url}']}}", "rollout.max_staleness=4", f"steps={steps}"]
     with in_this_process():
-        metrics = run("demo.yaml", server.model, REWARD, *options, "optimizer.lr=5e-3")
+        metrics = run(
+            "demo.yaml", server.model, REWARD, *options, "optimizer.lr=5e-3", f"loss.corrections={corrections}"
+        )
     assert 0 == metrics["rollout/staleness"][0] < max(metrics["rollout/staleness"]) <= 4
     assert metrics["logprob_gap/max"][0] < 1e-4 < max(metrics["logprob_gap/max"])
-    assert metrics["ratio"][1] != 1
+    assert any(ratio != pytest.approx(1, abs=1e-4) for ratio in metrics["ratio"]) == ("opsm" in corrections)
     assert fmean(metrics["reward/mean"][-3:]) > metrics["reward/mean"][0] + 0.3
 
 
