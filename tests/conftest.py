@@ -13,9 +13,11 @@ import transformers
 
 from tests.support.architectures import save_architecture
 from tests.support.models import save_model
+from tests.support.startup import sitecustomize
 
 # Forked ranks, Ray actors and subprocesses import the test helpers too.
-os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.getenv("PYTHONPATH")]))
+FOLDERS = [str(Path(__file__).parents[1]), os.path.dirname(sitecustomize.__file__), os.getenv("PYTHONPATH")]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, FOLDERS))
 os.environ.pop("RAY_ADDRESS", None)  # never join a cluster that the tests did not start
 transformers.logging.disable_progress_bar()
 
