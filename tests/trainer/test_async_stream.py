@@ -1,4 +1,4 @@
-"""Asynchronous rollouts in the trainer. Events decide which episodes are slow, so nothing here depends on timing."""
+"""Asynchronous rollouts in the trainer. Events decide which episodes are slow, but timing decides what is sampled."""
 
 import asyncio
 import json
@@ -16,7 +16,7 @@ from megatron_rl.rollout import EmbeddedEngine
 from megatron_rl.trainer.async_stream import AsyncStream
 from megatron_rl.trainer.learner import Learner
 from tests.support import reference, workers
-from tests.support.runs import in_this_process, make_run_folder, read_metrics, train_here
+from tests.support.runs import all_drawn_ahead, in_this_process, make_run_folder, read_metrics, train_here
 
 pytestmark = pytest.mark.timeout(120)
 REWARD = "reward={name: 'tests.support.rewards:small_numbers', timeout: null}"
@@ -115,6 +115,7 @@ def test_a_skipped_step_uses_up_its_groups_and_ages_no_sample(run):
     assert sorted(run.rows()) == sorted(set(run.started))
 
 
+@all_drawn_ahead()
 def test_a_stale_step_has_the_gradient_of_decoupled_ppo(run, monkeypatch, capsys):
     def train_step(worker, samples, loss):
         if len(run.steps) == 3 and not seen:
@@ -129,10 +130,10 @@ def test_a_stale_step_has_the_gradient_of_decoupled_ppo(run, monkeypatch, capsys
 
     original, seen, weights = MegatronWorker.train_step, [], []
     monkeypatch.setattr(MegatronWorker, "train_step", train_step)
-    run(quick, "steps=3", "optimizer.lr=3e-2")
+    run(quick, "steps=3", "optimizer.lr=5e-3")  # a higher rate leaves weights that magnify fp32's rounding
     [(samples, loss)] = seen
     _, gradient = workers.train_once(workers.config("before"), samples, loss)
-    reference.assert_close(gradient, reference.gradient("before", samples, objective)[1])
+    reference.assert_close(gradient, reference.gradient("before", samples, objective, fp64=True)[1])
     assert max(float((one - 1).abs().max()) for one in weights) > 0.1
     assert "GRPOLoss gets ImportanceSampling(level='token', mode='truncate'" in capsys.readouterr().out
 
