@@ -1,7 +1,7 @@
 """A run's options for SGLang, and whether the servers that they describe could serve it."""
 
 from os import PathLike
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -21,7 +21,7 @@ from megatron_rl.rollout.sglang.quantization import quantized_by_checkpoint, qua
 from megatron_rl.rollout.sglang.replicas import MAX_REPLICAS, ServerURL, connect
 from megatron_rl.rollout.sglang.teacher import TeacherOptions, check_teacher_temperature
 
-_FOR_LAUNCHING = ("replicas", "tp", "colocate", "flags", "python")
+_FOR_LAUNCHING = ("replicas", "tp", "ep", "attention_dp", "quantization", "colocate", "flags", "python")
 _WITH_ROUTES = {"enable_return_routed_experts": True}
 
 
@@ -29,11 +29,17 @@ class SGLangConfig(EngineOptions):
     """The keys are not here, since a run's config is saved: they are `$SGLANG_API_KEY` and `$SGLANG_ADMIN_API_KEY`."""
 
     urls: list[ServerURL] = Field(default_factory=list)
-    """The URLs of running servers. With none, the trainer launches servers by the next five options."""
+    """The URLs of running servers. With none, the trainer launches servers by the next eight options."""
     replicas: int = Field(default=1, gt=0, le=MAX_REPLICAS)
     """How many servers to launch."""
     tp: int = Field(default=1, gt=0, le=1024)
     """The GPUs of each launched server, which is its tensor parallel size."""
+    ep: int = Field(default=1, gt=0, le=1024)
+    """The expert parallel size of each launched server. It divides `tp`."""
+    attention_dp: int = Field(default=1, gt=0, le=1024)
+    """Into how many groups a launched server's GPUs split for attention, each with its own cache. It divides `tp`."""
+    quantization: Literal["fp8"] | None = None
+    """`fp8` launches servers that hold block-FP8 weights. The ranks quantize the weights as they send them."""
     colocate: bool = False
     """[Take turns](rollouts.md#sharing-gpus) on the policy's GPUs. Otherwise the servers need GPUs of their own."""
     flags: dict[str, Any] = Field(default_factory=dict)
