@@ -89,6 +89,9 @@ class SGLangEngine(RolloutEngine, WeightReceiver, Interruptible):
         *,
         replicas: int = 1,
         tp: int = 1,
+        ep: int = 1,
+        attention_dp: int = 1,
+        quantization: Literal["fp8"] | None = None,
         beside: "OnRanks | None" = None,
         flags: Mapping[str, Any] | None = None,
         python: str | os.PathLike[str] | None = None,
@@ -101,6 +104,9 @@ class SGLangEngine(RolloutEngine, WeightReceiver, Interruptible):
 
         Args:
             tp: The GPUs of each replica, which must fit on one machine.
+            ep: Each replica's expert parallel size. It divides `tp`.
+            attention_dp: Into how many groups a replica's GPUs split for attention. It divides `tp`.
+            quantization: With `fp8`, the servers hold block-FP8 weights.
             beside: Run on this `WorkerGroup`'s GPUs, in turn with it. None takes GPUs of their own.
             flags: SGLang's own, such as `{"mem_fraction_static": 0.7, "enable_return_routed_experts": True}`.
             python: The interpreter that has SGLang installed. Defaults to this one.
@@ -111,7 +117,8 @@ class SGLangEngine(RolloutEngine, WeightReceiver, Interruptible):
 
         timeout = EngineOptions(**options).timeout
         path = os.fspath(model)
-        servers = launched(path, replicas, tp, beside, flags or {}, python, device, api_key, timeout, true_on_policy)
+        shape = replicas, tp, ep, attention_dp, quantization
+        servers = launched(path, *shape, beside, flags or {}, python, device, api_key, timeout, true_on_policy)
         with ExitStack() as cleanup:
             urls, api_key, admin_key = cleanup.enter_context(servers)
             mode = {"true_on_policy": True} if true_on_policy else {}  # a user's subclass need not know the keyword

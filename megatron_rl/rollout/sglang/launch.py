@@ -59,6 +59,9 @@ def launched(
     model: str,
     replicas: int,
     tp: int,
+    ep: int,
+    attention_dp: int,
+    quantization: str | None,
     beside: OnRanks | None,
     given: Mapping[str, Any],
     python: str | os.PathLike[str] | None,
@@ -93,6 +96,7 @@ def launched(
         flags.setdefault("incremental_streaming_output", True)  # or else each event repeats the response so far
         folder = os.path.expanduser(model)
         flags |= {"model_path": os.path.abspath(folder) if os.path.isdir(folder) else model, "tp_size": tp}
+        flags |= {name: size for name, size in (("ep_size", ep), ("attn_dp_size", attention_dp)) if size > 1}
         flags |= {"device": device, **({"enable_memory_saver": True} if beside and device == "cuda" else {})}
         keys = {"SGLANG_API_KEY": api_key, "SGLANG_ADMIN_API_KEY": admin_key}
         python = anchored(python)

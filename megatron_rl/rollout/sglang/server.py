@@ -24,7 +24,10 @@ _FACTS = ["tp_size", "pp_size", "dp_size", "device", "dtype", "base_gpu_id", "gp
 _FACTS += ["tokenizer_path", "max_req_input_len", "enable_lora", "enable_return_routed_experts", "moe_runner_backend"]
 _FACTS += ["model_path", "modelopt_quant", "json_model_override_args", "enable_deterministic_inference"]
 _FACTS += ["true_on_policy", "load_format", "attention_backend", "prefill_attention_backend", "refolds_routers"]
-_FACTS += ["skip_tokenizer_init", "incremental_streaming_output"]
+_FACTS += ["skip_tokenizer_init", "incremental_streaming_output", "nnodes", "attn_dp_size", "attn_cp_size"]
+# Which experts each rank holds:
+_FACTS += ["ep_size", "moe_dp_size", "dwdp_size", "moe_a2a_backend", "elastic_ep_backend", "enable_eplb"]
+_FACTS += ["ep_num_redundant_experts", "init_expert_location", "ep_dispatch_algorithm", "disable_shared_experts_fusion"]
 
 
 class Refused(RolloutError):
