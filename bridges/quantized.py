@@ -9,6 +9,7 @@ from torch import Tensor
 
 from megatron_rl.errors import InputError
 
+FP8_SCALES = "_scale_inv"  # after the name of their matrix
 _SUPPORTED = "'fp8' with a weight_block_size, 'mxfp4', and 'compressed-tensors' with symmetric INT4 in groups"
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # a 4-bit float's magnitudes; its top bit is the sign
 _MX_GROUP = 32
@@ -73,8 +74,8 @@ class BlockFP8:
     block: tuple[int, ...]
 
     def unpack(self, sources: dict[str, Source]) -> dict[str, Quantized]:
-        names = [name for name in sources if name.endswith("_scale_inv")]
-        scales = {name.removesuffix("_scale_inv"): sources.pop(name) for name in names}
+        names = [name for name in sources if name.endswith(FP8_SCALES)]
+        scales = {name.removesuffix(FP8_SCALES): sources.pop(name) for name in names}
         scaled = [name for name in scales if name in sources and sources[name].is_fp8]
         return {name: _FP8Matrix(name, sources.pop(name), scales[name], self.block) for name in scaled}
 
