@@ -60,6 +60,13 @@ class Group(ABC, Generic[Counted]):
     @abstractmethod
     def on_host(self, stage: int) -> int: ...
 
+    def snapshot_bytes(self, stage: int) -> int:
+        """Of a host copy of what the rank saves. A checkpoint has no teacher, and under an adapter no base."""
+        return 0 if self.name == "teacher" else self._saved_bytes(stage)
+
+    @abstractmethod
+    def _saved_bytes(self, stage: int) -> int: ...
+
     @abstractmethod
     def teacher_pass(self, stage: int) -> int:
         """Bytes on the device while a teacher on this group's ranks runs."""
@@ -88,6 +95,11 @@ class FSDPGroup(Group[ShardedParameters]):
     def teacher_pass(self, stage: int) -> int:
         assert self.teacher is not None
         return self.on_device(stage).resident + self._parked_bytes() + self.teacher.working_bytes(self.config)
+
+    def _saved_bytes(self, stage: int) -> int:
+        held = self.on_device(stage)
+        weights = held.weights if self.config.lora is None else 4 * self.model.adapter
+        return weights + held.reference + self._moment_bytes()
 
     def _trained(self) -> int:
         return sum(self.model.held(self.config, only_trained=True)) if self.config.lora is None else self.model.adapter
@@ -135,6 +147,12 @@ class MegatronGroup(Group[Parameters]):
         layers = self.teacher.layers(self.config.parallel, stage)
         loaded = self._teacher_bytes(stage) if self.teacher_layers == "host" else 0
         return self.on_device(stage).resident + loaded + working_bytes(self.config, self.teacher.family, layers, stage)
+
+    def _saved_bytes(self, stage: int) -> int:
+        held, size = self.on_device(stage), element_bytes(self.config)
+        weights = held.weights if self.config.lora is None else size * self._trained(stage).total
+        kept = self.changed(optimizer={"offload": False})._optimizer_bytes(stage)[0]
+        return weights + held.reference + kept
 
     def _trained(self, stage: int) -> Share:
         if self.config.lora is None:

@@ -22,9 +22,10 @@ _BUCKET_COPIES = 2  # as received, and under Hugging Face's names
 
 
 class Hardware(NamedTuple):
-    gpu_gib: float
-    gpus_per_node: int
-    nodes: int | None
+    gpu_gib: float = 80
+    gpus_per_node: int = 8
+    nodes: int | None = None
+    host_gib: float | None = None
 
 
 class Phase(NamedTuple):
@@ -49,6 +50,13 @@ class Job:
     def samples(self) -> bool:
         """Whether the run starts a rollout engine."""
         return needs_engine(self.run, build_loss(self.run.loss))
+
+    @property
+    def longest_sample(self) -> int:
+        """Only a rollout function makes a sample longer than one prompt and one response."""
+        run = self.run
+        prompt = None if run.rollout.function else run.data.max_prompt_tokens
+        return min(run.token_budget, (prompt or run.token_budget) + run.max_response_tokens)
 
     @property
     def gpus(self) -> int:
@@ -106,6 +114,13 @@ class Job:
         assert servers is not None
         share = float(servers.flags.get("mem_fraction_static", _SERVER_SHARE))
         return element_bytes(self.run) * self.policy.model.total // servers.tp, int(share * self.hardware.gpu_gib * GIB)
+
+    def engine_bytes(self) -> int:
+        """Of all the engines that the run starts on a CPU."""
+        servers, weights = self.run.rollout.sglang, element_bytes(self.run) * self.policy.model.total
+        if servers is None:
+            return weights + self._cache_bytes()
+        return 0 if servers.urls else servers.replicas * weights
 
     def _cache_bytes(self) -> int:
         each = cache_entries(self.policy.model.family, self.run.max_generated_tokens)
