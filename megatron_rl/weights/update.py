@@ -21,6 +21,8 @@ class SyncOptions(Section):
     """How [the weights travel](rollouts.md#updating-the-weights) to the servers."""
     bucket_bytes: int | None = Field(default=None, gt=0, le=1 << 40)
     """The most bytes sent at a time. A larger tensor goes alone. `null` is 256 MiB on a GPU and 64 MiB on a CPU."""
+    delta: bool = False
+    """Send [only the elements that changed](rollouts.md#sending-only-what-changed) since the last update."""
     folder: Path | None = None
     """For the `disk` transport, a folder that no other engine uses. In a run, `null` is `output_dir/sync`."""
     verify: Literal["all", "logprobs", "none"] = "all"
