@@ -8,7 +8,7 @@ import os
 import shutil
 import time
 from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from ruamel.yaml import YAML
 
 from megatron_rl.disk import locked
 from megatron_rl.errors import InputError
+from megatron_rl.progress import Display
 from megatron_rl.terminal import printable, without_passwords
 from megatron_rl.trainer.batch import Batch
 from megatron_rl.trainer.config import RunConfig
@@ -64,6 +65,7 @@ class RunLog:
                 raise InputError(f"This run reads {path} and would also write there. Choose another output_dir.")
         self._lock = ExitStack()
         self._lock.enter_context(locked(self.folder, "output_dir"))
+        self._display = self._lock.enter_context(closing(Display()))
 
     def start(self) -> None:
         """Begin a new run, moving an earlier one's files aside so that none is overwritten."""
@@ -138,7 +140,8 @@ class RunLog:
             self._close_outputs()
 
     def say(self, message: str) -> None:
-        with suppress(OSError):  # a reader that has gone, as `tee` does on SIGTERM, must not cost the last save
+        # A reader that has gone, as `tee` does on SIGTERM, must not cost the last save.
+        with self._display.aside(), suppress(OSError):
             print(printable(without_passwords(message)), flush=True)
 
     def say_from_handler(self, message: str) -> None:
