@@ -20,6 +20,7 @@ from huggingface_hub.utils import disable_progress_bars
 from megatron_rl import lockstep
 from megatron_rl.dispatch.decorator import own_spec
 from megatron_rl.dispatch.modes import Call
+from megatron_rl.dispatch.network import gloo_environment
 from megatron_rl.errors import DamagedError, InputError, LossError, RolloutError
 from megatron_rl.ranks import LOOPBACK, loopback_interface
 
@@ -106,8 +107,7 @@ class RankActor:
         disable_progress_bars()  # every rank's would reach the driver's terminal
         torch.set_num_threads(threads)
         os.environ["LOCAL_RANK"] = str(_own_gpu())
-        if host == LOOPBACK:
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback_interface())
+        os.environ.update(gloo_environment(LOOPBACK if host == LOOPBACK else ray.util.get_node_ip_address()))
         if ray.util.get_node_ip_address() == LOOPBACK:  # on a cluster, NCCL may also have to reach rollout servers
             os.environ.setdefault("NCCL_SOCKET_IFNAME", loopback_interface())
         size, timeout = recipe.size, recipe.timeout
