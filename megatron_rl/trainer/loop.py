@@ -1,6 +1,5 @@
 """The training loop: an optional supervised phase, and then sample, grade, learn, and send the new weights."""
 
-import signal
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from megatron_rl.trainer.data import PromptFile
 from megatron_rl.trainer.episodes import RolloutFunction
 from megatron_rl.trainer.evaluation import Evaluation
 from megatron_rl.trainer.event_loop import EventLoop
+from megatron_rl.trainer.interrupts import Interrupts
 from megatron_rl.trainer.learner import Learner
 from megatron_rl.trainer.log import RunLog
 from megatron_rl.trainer.mismatch import gap_fault
@@ -72,29 +72,34 @@ def _run(
     function: RolloutFunction | None,
     log: RunLog,
     recovery: Recovery,
-) -> None:
-    """Build the workers and the engine, and go from the latest checkpoint to the end."""
+) -> bool:
+    """Build the workers and the engine, go on from the latest checkpoint, and return whether the end was reached."""
+    interrupts = recovery.interrupts
     with ExitStack() as cleanup:
         reported = set(data.dropped)
         sampler = Sampler(config, data, function, cleanup)
         if config.steps and not data.has_pairs:
             check_signals(config, loss, has_reward=sampler.has_reward)
         evaluation = Evaluation(config, loss, data, sampler, cleanup, log.say) if config.eval else None
-        learner = Learner(config, loss, cleanup)
+        with interrupts.droppable():
+            learner = Learner(config, loss, cleanup)
         cleanup.enter_context(recovery.guarding(learner))
         engine = None
         stream: RolloutStream | None = None
         if needs_engine(config, loss):
-            host = EngineHost(config, sampler, learner.actor, cleanup, log.say)
+            with interrupts.droppable():
+                host = EngineHost(config, sampler, learner.actor, cleanup, log.say)
             engine, stream = host.engine, StepStream(sampler, host)
             if events.has_thread:
                 stream = cleanup.enter_context(closing(AsyncStream(config, sampler, host, events)))
         done = recovery.begin(stream or sampler)
 
         if evaluation and (not done or recovery.owes_evaluation):
-            log.write("eval", evaluation.run(done, learner.actor, stream, log), advance=False)
+            with interrupts.droppable():
+                metrics = evaluation.run(done, learner.actor, stream, log)
+            log.write("eval", metrics, advance=False)
         for step in range(done + 1, config.total_steps + 1):
-            batch, metrics = _step(step, config, sampler, None if data.has_pairs else stream, learner, recovery)
+            batch, metrics = _step(step, config, sampler, None if data.has_pairs else stream, learner, interrupts)
             metrics |= {"data/rows": len(data.rows), "data/dropped": sum(data.dropped.values())}
             try:
                 if batch and engine and (fault := gap_fault(config, batch.samples, metrics, engine.dtype)):
@@ -102,9 +107,10 @@ def _run(
                     raise fault
                 recovery.reach(step)
                 learner.check_finite()
-                hurried = recovery.stopping and step < config.total_steps
+                hurried = interrupts.stopping and step < config.total_steps
                 if evaluation and evaluation.is_due(step) and not hurried:
-                    metrics |= evaluation.run(step, learner.actor, stream, log)
+                    with interrupts.droppable():
+                        metrics |= evaluation.run(step, learner.actor, stream, log)
             finally:
                 log.write(recovery.phase_of(step), metrics)
                 if batch:
@@ -112,33 +118,37 @@ def _run(
             if reported != (reported := set(data.dropped)):
                 log.say(str(data))
             if recovery.after(step, metrics, evaluation.setting if evaluation else None):
-                log.say(f"Stopped on SIGTERM. {recovery.how_to_resume}")
-                if config.checkpoint is None:  # a scheduler must not take it for finished, or run it again as it is
-                    raise SystemExit(128 + signal.SIGTERM)
-                return
+                return False
 
         if config.total_steps:
-            with recovery.protected():
+            with interrupts.protected():
                 learner.actor.save_hf(log.model_folder, stop_token_ids=sampler.stop_tokens(engine))
                 if config.lora is not None:
                     learner.actor.save_adapter(log.adapter_folder)
             log.say(f"Saved the model in {log.model_folder}.")
+    return True
 
 
 def _step(
-    step: int, config: RunConfig, sampler: Sampler, stream: RolloutStream | None, learner: Learner, recovery: Recovery
+    step: int,
+    config: RunConfig,
+    sampler: Sampler,
+    stream: RolloutStream | None,
+    learner: Learner,
+    interrupts: Interrupts,
 ) -> tuple[Batch | None, dict[str, float]]:
     """Return the step's rollout, if it has one, and its metrics. With no `stream`, the second phase is on pairs."""
     if config.sft and step <= config.sft.steps:
-        with recovery.protected():
+        with interrupts.protected():
             return None, learner.imitate(sampler.demonstrations(config.sft.batch_size), config.sft.lr)
     if config.sft and step == config.sft.steps + 1:
         learner.begin_new_phase()
     if stream is None:
-        with recovery.protected():
+        with interrupts.protected():
             return None, learner.prefer(sampler.pairs())
-    batch = stream.take(version=learner.actor.weight_version, steps_left=config.total_steps - step + 1)
-    with recovery.protected():
+    with interrupts.droppable():
+        batch = stream.take(version=learner.actor.weight_version, steps_left=config.total_steps - step + 1)
+    with interrupts.protected():
         return batch, learner.learn(batch.samples, batch.episodes) | batch.metrics
 
 

@@ -1,10 +1,10 @@
-"""Save a run hourly, on SIGTERM and before it ends on an error. With a `checkpoint` section, also resume it.
+"""Save a run hourly, on a signal and before it ends on an error. With a `checkpoint` section, also resume it.
 
 A checkpoint holds the end of a step, so a resumed run trains on no rollout twice.
 """
 
+import os
 import signal
-import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -17,13 +17,13 @@ from megatron_rl.trainer.checkpoints import Checkpoints, Saved
 from megatron_rl.trainer.config import CheckpointConfig, RunConfig
 from megatron_rl.trainer.data import PromptFile
 from megatron_rl.trainer.eval_config import SCORE
+from megatron_rl.trainer.interrupts import Interrupts
 from megatron_rl.trainer.learner import Learner
 from megatron_rl.trainer.log import RunLog
 from megatron_rl.trainer.sampler import Sampler
 from megatron_rl.trainer.stream import RolloutStream
 
 _SECONDS_BETWEEN_SAVES = 3600
-_SAME_SIGNAL_SECONDS = 0.5  # a scheduler and a launcher may both pass on one SIGTERM
 # A change to these leaves the experiment the same.
 _LOGISTICS: tuple[str, ...] = ("steps", "output_dir", "checkpoint", "log", "parallel", "rollout.sglang", "eval.every")
 _LOGISTICS += ("reward.workers", "reward.concurrency")
@@ -45,30 +45,55 @@ class Recovery:
 
     def __init__(self, config: RunConfig, data: PromptFile, log: RunLog) -> None:
         self._config, self._data, self._log = config, data, log
+        self.interrupts = Interrupts(log.say_from_handler, has_steps=bool(config.total_steps))
         self._options = config.checkpoint or CheckpointConfig(max_restarts=0)
         self._checkpoints = Checkpoints(log.folder / "checkpoints", keep_last=self._options.keep_last)
         self._unsaved: _Reached | None = None
-        self._signals: list[float] = []
-        self._lost = self._protected = self._interrupted = self.owes_evaluation = False
-
-    @property
-    def stopping(self) -> bool:
-        """Whether SIGTERM has come."""
-        return bool(self._signals)
+        self._lost = self._has_saved = self._failed_to_save = self.owes_evaluation = False
 
     @property
     def how_to_resume(self) -> str:
         addition = "" if self._config.checkpoint else ", with checkpoint={} added,"
         return f"The same command{addition} goes on from there."
 
-    def run(self, attempt: Callable[[], None]) -> None:
+    def run(self, attempt: Callable[[], bool]) -> None:
+        """`attempt` returns whether the run has finished. If a signal has ended it, exit as a scheduler needs it."""
+        with ExitStack() as handlers:
+            self.interrupts.watch_time_limit(handlers)
+            try:
+                if self._with_restarts(attempt):
+                    return
+            except KeyboardInterrupt:
+                if not self.interrupts.is_out_of_time:
+                    raise
+            except (WorkerError, RolloutError) as error:
+                if not (self.interrupts.is_out_of_time and self._lost):  # the next job can make up for a lost rank
+                    raise
+                self._log.say(str(error))
+            self._exit()
+
+    def _exit(self) -> None:
+        say, resumes = self._log.say, self._config.checkpoint is not None
+        if not self.interrupts.is_out_of_time:
+            say(f"Stopped on SIGTERM. {self.how_to_resume}")
+            if not resumes:  # a scheduler must not take it for finished, or run it again as it is
+                raise SystemExit(128 + signal.SIGTERM)
+        elif self._failed_to_save or not self._has_saved:  # another such job would fare no better
+            say("The time limit came before a step could be saved. Give the job more time, or an earlier signal.")
+            raise SystemExit(1)
+        else:
+            say(f"Stopped at the time limit. {self.how_to_resume}")
+            raise SystemExit(os.EX_TEMPFAIL if resumes else 128 + signal.SIGUSR1)
+
+    def _with_restarts(self, attempt: Callable[[], bool]) -> bool:
         """Call `attempt`, and again whenever it has lost a rank. Failing to rebuild the workers counts as that too."""
-        allowed = self._options.max_restarts
-        for restart in range(1, allowed + 2):
+        allowed, restart = self._options.max_restarts, 0
+        while True:
+            restart += 1
             try:
                 return attempt()
             except (WorkerError, RolloutError) as error:
-                if not self._lost or self.stopping or not self._config.checkpoint:
+                if not self._lost or self.interrupts.stopping or not self._config.checkpoint:
                     raise
                 if restart > allowed:
                     self._log.say(f"A rank is lost, and checkpoint.max_restarts={allowed} allows no further restart.")
@@ -85,7 +110,7 @@ class Recovery:
             except BaseException as error:
                 if isinstance(error, WorkerError | RolloutError) and not learner.is_alive():
                     self._lost = True
-                elif self._unsaved and len(self._signals) < 3:
+                elif self._unsaved and self.interrupts.allow_a_save:
                     self._rescue(self._unsaved)
                 raise
 
@@ -95,11 +120,7 @@ class Recovery:
     def begin(self, source: RolloutStream | Sampler) -> int:
         """Load the latest checkpoint if the run resumes, open the log, and return how many steps are done."""
         self._source, self._lost = source, False
-        if threading.current_thread() is threading.main_thread():
-            earlier = signal.signal(signal.SIGTERM, self._on_sigterm)  # only now, since Ray sets its own at its start
-            self._handlers.callback(signal.signal, signal.SIGTERM, earlier or signal.SIG_DFL)
-            if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-                self._handlers.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, self._on_ctrl_c))
+        self.interrupts.watch_stops(self._handlers)
         trained = self._learner.trained
         saved = self._checkpoints.load_latest(trained, self._check_backend) if self._config.checkpoint else None
         if saved:
@@ -110,19 +131,10 @@ class Recovery:
         self._saved_at = self._step_ended_at = time.monotonic()
         return saved.step if saved else 0
 
-    @contextmanager
-    def protected(self) -> Iterator[None]:
-        """Around an update or a save, which Ctrl-C and the second SIGTERM let finish."""
-        self._protected = True
-        try:
-            yield
-        finally:
-            self._protected = False
-
     def reach(self, step: int) -> None:
         """The weights are those of this step's end, and may be saved."""
         self._unsaved = self._reached(step)
-        self._heed_ctrl_c()
+        self.interrupts.heed_ctrl_c()
 
     def distrust(self) -> None:
         """The weights have had an update that must not be saved."""
@@ -144,32 +156,32 @@ class Recovery:
         self._unsaved.state["evaluated"] = "time/eval" in metrics
         score = metrics.get(SCORE, metrics.get("eval/reward/mean")) if options.keep_best else None
         next_chance, self._step_ended_at = 2 * now - self._step_ended_at, now
-        stops = self.stopping and not last
+        stops = self.interrupts.stopping and not last
         if last:
             due = self._config.checkpoint is not None
         else:
             due = stops or next_chance - self._saved_at >= _SECONDS_BETWEEN_SAVES
         if due or score is not None or (options.every and step % options.every == 0):
             self._save(self._unsaved, score=score, setting=setting)
-            stops = self.stopping and not last
+            stops = self.interrupts.stopping and not last
         if last and options.keep_best and (best := self._checkpoints.best()):
             self._log.say(f"The best checkpoint is {best.path}, with a held-out reward of {best.score:.3g}.")
-        self._heed_ctrl_c()
+        self.interrupts.heed_ctrl_c()
         return stops
 
     def _save(self, reached: _Reached, **options: Any) -> None:
         started, self._unsaved = time.monotonic(), None  # a save that fails is not tried again on the way out
-        with self.protected():
+        with self.interrupts.protected():
             self._log.wait_for_transcripts()  # so that no checkpoint is ahead of them
             path = self._checkpoints.save(reached.step, self._learner.trained, reached.state, **options)
-        self._saved_at = time.monotonic()
+        self._saved_at, self._has_saved = time.monotonic(), True
         self._log.say(f"Saved {path} in {self._saved_at - started:.1f} s.")
 
     def _rescue(self, reached: _Reached) -> None:
         """Remove no earlier checkpoint, since what led to the error may be in this one."""
         say = self._log.say
         try:
-            with self.protected():
+            with self.interrupts.protected():
                 if self._learner.versions() != reached.versions:  # the next step ends with the updates that it took
                     reached = self._reached(reached.step + 1)
                     self._log.write(self.phase_of(reached.step), {"cut_short": 1})
@@ -178,6 +190,7 @@ class Recovery:
                 self._save(reached, prune=False)
             say(self.how_to_resume)
         except Exception as error:  # it must not hide the error that ends the run
+            self._failed_to_save = True
             say(f"Step {reached.step} could not be saved: {error}")
 
     def _check_backend(self, saved: Saved) -> None:
@@ -210,25 +223,6 @@ class Recovery:
             for path in dict.fromkeys(one.path for one in (saved, self._checkpoints.best()) if one):
                 self._checkpoints.keep(path)
                 say(f"This is another experiment, so {path} is kept until you remove it.")
-
-    def _on_ctrl_c(self, *details: object) -> None:
-        if self._interrupted or not self._protected:
-            raise KeyboardInterrupt
-        self._interrupted = True
-        self._log.say_from_handler("Ctrl-C: this update or save finishes first. Press it again to end sooner.")
-
-    def _heed_ctrl_c(self) -> None:
-        if self._interrupted:
-            raise KeyboardInterrupt
-
-    def _on_sigterm(self, *details: object) -> None:
-        """The first lets the step finish. The second drops a rollout or an evaluation, and the third drops anything."""
-        if self._signals and time.monotonic() - self._signals[-1] < _SAME_SIGNAL_SECONDS:
-            return
-        self._signals.append(time.monotonic())
-        if len(self._signals) > 1 + self._protected or not self._config.total_steps:
-            raise KeyboardInterrupt  # Ray's waits let no other exception through
-        self._log.say_from_handler("SIGTERM: the run ends once this step is saved. Send it again to end sooner.")
 
 
 def _changes(section: Section, earlier: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
