@@ -8,18 +8,23 @@ import json
 import math
 import os
 import re
+import threading
 import uuid
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager, suppress
+from copy import deepcopy
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from megatron_rl import DamagedError, InputError
+from megatron_rl import DamagedError, InputError, WorkerError
 from megatron_rl.disk import atomic_folder, staging_folder, sync_to_disk
 
 _FORMAT, _RECORD, _PARTIAL = 1, "trainer.json", ".partial-"
+_POLL_SECONDS = 1.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +52,14 @@ class _Found(NamedTuple):
     unreadable: dict[int, str]
 
 
+class _Writing(NamedTuple):
+    """A save in the background. `ended` tells its thread that the workers will write no more."""
+
+    workers: list[Any]
+    ended: threading.Event
+    outcome: "Future[None]"
+
+
 class Checkpoints:
     """Provisional.
 
@@ -60,9 +73,11 @@ class Checkpoints:
             raise InputError(f"keep_last={keep_last} must be at least 1, and best={best!r} 'max' or 'min'.")
         self.folder, self._keep_last = Path(folder).expanduser().absolute(), keep_last
         self._sign = 1 if best == "max" else -1
+        self._background: _Writing | None = None
 
     def latest(self) -> Saved | None:
         """Return the latest whole checkpoint, with a warning for each later one, or None if none was ever saved."""
+        self.wait()
         whole, damaged, unreadable = self._scan()
         if unreadable and not (whole and whole[-1].step > max(unreadable)):
             raise InputError(unreadable[max(unreadable)])
@@ -95,6 +110,7 @@ class Checkpoints:
 
     def best(self) -> Saved | None:
         """Return the checkpoint with the best score, the earliest of equals, under the latest score's setting."""
+        self.wait()
         scored = [saved for saved in self._scan().whole if saved.score is not None]
         return self._best_by_setting(scored)[scored[-1].setting] if scored else None
 
@@ -111,13 +127,16 @@ class Checkpoints:
         score: float | None = None,
         setting: str | None = None,
         prune: bool = True,
+        wait: bool = True,
     ) -> Path:
         """Write a checkpoint, and with `prune` remove those that need not stay.
 
         Args:
             score: One that is not finite counts as none.
             setting: Names how the score was measured. Only scores of one setting are compared.
+            wait: If false, return once the workers have their snapshots. The checkpoint appears when it is written.
         """
+        self.wait()
         whole, damaged, _ = self._scan()
         if step < (first := whole[-1].step + 1 if whole else 0):
             raise InputError(f"step={step} must be at least {first}, to be the latest in {self.folder}.")
@@ -125,21 +144,76 @@ class Checkpoints:
             raise InputError(f"A worker's name becomes a folder's, so {bad[0]!r} must be an identifier.")
         _check_json(state)
         score = float(score) if score is not None and math.isfinite(score) else None
-        record = {"format": _FORMAT, "workers": sorted(workers), "state": state, "score": score, "setting": setting}
-        path = self.folder / f"step-{step:06d}"
-        with self._writing(path) as staging:
-            for name, worker in workers.items():
-                worker.save_checkpoint(staging / name)
-                if not (staging / name).is_dir():
-                    raise InputError(f"The {name}'s ranks see another {self.folder}. Save to a shared file system.")
+        record = {"format": _FORMAT, "workers": sorted(workers), "state": deepcopy(state)}
+        record |= {"score": score, "setting": setting}
+        path, ended = self.folder / f"step-{step:06d}", threading.Event()
+        with ExitStack() as folder:
+            staging = folder.enter_context(self._writing(path))
+            with ExitStack() as begun:  # if one worker refuses, the others finish before their folder goes
+                for name, worker in workers.items():
+                    if wait:
+                        worker.save_checkpoint(staging / name)
+                    else:
+                        worker.save_checkpoint(staging / name, wait=False)
+                        begun.callback(worker.wait_for_checkpoint)
+                begun.pop_all()
+            displaced = path if step in damaged else None
+            publish = partial(self._publish, folder.pop_all(), staging, record, ended, displaced, prune)
+        if wait:
+            ended.set()
+            publish()
+        else:
+            self._background = _Writing(list(workers.values()), ended, _in_thread(publish))
+        return path
+
+    def is_saving(self) -> bool:
+        """Whether a save with `wait=False` has yet to appear. If not, `wait` returns at once."""
+        return self._background is not None and not self._background.outcome.done()
+
+    def wait(self) -> None:
+        """Wait until the last save is whole, or raise its error. `save`, `latest` and `best` do this first."""
+        writing, self._background = self._background, None
+        if not writing:
+            return
+        try:
+            with ExitStack() as waits:
+                waits.callback(writing.outcome.exception)
+                waits.callback(writing.ended.set)
+                for worker in writing.workers:
+                    waits.callback(worker.wait_for_checkpoint)
+        except WorkerError:
+            if writing.outcome.exception():  # otherwise the rank was lost after it had written its part
+                raise
+        writing.outcome.result()
+
+    def _publish(
+        self,
+        folder: ExitStack,
+        staging: Path,
+        record: dict[str, Any],
+        ended: threading.Event,
+        displaced: Path | None,
+        prune: bool,
+    ) -> None:
+        """A worker's part appears whole. So this need not call the workers, which another thread is using."""
+        with folder:
+            while True:
+                is_over = ended.is_set() or not threading.main_thread().is_alive()
+                # A listing, since NFS would remember that a name was missing.
+                if not (missing := set(record["workers"]).difference(os.listdir(staging))):
+                    break
+                if is_over:
+                    raise InputError(
+                        f"The {min(missing)}'s ranks see another {self.folder}. Save to a shared file system."
+                    )
+                ended.wait(_POLL_SECONDS)
             sizes = {file.relative_to(staging).as_posix(): file.stat().st_size for file in staging.glob("*/*")}
             (staging / _RECORD).write_text(json.dumps(record | {"files": sizes}, indent=1), encoding="utf-8")
             sync_to_disk(staging / _RECORD)
-            if step in damaged:
-                _set_aside(path)
+            if displaced:
+                _set_aside(displaced)
         if prune:
             self._prune()
-        return path
 
     def _best_by_setting(self, checkpoints: list[Saved]) -> dict[str | None, Saved]:
         scored = [saved for saved in checkpoints if saved.score is not None]
@@ -182,6 +256,20 @@ class Checkpoints:
             except OSError as error:
                 found.unreadable[step] = f"{path} cannot be read just now, and is left as it is: {error}"
         return found
+
+
+def _in_thread(function: Callable[[], None]) -> "Future[None]":
+    """The interpreter waits for it, so a program that ends once its workers have shut down keeps the checkpoint."""
+    future: Future[None] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run).start()
+    return future
 
 
 def _read(path: Path, step: int) -> Saved:

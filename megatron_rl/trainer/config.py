@@ -113,6 +113,11 @@ class CheckpointConfig(Section):
     """Also save at each evaluation, and keep the checkpoint with the best `eval/score`, or else `eval/reward/mean`."""
     max_restarts: NonNegativeInt = 3
     """How many times one start of the command rebuilds the workers after losing a rank."""
+    background: bool | Literal["auto"] = "auto"
+    """Copy a checkpoint to host memory, and [write it while training goes on](trainer.md#saving-in-the-background).
+    `auto` does so if the nodes have the memory, by `plan`'s estimate."""
+    hf_every: PositiveInt | None = None
+    """Steps between exports in Hugging Face's format, to `output_dir/exports/step-N`. None of them is ever deleted."""
 
 
 class RunConfig(WorkerConfig):

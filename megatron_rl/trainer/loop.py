@@ -1,6 +1,7 @@
 """The training loop: an optional supervised phase, and then sample, grade, learn, and send the new weights."""
 
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 
 from megatron_rl.bridges import register_family
@@ -18,7 +19,7 @@ from megatron_rl.trainer.log import RunLog
 from megatron_rl.trainer.mismatch import gap_fault
 from megatron_rl.trainer.off_policy import with_correction
 from megatron_rl.trainer.plugins import build_loss, find
-from megatron_rl.trainer.recovery import Recovery
+from megatron_rl.trainer.recovery import HasRoom, Recovery
 from megatron_rl.trainer.rollouts import EngineHost
 from megatron_rl.trainer.sampler import Sampler
 from megatron_rl.trainer.signals import (
@@ -31,8 +32,11 @@ from megatron_rl.trainer.signals import (
 from megatron_rl.trainer.stream import RolloutStream, StepStream
 
 
-def train(config: RunConfig, source: Path | None = None) -> None:
-    """`source` is the file that the config came from, which the run leaves as it is."""
+def train(config: RunConfig, source: Path | None = None, has_room: HasRoom | None = None) -> None:
+    """Args:
+    source: The file that the config came from, which the run leaves as it is.
+    has_room: Decides `checkpoint.background: auto`. Without it, those saves block.
+    """
     for name in config.families:
         register_family(find("families", name, {}))
     loss = build_loss(config.loss)
@@ -60,7 +64,7 @@ def train(config: RunConfig, source: Path | None = None) -> None:
         if is_async:
             loss, correction = with_correction(loss)
             log.say(correction)
-        recovery = Recovery(config, data, log)
+        recovery = Recovery(config, data, log, has_room)
         recovery.run(lambda: _run(config, loss, data, events, function, log, recovery))
 
 
@@ -93,6 +97,8 @@ def _run(
             if events.has_thread:
                 stream = cleanup.enter_context(closing(AsyncStream(config, sampler, host, events)))
         done = recovery.begin(stream or sampler)
+        export = partial(recovery.export, stop_token_ids=sampler.stop_tokens(engine))
+        export(done, only_if_missing=True)
 
         if evaluation and (not done or recovery.owes_evaluation):
             with interrupts.droppable():
@@ -100,7 +106,7 @@ def _run(
             log.write("eval", metrics, advance=False)
         for step in range(done + 1, config.total_steps + 1):
             batch, metrics = _step(step, config, sampler, None if data.has_pairs else stream, learner, interrupts)
-            metrics |= {"data/rows": len(data.rows), "data/dropped": sum(data.dropped.values())}
+            metrics |= {"data/rows": len(data.rows), "data/dropped": sum(data.dropped.values())} | recovery.pauses()
             try:
                 if batch and engine and (fault := gap_fault(config, batch.samples, metrics, engine.dtype)):
                     recovery.distrust()
@@ -117,6 +123,7 @@ def _run(
                     _report(batch, log, needs_variance=compares_within_groups(config, loss))
             if reported != (reported := set(data.dropped)):
                 log.say(str(data))
+            export(step)
             if recovery.after(step, metrics, evaluation.setting if evaluation else None):
                 return False
 

@@ -9,6 +9,8 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from megatron_rl import InputError, RolloutError, WorkerError
@@ -23,6 +25,7 @@ from megatron_rl.trainer.log import RunLog
 from megatron_rl.trainer.sampler import Sampler
 from megatron_rl.trainer.stream import RolloutStream
 
+HasRoom = Callable[[RunConfig], bool]
 _SECONDS_BETWEEN_SAVES = 3600
 # A change to these leaves the experiment the same.
 _LOGISTICS: tuple[str, ...] = ("steps", "output_dir", "checkpoint", "log", "parallel", "rollout.sglang", "eval.every")
@@ -41,14 +44,19 @@ class _Reached:
 class Recovery:
     """Attributes:
     owes_evaluation: Whether the run resumed at its last step, whose evaluation did not finish.
+
+    Args:
+        has_room: Says whether the hosts could hold a snapshot, once the workers are up.
     """
 
-    def __init__(self, config: RunConfig, data: PromptFile, log: RunLog) -> None:
-        self._config, self._data, self._log = config, data, log
+    def __init__(self, config: RunConfig, data: PromptFile, log: RunLog, has_room: HasRoom | None) -> None:
+        self._config, self._data, self._log, self._has_room = config, data, log, has_room
         self.interrupts = Interrupts(log.say_from_handler, has_steps=bool(config.total_steps))
         self._options = config.checkpoint or CheckpointConfig(max_restarts=0)
         self._checkpoints = Checkpoints(log.folder / "checkpoints", keep_last=self._options.keep_last)
         self._unsaved: _Reached | None = None
+        self._writing: Path | None = None  # in the background
+        self._paused = 0.0
         self._lost = self._has_saved = self._failed_to_save = self.owes_evaluation = False
 
     @property
@@ -107,12 +115,24 @@ class Recovery:
         with ExitStack() as self._handlers:
             try:
                 yield
+                self._finish_writing()
             except BaseException as error:
-                if isinstance(error, WorkerError | RolloutError) and not learner.is_alive():
-                    self._lost = True
-                elif self._unsaved and self.interrupts.allow_a_save:
-                    self._rescue(self._unsaved)
+                self._lost |= isinstance(error, WorkerError | RolloutError) and not learner.is_alive()
+                if self.interrupts.allow_a_save:
+                    with self._not_hiding_the_error(f"{self._writing} could not be saved"):
+                        self._finish_writing()
+                    if self._unsaved and not self._lost:
+                        with self._not_hiding_the_error("The last step could not be saved"):
+                            self._rescue(self._unsaved)
                 raise
+
+    @contextmanager
+    def _not_hiding_the_error(self, failure: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._failed_to_save = not self._lost
+            self._log.say(f"{failure}: {error}")
 
     def phase_of(self, step: int) -> str:
         return "sft" if step <= self._config.sft_steps else "dpo" if self._data.has_pairs else "rl"
@@ -121,7 +141,8 @@ class Recovery:
         """Load the latest checkpoint if the run resumes, open the log, and return how many steps are done."""
         self._source, self._lost = source, False
         self.interrupts.watch_stops(self._handlers)
-        trained = self._learner.trained
+        trained, wanted = self._learner.trained, self._options.background
+        self._in_background = bool(self._has_room and self._has_room(self._config)) if wanted == "auto" else wanted
         saved = self._checkpoints.load_latest(trained, self._check_backend) if self._config.checkpoint else None
         if saved:
             self._restore(saved)
@@ -161,37 +182,76 @@ class Recovery:
             due = self._config.checkpoint is not None
         else:
             due = stops or next_chance - self._saved_at >= _SECONDS_BETWEEN_SAVES
+        if not self._checkpoints.is_saving():
+            self._finish_writing()
         if due or score is not None or (options.every and step % options.every == 0):
-            self._save(self._unsaved, score=score, setting=setting)
+            self._save(self._unsaved, wait=last or stops or not self._in_background, score=score, setting=setting)
             stops = self.interrupts.stopping and not last
         if last and options.keep_best and (best := self._checkpoints.best()):
             self._log.say(f"The best checkpoint is {best.path}, with a held-out reward of {best.score:.3g}.")
         self.interrupts.heed_ctrl_c()
         return stops
 
-    def _save(self, reached: _Reached, **options: Any) -> None:
-        started, self._unsaved = time.monotonic(), None  # a save that fails is not tried again on the way out
+    def export(self, step: int, stop_token_ids: list[int], *, only_if_missing: bool = False) -> None:
+        """Write the model if `hf_every` asks for this step's. A run that is ending leaves that to its next start."""
+        every, path = self._options.hf_every, self._log.folder / "exports" / f"step-{step:06d}"
+        if not every or step % every or not 0 < step < self._config.total_steps or self.interrupts.stopping:
+            return
+        if not (only_if_missing and (path / "config.json").exists()):
+            with self._pausing():
+                self._learner.actor.save_hf(path, stop_token_ids=stop_token_ids)
+            self._log.say(f"Exported {path}.")
+
+    def pauses(self) -> dict[str, float]:
+        """Return the metric of how long saves and exports have held up training since the last call, if at all."""
+        seconds, self._paused = self._paused, 0.0
+        return {"time/save": seconds} if seconds else {}
+
+    @contextmanager
+    def _pausing(self) -> Iterator[None]:
+        started = time.monotonic()
         with self.interrupts.protected():
+            yield
+        self._paused += time.monotonic() - started
+
+    def _save(self, reached: _Reached, *, wait: bool, **options: Any) -> None:
+        self._finish_writing()
+        started, self._unsaved = time.monotonic(), None  # a save that fails is not tried again on the way out
+        save = partial(self._checkpoints.save, reached.step, self._learner.trained, reached.state, **options)
+        with self._pausing():
             self._log.wait_for_transcripts()  # so that no checkpoint is ahead of them
-            path = self._checkpoints.save(reached.step, self._learner.trained, reached.state, **options)
-        self._saved_at, self._has_saved = time.monotonic(), True
-        self._log.say(f"Saved {path} in {self._saved_at - started:.1f} s.")
+            if not wait:
+                try:
+                    self._writing = save(wait=False)
+                except InputError as error:  # such as too little free memory just now
+                    self._log.say(f"{error}\nThis checkpoint is written while training waits.")
+            path = self._writing or save()
+        self._saved_at = time.monotonic()
+        if self._writing:
+            self._log.say(f"Writing {path} in the background, after a pause of {self._saved_at - started:.1f} s.")
+        else:
+            self._has_saved, self._failed_to_save = True, False
+            self._log.say(f"Saved {path} in {self._saved_at - started:.1f} s.")
+
+    def _finish_writing(self) -> None:
+        path, self._writing = self._writing, None
+        if path:
+            with self._pausing():
+                self._checkpoints.wait()
+            self._has_saved = True
+            self._log.say(f"Saved {path}.")
 
     def _rescue(self, reached: _Reached) -> None:
         """Remove no earlier checkpoint, since what led to the error may be in this one."""
-        say = self._log.say
-        try:
-            with self.interrupts.protected():
-                if self._learner.versions() != reached.versions:  # the next step ends with the updates that it took
-                    reached = self._reached(reached.step + 1)
-                    self._log.write(self.phase_of(reached.step), {"cut_short": 1})
-                say(f"Saving step {reached.step} before the run ends.")
-                self._learner.actor.reload_to_gpu()
-                self._save(reached, prune=False)
-            say(self.how_to_resume)
-        except Exception as error:  # it must not hide the error that ends the run
-            self._failed_to_save = True
-            say(f"Step {reached.step} could not be saved: {error}")
+        with self.interrupts.protected():
+            if self._learner.versions() != reached.versions:  # the next step ends with the updates that it took
+                reached = self._reached(reached.step + 1)
+                self._log.write(self.phase_of(reached.step), {"cut_short": 1})
+            self._log.say(f"Saving step {reached.step} before the run ends.")
+            self._learner.actor.reload_to_gpu()
+            self._save(reached, wait=True, prune=False)
+        if not self.interrupts.is_out_of_time:
+            self._log.say(self.how_to_resume)
 
     def _check_backend(self, saved: Saved) -> None:
         theirs = saved.state["config"].get("backend", "megatron")  # earlier releases had no other
