@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
-from megatron_rl.checkpoint.snapshot import write
+from megatron_rl.checkpoint.snapshot import Snapshot, write
 from megatron_rl.errors import InputError, LossError
 from megatron_rl.losses import LossBase, WeightedSum
 from megatron_rl.packing.plan import RankBatch
@@ -181,9 +181,12 @@ class Training:
         self.models.policy.reset_optimizer()
         self.models.loss_parameters.reset_optimizer()
 
-    def save_checkpoint(self, path: Path, user_state: Any) -> None:
+    def snapshot(self, user_state: Any) -> Snapshot:
         self._check_between_steps("A checkpoint would lack")
-        write(self.models.contents.snapshot(Progress(self.models.version, self._calls), user_state), path)
+        return self.models.contents.snapshot(Progress(self.models.version, self._calls), user_state)
+
+    def save_checkpoint(self, path: Path, user_state: Any) -> None:
+        write(self.snapshot(user_state), path)
 
     def load_checkpoint(self, path: Path) -> Any:
         self._check_between_steps("Loading would drop")
