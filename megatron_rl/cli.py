@@ -86,10 +86,11 @@ def plan(
     gpu_gib: Annotated[float, typer.Option(min=1, help="The memory of one GPU.")] = 80,
     gpus_per_node: Annotated[int, typer.Option(min=1)] = 8,
     nodes: Annotated[int | None, typer.Option(min=1, help="Refuse a run that needs more.")] = None,
+    host_gib: Annotated[float | None, typer.Option(min=1, help="The host memory of one node.")] = None,
 ) -> None:
     """Check a run's layout and estimate its memory, with no GPU. The exit status is 1 if it would not fit."""
     with _plain_errors():
-        fits = print_plan(read_config(config, overrides or ()), Hardware(gpu_gib, gpus_per_node, nodes))
+        fits = print_plan(read_config(config, overrides or ()), Hardware(gpu_gib, gpus_per_node, nodes, host_gib))
     raise typer.Exit(0 if fits else 1)
 
 
