@@ -1,6 +1,7 @@
 """The checkpoint that a model starts from: how its weights are loaded, and what a saved model keeps of it."""
 
 import copy
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -18,6 +19,7 @@ from megatron_rl.bridges.pieces import Slots
 from megatron_rl.bridges.reader import Stored
 from megatron_rl.config import WorkerConfig
 from megatron_rl.errors import InputError
+from megatron_rl.progress import counting
 from megatron_rl.ranks import gather, together
 
 
@@ -61,11 +63,13 @@ class Pretrained:
             self._untrained = self.converter.untrained(tensors)
             if dist.get_rank() == 0:
                 self.converter.check_names(tensors, names)
-        with together():
+        done, total = 0, sum(math.prod(piece.shape) * piece.dtype.itemsize for piece in slots)
+        with counting("of weights read", lambda: done, total, in_bytes=True), together():
             for piece, places in slots.items():
                 values = self.converter.read(tensors, piece).to(piece.dtype)
                 for slot in places:
                     slot.data.copy_(values)
+                done += values.nbytes
 
     def untrained_tensors(self) -> Iterator[Mapping[str, Tensor]]:
         """Yield, one by one, the checkpoint's tensors that the model does not hold and a saved model must keep."""

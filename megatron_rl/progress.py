@@ -46,6 +46,15 @@ def doing(what: str) -> AbstractContextManager[None]:
     return _noted(_PHASES, _Phase(what, time.monotonic()))
 
 
+@contextmanager
+def timed(what: str, metrics: dict[str, float], name: str) -> Iterator[None]:
+    """`doing`, which also adds the block's seconds to `metrics[name]`."""
+    started = time.perf_counter()
+    with doing(what):
+        yield
+    metrics[name] = metrics.get(name, 0.0) + time.perf_counter() - started
+
+
 def detail(describe: Callable[[], str]) -> AbstractContextManager[None]:
     """Show a text beside the phase. Another thread calls `describe`, a few times a second at most."""
     return _noted(_DETAILS, describe)

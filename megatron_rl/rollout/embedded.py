@@ -20,6 +20,7 @@ from megatron_rl.errors import InputError
 from megatron_rl.kernels.exact.interface import ExactKernels
 from megatron_rl.kernels.exact_coverage import check_coverage
 from megatron_rl.kernels.sets import choose_kernels
+from megatron_rl.progress import counting
 from megatron_rl.rollout.base import Completion, RolloutEngine, Truncation, check_count, check_request
 from megatron_rl.rollout.embedded_access import ModelAccess
 from megatron_rl.rollout.embedded_decoding import Decoding, Row, Sampling, forward
@@ -124,7 +125,11 @@ class EmbeddedEngine(RolloutEngine, Interruptible):
         options = temperature, stop_token_ids, stop, return_routes, truncation
         rows = self._rows(prompts, samples_per_prompt, max_new_tokens, *options)
         drawn: dict[Row, Completion] = {}
-        self._decode(rows, drawn.update)
+        with (
+            counting("responses", lambda: len(drawn), len(rows)),
+            counting("tokens", lambda: sum(len(row.tokens) for row in rows)),
+        ):
+            self._decode(rows, drawn.update)
         flat = [drawn[row] for row in rows]
         return [flat[start : start + samples_per_prompt] for start in range(0, len(flat), samples_per_prompt)]
 

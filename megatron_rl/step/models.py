@@ -31,6 +31,7 @@ from megatron_rl.step.checkpoints import Contents
 from megatron_rl.step.family_check import check_family
 from megatron_rl.step.loss_parameters import LossParameters
 from megatron_rl.step.outputs import Outputs
+from megatron_rl.step.profiling import Profiler
 from megatron_rl.step.reference import AdapterReference, CopiedReference
 from megatron_rl.step.scoring import compute_scores, compute_values
 from megatron_rl.step.teacher import BaseTeacher, LoadedTeacher, Teacher
@@ -69,9 +70,10 @@ class RankModels:
         self.outputs = Outputs(policy, adapter, self._readable_version)
         self.loss_parameters = LossParameters(config.optimizer)
         self.contents = Contents(policy, adapter, self._reference, self.loss_parameters)
-        self._host = HostStore(device)
+        self._host, self.profiler = HostStore(device), Profiler(self.info, device)
 
     def close(self) -> None:
+        self.profiler.drop()
         self.outputs.close()
         self._cleanup.close()
 

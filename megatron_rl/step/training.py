@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor
+from torch.profiler import record_function
 
 from megatron_rl.checkpoint.snapshot import Snapshot, write
 from megatron_rl.errors import InputError, LossError
@@ -62,10 +63,11 @@ class Training:
         self._check_joins_step(loss)
         self._drop_spoiled_gradient()
         # A rank that fails here must end up as one does that fails in the passes below.
-        with self._dropping_the_step(unless=(InputError,)):
+        with self._dropping_the_step(unless=(InputError,)), record_function("reference_and_teacher"):
             objective = self._objective(batch, loss)
         earlier, gradients = (self._step.totals, self._step.gradients) if self._step else (Totals(), {})
-        with self._dropping_the_step():  # part of a failed call is mixed into the gradient and cannot be taken out
+        # Part of a failed call is mixed into the gradient and cannot be taken out.
+        with self._dropping_the_step(), record_function("forward_backward"):
             totals = objective.accumulate(last=self.step_follows)
             earlier.merge(totals)
             for name, gradient in objective.parameter_gradients().items():
@@ -167,7 +169,7 @@ class Training:
         if self._step is None:
             raise InputError("There is no gradient to apply. Call forward_backward first.")
         models, totals, gradients, self._step = self.models, self._step.totals, self._step.gradients, None
-        with models.changing_weights("An optimizer step"):
+        with models.changing_weights("An optimizer step"), record_function("optimizer_step"):
             outcome = models.policy.step(totals.denominator, lr, gradient_norm(gradients, totals.denominator))
             models.loss_parameters.step(gradients, totals.denominator, outcome)
         models.version += not outcome["skipped_step"]

@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from megatron_rl.progress import counting, doing
 from megatron_rl.trainer.batch import Batch, Response
 from megatron_rl.trainer.config import RunConfig
 from megatron_rl.trainer.event_loop import EventLoop
@@ -79,9 +80,15 @@ class AsyncStream(StepStream):
                 numbers = self._schedule.begin_step(steps_left, len(self._ready))
             for number in numbers:
                 self._running[number] = self._events.start(self._draw(number))
-            while (taken := self._try_to_take()) is None:
-                self._events.wait_for_one(self._running.values())
-        waited, batch = time.perf_counter() - started, self._batch([self._ready.pop(number) for number in taken])
+            with (
+                doing("Waiting for rollouts"),
+                counting("groups ready", lambda: len(self._ready)),
+                counting("running", lambda: len(self._running)),
+            ):
+                while (taken := self._try_to_take()) is None:
+                    self._events.wait_for_one(self._running.values())
+            waited = time.perf_counter() - started
+        batch = self._batch([self._ready.pop(number) for number in taken])
         self._sampler.prompts.release(taken)
         left = {"rollout/ready_groups": len(self._ready), "rollout/running_groups": len(self._running)}
         batch.totals = metrics | staleness_metrics(batch, version) | left | {"time/wait": waited} | batch.totals

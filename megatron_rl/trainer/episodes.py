@@ -17,6 +17,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from megatron_rl import InputError, RolloutError, Sample, WorkerError
+from megatron_rl.progress import counting
 from megatron_rl.rollout import Episode
 from megatron_rl.terminal import without_passwords
 from megatron_rl.trainer.event_loop import EventLoop
@@ -101,7 +102,12 @@ class RolloutFunction:
 
     def run(self, jobs: Sequence[Job]) -> list[list[Sample] | Failure]:
         """`play`, for a caller outside the event loop."""
-        with nullcontext() if self._events.has_thread else self._watching():
+        episodes = {id(episode) for _, episode, _ in jobs}  # others may be running too
+
+        def ended() -> int:
+            return sum(call.result.done() for call in self._calls.copy() if id(call.episode) in episodes)
+
+        with nullcontext() if self._events.has_thread else self._watching(), counting("episodes", ended, len(jobs)):
             return self._events.run(self.play(jobs))
 
     async def play(self, jobs: Sequence[Job]) -> list[list[Sample] | Failure]:

@@ -14,6 +14,7 @@ from statistics import fmean
 from megatron_rl import InputError, WorkerGroup
 from megatron_rl.background import in_background
 from megatron_rl.losses import LossBase
+from megatron_rl.progress import doing
 from megatron_rl.rollout import EmbeddedEngine, Truncation
 from megatron_rl.trainer.batch import Batch, means, pass_rates
 from megatron_rl.trainer.config import RunConfig
@@ -63,10 +64,11 @@ class Evaluation:
 
     def run(self, step: int, actor: WorkerGroup, stream: RolloutStream | None, log: RunLog) -> dict[str, float]:
         started = time.perf_counter()
-        found = self._sample(step, stream, log) if stream and self._sets else {}
-        # The supervised phase ends by replacing the reference, so a loss from within it could not be compared.
-        for one in self._pairs if step not in self._supervised else ():
-            found |= one.metrics(actor, self._loss)
+        with doing("Evaluating"):
+            found = self._sample(step, stream, log) if stream and self._sets else {}
+            # The supervised phase ends by replacing the reference, so a loss from within it could not be compared.
+            for one in self._pairs if step not in self._supervised else ():
+                found |= one.metrics(actor, self._loss)
         losses = [found[name] for one in self._pairs if (name := f"{one.prefix}/loss") in found]
         if losses and not self._sets:
             found[SCORE] = -fmean(losses)

@@ -12,6 +12,7 @@ from typing import Any, cast
 
 from megatron_rl import InputError, Sample
 from megatron_rl.background import in_background
+from megatron_rl.progress import counting, doing
 from megatron_rl.rollout import Episode
 from megatron_rl.trainer.batch import Response, mean_of
 from megatron_rl.trainer.config import RunConfig
@@ -89,8 +90,14 @@ class Grading:
         """Grade a whole step and return its `account`. This stops as soon as too many attempts have failed."""
         waiting = self._settle_known(responses)
         self._count_failures(responses)
-        with closing(self._grader.grade(map(self._attempt, waiting))) as outcomes:
+        graded = 0
+        with (
+            doing("Grading"),
+            counting("responses", lambda: graded, len(waiting)),
+            closing(self._grader.grade(map(self._attempt, waiting))) as outcomes,
+        ):
             for index, outcome in outcomes:
+                graded += 1
                 self._record(waiting[index], outcome)
                 if waiting[index].failure:
                     self._count_failures(responses)

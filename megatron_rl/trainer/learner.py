@@ -11,6 +11,7 @@ import torch
 from megatron_rl import InputError, Sample, WorkerError, WorkerGroup, check_tokenizers
 from megatron_rl.bridges import read_family
 from megatron_rl.losses import LossBase, SFTLoss, ValueLoss
+from megatron_rl.progress import doing
 from megatron_rl.rollout import SGLangTeacher
 from megatron_rl.trainer.batch import fill
 from megatron_rl.trainer.config import RunConfig
@@ -45,22 +46,25 @@ class Learner:
             options = teacher.sglang.model_dump()
             self._served = groups.enter_context(SGLangTeacher(options.pop("urls"), model=teacher.path, **options))
             check_tokenizers(config.model.path, self._served.model_path)
-        self.actor = self._teacher = groups.enter_context(WorkerGroup(config.worker_config()))
-        if teacher and teacher.parallel:
-            self._teacher = groups.enter_context(
-                WorkerGroup(config.worker_config(path=teacher.path, parallel=teacher.parallel))
-            )
-            self._teacher.init_teacher_model()
-            self.actor.init_teacher_model(teacher.path, head_only=True)
-        elif teacher and not teacher.sglang:
-            self.actor.init_teacher_model(teacher.path, offload=teacher.offload)
+        with doing("Loading the model"):
+            self.actor = self._teacher = groups.enter_context(WorkerGroup(config.worker_config()))
+        with doing("Loading the teacher"):
+            if teacher and teacher.parallel:
+                self._teacher = groups.enter_context(
+                    WorkerGroup(config.worker_config(path=teacher.path, parallel=teacher.parallel))
+                )
+                self._teacher.init_teacher_model()
+                self.actor.init_teacher_model(teacher.path, head_only=True)
+            elif teacher and not teacher.sglang:
+                self.actor.init_teacher_model(teacher.path, offload=teacher.offload)
         self.trained = {"actor": self.actor}
         if critic:
             self._critic_ids = read_family(critic.path or config.model.path, "value", config.backend).hf.vocab_size
             sections = {"parallel": critic.parallel, "optimizer": critic.optimizer}
-            self._critic = self.trained["critic"] = groups.enter_context(
-                WorkerGroup(config.worker_config(path=critic.path, head="value", **sections))
-            )
+            with doing("Loading the critic"):
+                self._critic = self.trained["critic"] = groups.enter_context(
+                    WorkerGroup(config.worker_config(path=critic.path, head="value", **sections))
+                )
 
     def state(self) -> dict[str, Any]:
         adapted = self._penalty.coef if self._penalty.target else None
@@ -100,8 +104,9 @@ class Learner:
 
     def _step_on(self, samples: list[Sample], loss: LossBase, lr: float | None) -> dict[str, float]:
         started = time.perf_counter()
-        self.actor.forward_backward(samples, loss)
-        metrics, seconds = self.actor.optimizer_step(lr), time.perf_counter() - started
+        with doing("Training"):
+            self.actor.forward_backward(samples, loss)
+            metrics, seconds = self.actor.optimizer_step(lr), time.perf_counter() - started
         self._count_skipped("actor", metrics)
         return metrics | self._speed(samples, loss, metrics, seconds) | {"time/train": seconds}
 
@@ -113,13 +118,14 @@ class Learner:
     def learn(self, samples: list[Sample], episodes: list[int]) -> dict[str, float]:
         """`episodes` has each sample's attempt. A field that a rollout function has filled in is left as it is."""
         started = time.perf_counter()
-        return self._learn(samples, episodes) | {"time/train": time.perf_counter() - started}
+        with doing("Training"):
+            return self._learn(samples, episodes) | {"time/train": time.perf_counter() - started}
 
     def _learn(self, given: list[Sample], episodes: list[int]) -> dict[str, float]:
         config, samples, current = self._config, given, None
         metrics: dict[str, float] = {}
         self._rollouts += 1
-        version = self.actor.weight_version
+        version, started = self.actor.weight_version, time.perf_counter()
         if fresh := [at for at, sample in enumerate(samples) if must_be_equal(config, sample, version)]:
             current = self.actor.compute_logps(samples)
             check_equal([samples[at] for at in fresh], [current[at] for at in fresh])
@@ -136,10 +142,12 @@ class Learner:
             samples = fill(samples, "teacher_hidden", self._teacher.compute_teacher_hidden(samples))
         if self._served and (k := served_top_k(self._loss)):
             samples = fill(samples, "teacher_topk", self._served.compute_teacher_topk(samples, k))
+        metrics["time/train/scoring"] = (scored := time.perf_counter()) - started
 
         if config.critic:
             updates = self._update("critic", self._for_critic(samples), ValueLoss(clip=config.critic.clip))
             metrics |= {f"critic/{name}": value for name, value in updates.items()}
+            metrics["time/train/critic"] = time.perf_counter() - scored
             if self._rollouts <= config.critic.warmup_steps:
                 return metrics | self._sampler_gap(samples, current)
         # A step measures the gap itself, unless it skips every sample or an earlier update has moved the weights.

@@ -38,7 +38,7 @@ _LINES = ("metrics.jsonl", "samples.jsonl")
 _OUTPUTS = (*_LINES, "model", "adapter")
 # A folder of one of these names may be the user's own. It is a run's if it has such a file.
 _MARKED = {"checkpoints": "step-*/trainer.json", "tensorboard": "events.out.*", "wandb": "run-id"}
-_MARKED |= {"transcripts": "step-*.jsonl"}
+_MARKED |= {"transcripts": "step-*.jsonl", "profile": "step-*/rank-*.json.gz"}
 
 
 class RunLog:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol, Self
 
-from pydantic import Field, PositiveFloat, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from megatron_rl.config import Section
 from megatron_rl.errors import InputError
@@ -23,11 +23,17 @@ class LogConfig(Section):
     """Save [every attempt of each step and evaluation](data.md#transcripts), in `output_dir/transcripts`."""
     peak_tflops: PositiveFloat | None = None
     """One device's peak dense TFLOPS in the model's dtype. With it, the run reports `perf/mfu`."""
+    profile_step: PositiveInt | None = None
+    """Record a [torch profile](monitoring.md#profiling-a-step) of this step, in `output_dir/profile`."""
+    profile_ranks: list[NonNegativeInt] | None = Field(default=None, min_length=1)
+    """The ranks that record it. By default, one rank of each pipeline stage does."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.wandb_samples and not self.wandb_project:
             raise ValueError("wandb_samples has no effect without wandb_project.")
+        if self.profile_ranks and not self.profile_step:
+            raise ValueError("profile_ranks has no effect without profile_step.")
         return self
 
 

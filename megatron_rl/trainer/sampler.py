@@ -10,6 +10,7 @@ from typing import Any, cast
 
 from megatron_rl import InputError, Sample, check_samples
 from megatron_rl.bridges import Family, load_tokenizer, read_family
+from megatron_rl.progress import doing
 from megatron_rl.rollout import Completion, EmbeddedEngine, Episode, SGLangEngine, Truncation
 from megatron_rl.sample import TOKEN_FIELDS
 from megatron_rl.trainer.batch import Batch, Response
@@ -107,13 +108,17 @@ class Sampler:
         starts = {group: self._start(row, group) for group, row in rows.items() if self._is_sampled()}
         ready = [self._ready_made(row, group) for group, row in rows.items() if group not in starts]
         count, episodes = self._config.rollout.samples_per_prompt, []
+        generating = doing("Generating for the evaluation" if self._held_out else "Generating")
         if self.function:
             jobs = [self._job(engine, rows[group], start) for group, start in starts.items() for _ in range(count)]
-            results, episodes = self.function.run(jobs), [episode for _, episode, _ in jobs]
+            with generating:
+                results, episodes = self.function.run(jobs), [episode for _, episode, _ in jobs]
         else:
             prompts = [start.prompt.tolist() for start in starts.values()]
             limits = [self._response_limit(start, engine) for start in starts.values()]
-            replies = engine.generate(prompts, samples_per_prompt=count, max_new_tokens=limits, **self._options(engine))
+            options = self._options(engine)
+            with generating:
+                replies = engine.generate(prompts, samples_per_prompt=count, max_new_tokens=limits, **options)
             results = [
                 [_as_sample(prompt, one)] for prompt, group in zip(prompts, replies, strict=True) for one in group
             ]

@@ -6,12 +6,14 @@ Each position keeps the routes that it was sampled under.
 
 import asyncio
 import math
-from collections.abc import AsyncIterator, Callable, Sequence, Set
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence, Set
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 from megatron_rl.errors import RolloutError
+from megatron_rl.progress import counting
 from megatron_rl.rollout.base import Completion, Truncation
 from megatron_rl.rollout.sglang.completions import fresh_seed, sampling_params
 from megatron_rl.rollout.sglang.drafts import Draft
@@ -210,6 +212,17 @@ def _version(server: Server, meta: dict[str, Any], weights: Weights) -> int:
             "It has restarted, or someone else updates it."
         )
     return int(version) if version.isdigit() else 0  # a server starts at "default"
+
+
+@contextmanager
+def counted(asks: list[Drawing]) -> Iterator[None]:
+    """Show how far these have got, for the length of a block."""
+    drafts = [draft for ask in asks for draft in ask._drafts]
+    with (
+        counting("responses", lambda: sum(draft.stop_reason is not None for draft in drafts), len(drafts)),
+        counting("tokens", lambda: sum(len(draft.tokens) for draft in drafts)),
+    ):
+        yield
 
 
 async def _all(coroutines: list[Any]) -> None:
