@@ -45,7 +45,7 @@ class FP8Weights:
         wanted = {name: (tuple(tensors[name].shape), tensors[name].dtype) for name in kept}
         for (shape, _), names in alike.items():  # a layout keeps this order, so they will be neighbours
             blocks = tuple(-(-size // edge) for size, edge in zip(shape, self.block, strict=True))
-            wanted |= {name: (shape, _E4M3) for name in names}
+            wanted |= dict.fromkeys(names, (shape, _E4M3))
             wanted |= {name + FP8_SCALES: (blocks, torch.float32) for name in names}
         result = new(Layout(wanted))
         places = {entry.name: entry for entry in result.layout.entries}
