@@ -14,6 +14,7 @@ from pydantic import ValidationError
 from megatron_rl import testing
 from megatron_rl.doctor.report import print_diagnosis
 from megatron_rl.errors import InputError, RolloutError, WorkerError
+from megatron_rl.plan.host import has_room_for_snapshot
 from megatron_rl.plan.job import Hardware
 from megatron_rl.plan.report import print_plan
 from megatron_rl.terminal import printable, without_passwords
@@ -76,7 +77,7 @@ def train(
 ) -> None:
     """Train a model, writing metrics.jsonl and the final weights to the config's output_dir."""
     with _plain_errors():
-        loop.train(read_config(config, overrides or ()), source=Path(os.path.expanduser(config)))
+        loop.train(read_config(config, overrides or ()), Path(os.path.expanduser(config)), has_room_for_snapshot)
 
 
 @app.command()

@@ -38,7 +38,7 @@ _LINES = ("metrics.jsonl", "samples.jsonl")
 _OUTPUTS = (*_LINES, "model", "adapter")
 # A folder of one of these names may be the user's own. It is a run's if it has such a file.
 _MARKED = {"checkpoints": "step-*/trainer.json", "tensorboard": "events.out.*", "wandb": "run-id"}
-_MARKED |= {"transcripts": "step-*.jsonl", "profile": "step-*/rank-*.json.gz"}
+_MARKED |= {"transcripts": "step-*.jsonl", "exports": "step-*/config.json", "profile": "step-*/rank-*.json.gz"}
 
 
 class RunLog:
@@ -75,7 +75,7 @@ class RunLog:
             aside = _new_folder_aside(self.folder)
             for path in (*(self.folder / name for name in earlier), self._config_file()):
                 if (
-                    path.name in ("checkpoints", "transcripts") and path.is_symlink()
+                    path.name in ("checkpoints", "transcripts", "exports") and path.is_symlink()
                 ):  # the new ones belong on that disk too
                     inside = _new_folder_aside(path)
                     for step in list(path.glob("step-*")):
