@@ -1,4 +1,4 @@
-"""The `megatron-rl` command."""
+"""The `megatron-rl` command. Each subcommand imports what it needs, since torch takes seconds to load."""
 
 import os
 import traceback
@@ -11,16 +11,8 @@ from typing import Annotated, Any, NoReturn
 import typer
 from pydantic import ValidationError
 
-from megatron_rl import testing
-from megatron_rl.doctor.report import print_diagnosis
 from megatron_rl.errors import InputError, RolloutError, WorkerError
-from megatron_rl.plan.host import has_room_for_snapshot
-from megatron_rl.plan.job import Hardware
-from megatron_rl.plan.report import print_plan
 from megatron_rl.terminal import printable, without_passwords
-from megatron_rl.trainer import loop
-from megatron_rl.trainer.config_file import apply_overrides, describe, read_config
-from megatron_rl.trainer.plugins import build_loss
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -38,6 +30,8 @@ def _plain_errors() -> Iterator[None]:
     except InputError as error:
         _fail(f"Error: {error}", error, 2)
     except ValidationError as error:
+        from megatron_rl.trainer.config_file import describe
+
         _fail(f"Error: {error.title} is not valid:\n{describe(error)}", error, 2)
     except (WorkerError, RolloutError, OSError) as error:
         _fail(f"Error: {error}", error, 1)
@@ -76,6 +70,10 @@ def train(
     overrides: Annotated[list[str] | None, typer.Argument(help="Changes to it, such as optimizer.lr=1e-6.")] = None,
 ) -> None:
     """Train a model, writing metrics.jsonl and the final weights to the config's output_dir."""
+    from megatron_rl.plan.host import has_room_for_snapshot
+    from megatron_rl.trainer import loop
+    from megatron_rl.trainer.config_file import read_config
+
     with _plain_errors():
         loop.train(read_config(config, overrides or ()), Path(os.path.expanduser(config)), has_room_for_snapshot)
 
@@ -90,6 +88,10 @@ def plan(
     host_gib: Annotated[float | None, typer.Option(min=1, help="The host memory of one node.")] = None,
 ) -> None:
     """Check a run's layout and estimate its memory, with no GPU. The exit status is 1 if it would not fit."""
+    from megatron_rl.plan.job import Hardware
+    from megatron_rl.plan.report import print_plan
+    from megatron_rl.trainer.config_file import read_config
+
     with _plain_errors():
         fits = print_plan(read_config(config, overrides or ()), Hardware(gpu_gib, gpus_per_node, nodes, host_gib))
     raise typer.Exit(0 if fits else 1)
@@ -103,6 +105,8 @@ def doctor(
     ] = None,
 ) -> None:
     """Check the installed packages, and compare this machine's gradients on a tiny model with transformers'."""
+    from megatron_rl.doctor.report import print_diagnosis
+
     with _plain_errors():
         passed = print_diagnosis(overrides or (), sglang_python)
     raise typer.Exit(0 if passed else 1)
@@ -114,6 +118,10 @@ def check_loss(
     options: Annotated[list[str] | None, typer.Argument(help="Its arguments, such as tau=0.5.")] = None,
 ) -> None:
     """Check that a loss has the same gradient under every packing and layout."""
+    from megatron_rl import testing
+    from megatron_rl.trainer.config_file import apply_overrides
+    from megatron_rl.trainer.plugins import build_loss
+
     with _plain_errors():
         tree: dict[str, Any] = {"loss": {"name": loss}}
         apply_overrides(tree, [f"loss.{option}" for option in options or ()])
