@@ -17,14 +17,23 @@ from megatron_rl.errors import InputError
 def sync_to_disk(*paths: Path) -> None:
     """Each is a file, or a folder whose entries have changed."""
     for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
+        with _synced_after(path):
+            pass
+
+
+@contextmanager
+def _synced_after(path: Path) -> Iterator[None]:
+    """The file or folder may move during the block."""
+    descriptor, is_folder = os.open(path, os.O_RDONLY), path.is_dir()
+    try:
+        yield
         try:
             os.fsync(descriptor)
         except OSError as error:
-            if error.errno != errno.EINVAL or not path.is_dir():  # some file systems cannot sync a folder
+            if error.errno != errno.EINVAL or not is_folder:  # some file systems cannot sync a folder
                 raise
-        finally:
-            os.close(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 @contextmanager
@@ -47,8 +56,8 @@ def atomic_folder(path: Path, prefix: str) -> Iterator[Path]:
     with staging_folder(path.parent, prefix) as staging:
         yield staging
         sync_to_disk(staging)
-        staging.rename(path)
-        sync_to_disk(path.parent)
+        with _synced_after(path.parent):  # whoever waits for `path` may rename its parent at once
+            staging.rename(path)
 
 
 @contextmanager

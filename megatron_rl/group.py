@@ -190,13 +190,14 @@ class WorkerGroup:
         self, engine: WeightLoader | WeightReceiver, adapter_only: bool = False, *, interrupt: bool = False
     ) -> dict[str, float]:
         """See `MegatronWorker.update_weights`. The weights for an SGLang server do not pass through the driver."""
+        self.is_saving()  # a failed save is raised before the engine is touched
         return update_engine(self, engine, adapter_only, interrupt)
 
     def shutdown(self) -> None:
         """Wait for the submitted calls, shut the workers down, and stop what this group started. Safe to call twice.
 
-        It raises the error of a submitted call that failed. It waits for no call once a rank is lost, or during a
-        `KeyboardInterrupt`.
+        It also waits for a save in progress, and raises the error of a call or save that failed. It waits for neither
+        once a rank is lost, or during a `KeyboardInterrupt`.
         """
         if self._closed:
             return
@@ -229,14 +230,18 @@ class WorkerGroup:
             self._pending[0]._settle()
         hurried = _INTERRUPT_SHUTDOWN_SECONDS if is_interrupt else _ERROR_SHUTDOWN_SECONDS
         try:
+            if ranks.are_running and not is_interrupt:  # nor must one in the background, which needs its time
+                self._call_undecorated("_join_save", self._timeout)
             if ranks.are_running:
-                shutdowns = ranks.submit("call", [("shutdown", Call((), {}), False)] * self._size)
-                ranks.wait(shutdowns, self._timeout if error is None else hurried)
+                self._call_undecorated("shutdown", self._timeout if error is None else hurried)
         except WorkerError:
             if not (ranks.has_died or is_interrupt):  # a rank that has gone has nothing left to free
                 raise
         for call in () if is_interrupt else calls:
             call.result()
+
+    def _call_undecorated(self, name: str, timeout: float | None) -> None:
+        self._ranks.wait(self._ranks.submit("call", [(name, Call((), {}), False)] * self._size), timeout)
 
     def _check_open(self) -> None:
         if self._ranks.failure is not None:

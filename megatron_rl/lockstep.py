@@ -62,6 +62,7 @@ class _State:
     failures = 0
     recounts = 0
     counted_from: ClassVar[dict[str, int]] = {}
+    left_out: ClassVar["weakref.WeakSet[dist.ProcessGroup]"] = weakref.WeakSet()
     unsettled: ClassVar["weakref.WeakKeyDictionary[dist.ProcessGroup, _Failure]"] = weakref.WeakKeyDictionary()
 
 
@@ -86,9 +87,14 @@ def watched(*, sends: bool = False) -> Iterator[None]:
             _count_afresh()
 
 
-def check() -> None:
-    """Raise `WorkerError` if this rank's next collective might meet another one on its peers."""
-    if (failure := _unsettled()) is None:
+def leave_out(group: dist.ProcessGroup) -> None:
+    """This group is another thread's. Its collectives go on at their own pace, whatever happens to the calls."""
+    _State.left_out.add(group)
+
+
+def check(group: dist.ProcessGroup | None = None) -> None:
+    """Raise `WorkerError` if this rank's next collective, in `group`, might meet another one on its peers."""
+    if group in _State.left_out or (failure := _unsettled()) is None:
         return
     if failure.position != LOST and _others_match(failure):
         _State.unsettled.clear()
@@ -144,7 +150,7 @@ def _count_afresh() -> None:
 def _sequence_numbers() -> dict[str, int]:
     counts: dict[str, int] = {}
     group: Any
-    for group in c10d._world.pg_map:
+    for group in set(c10d._world.pg_map) - set(_State.left_out):
         with suppress(RuntimeError):  # gloo and NCCL count, and the worker's own groups are of no other backend
             counts[group.group_name] = group._get_sequence_number_for_group()
     return counts

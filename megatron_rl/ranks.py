@@ -55,10 +55,10 @@ def control_group(timeout: timedelta) -> Iterator[None]:
 
     On NCCL each message would make the host wait for the GPU, and a waiting rank would keep its GPU busy.
     """
-    _Control.group, _Control.for_saving = (dist.new_group(backend="gloo", timeout=timeout) for _ in range(2))
-    _Control.timeout = timeout
+    _Control.group, _Control.timeout = dist.new_group(backend="gloo", timeout=timeout), timeout
     _Control.interface = {name: value for name, value in os.environ.items() if name == "GLOO_SOCKET_IFNAME"}
     try:
+        renew_saving_group()
         lockstep.start(broadcast(uuid.uuid4().hex))
         yield
     finally:
@@ -69,10 +69,25 @@ def control_group(timeout: timedelta) -> Iterator[None]:
         _Control.of_peers.clear()
 
 
+def main_group() -> dist.ProcessGroup:
+    """Return the control group, for a library that sends its own messages."""
+    assert _Control.group is not None
+    return _Control.group
+
+
 def saving_group() -> dist.ProcessGroup:
-    """Return a second gloo group, for a checkpoint's messages alone."""
+    """Return a second gloo group, for the thread that writes a checkpoint."""
     assert _Control.for_saving is not None
     return _Control.for_saving
+
+
+def renew_saving_group() -> None:
+    """A collective."""
+    if _Control.for_saving is not None:
+        dist.destroy_process_group(_Control.for_saving)
+    with environment(_Control.interface):
+        _Control.for_saving = dist.new_group(backend="gloo", timeout=_Control.timeout)
+    lockstep.leave_out(saving_group())
 
 
 def peer_group(peers: list[list[int]]) -> dist.ProcessGroup:
@@ -87,7 +102,7 @@ def gather(value: T, group: dist.ProcessGroup | None = None) -> list[T]:
     """Return every rank's `value`, in rank order. A `group` of all the ranks takes the control group's place."""
     if dist.get_world_size() == 1:
         return [value]
-    lockstep.check()
+    lockstep.check(group)
     values: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(values, value, group or _Control.group)
     return values
@@ -97,7 +112,7 @@ def broadcast(value: T, group: dist.ProcessGroup | None = None, source: int = 0)
     """Return the `value` of rank `source`."""
     if dist.get_world_size() == 1:
         return value
-    lockstep.check()
+    lockstep.check(group)
     values = [value]
     dist.broadcast_object_list(values, source, group or _Control.group)
     return values[0]

@@ -48,6 +48,7 @@ class MegatronWorker:
         check_choice("inputs", inputs, Inputs)
         lockstep.check()
         device, backend = backend_device(self.config), backend_class(self.config)
+        from megatron_rl.checkpoint.background_save import BackgroundSave
         from megatron_rl.step.models import RankModels
         from megatron_rl.step.training import Training
 
@@ -57,6 +58,7 @@ class MegatronWorker:
         self.parallel_info: ParallelInfo = models.info
         self._world = World(self.config, gather(self.parallel_info), models.costs, inputs)
         self._dispatched = False
+        self._save = BackgroundSave()
 
     @property
     def weight_version(self) -> int:
@@ -213,6 +215,8 @@ class MegatronWorker:
         yielded, under peft's names.
         """
         with lockstep.watched(), torch_defaults():
+            if not self._dispatched:
+                self._begin_call("export_weights")
             return self._ready("weights").models.outputs.stream(bucket_bytes, adapter_only)
 
     def update_weights(
@@ -223,6 +227,7 @@ class MegatronWorker:
         A LoRA adapter is merged in, or with `adapter_only` is all that an SGLang server gets. The update waits for
         the requests that are running. With `interrupt` it does not, and they go on under the new weights.
         """
+        self.is_saving()  # a failed save is raised before the engine is touched
         return update_engine(self, engine, adapter_only, interrupt)
 
     @dispatch_collect("broadcast", "first")
@@ -258,14 +263,36 @@ class MegatronWorker:
         self._ready("weights").models.outputs.save_adapter(Path(path).expanduser())
 
     @dispatch_collect("_path", "first")
-    def save_checkpoint(self, path: str | os.PathLike[str], *, user_state: Any = None) -> None:
-        """Write all that training needs to go on, in any layout, with `user_state`. The folder is whole or absent."""
-        self._ready().save_checkpoint(Path(path).expanduser(), user_state)
+    def save_checkpoint(self, path: str | os.PathLike[str], *, user_state: Any = None, wait: bool = True) -> None:
+        """Write all that training needs to go on, in any layout, with `user_state`. The folder is whole or absent.
+
+        With `wait=False`, return once all of it is copied to host memory, and write it in the background. If that
+        fails, the next call raises `InputError` and does nothing else. A save first waits for the one in progress.
+        """
+        from megatron_rl.checkpoint.snapshot import write
+
+        training = self._ready()
+        self._save.make_way()
+        (write if wait else self._save.start)(training.snapshot(user_state), Path(path).expanduser())
+
+    @dispatch_collect("broadcast", "first")
+    def wait_for_checkpoint(self) -> None:
+        """Wait until the last save with `wait=False` is whole, or raise its error, even if another call already has."""
+        self._save.wait()
+
+    @dispatch_collect("broadcast", "first")
+    def is_saving(self) -> bool:
+        """Return whether any rank is still writing a save with `wait=False`, without waiting for it."""
+        self._save.poll()
+        return self._save.is_running
 
     @dispatch_collect("_path", "first")
     def load_checkpoint(self, path: str | os.PathLike[str]) -> Any:
         """Go on from a checkpoint of the same model, saved in any layout, and return its `user_state`."""
-        return self._ready().load_checkpoint(Path(path).expanduser())
+        training = self._ready()
+        self._save.join()
+        self._save.poll()
+        return training.load_checkpoint(Path(path).expanduser())
 
     @dispatch_collect("broadcast", "all")
     def get_parallel_info(self) -> ParallelInfo:
@@ -273,7 +300,8 @@ class MegatronWorker:
         return self.parallel_info
 
     def shutdown(self) -> None:
-        """Free the models, and destroy Megatron's process groups. Safe to call twice."""
+        """Wait for a save in progress, free the models, and destroy Megatron's process groups. Safe to call twice."""
+        self._join_save()
         training, self._training = self._training, None
         if training is not None:
             training.models.close()
@@ -282,6 +310,7 @@ class MegatronWorker:
             # a first pass has freed their owners.
             gc.collect()
             gc.collect()
+        self._save.close()
 
     def __enter__(self) -> Self:
         return self
@@ -290,7 +319,20 @@ class MegatronWorker:
         # If this rank failed alone, its peers are in a collective, and destroying NCCL groups would wait for them.
         is_shared = error is None or isinstance(error, InputError | LossError | RolloutError)
         if (is_shared and lockstep.position() != lockstep.LOST) or self.parallel_info.world_size == 1:
-            self.shutdown()
+            try:
+                self.shutdown()
+            except InputError as later:
+                if error is None:
+                    raise
+                error.add_note(f"While the worker was shut down: {later}")
+
+    def _join_save(self) -> None:
+        self._save.join()
+
+    def _begin_call(self, name: str) -> None:
+        """All ranks run this before a call from outside. A sender is in the middle of an update, which must go on."""
+        if name not in ("wait_for_checkpoint", "_run_sender"):
+            self._save.poll()
 
     def _check_open(self) -> "Training":
         if self._training is None:

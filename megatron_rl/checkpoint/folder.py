@@ -5,14 +5,14 @@ Writing and verifying are collectives, which fail on all ranks or none. The rank
 
 import json
 import os
-import zlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import torch.distributed as dist
 
-from megatron_rl.disk import atomic_folder, sync_to_disk
+from megatron_rl.checkpoint.stamps import Stamps, read_stamp, write_file
+from megatron_rl.disk import atomic_folder
 from megatron_rl.errors import DamagedError, InputError
 from megatron_rl.ranks import broadcast, gather, together
 
@@ -20,34 +20,43 @@ FORMAT = 1
 FACTS, _MANIFEST = "worker.json", "manifest.json"
 
 
-def write_folder(
-    path: Path, small_files: Mapping[str, bytes], write_tensors: Callable[[Path], None], group: dist.ProcessGroup
-) -> None:
-    """Make `path` from rank 0's `small_files`, and from the `__{rank}_*` files and `.metadata` of `write_tensors`."""
-    rank, staging = dist.get_rank(), path
-    with ExitStack() as publish:
-        with together(group), _saving(path):
-            if rank == 0:
-                if path.exists() and not (path.is_dir() and not any(path.iterdir())):
-                    raise InputError(
-                        f"{path} already exists, and a checkpoint never replaces anything. Save elsewhere."
-                    )
-                staging = publish.enter_context(atomic_folder(path, f".{path.name}.partial-"))
-                for name, content in small_files.items():
-                    _write(staging / name, content)
-        staging = path.with_name(broadcast(staging.name, group))
-        with together(group):
-            if not staging.is_dir():
-                raise InputError(f"{path.parent} is not the folder that rank 0 sees. Save to a shared file system.")
-        with _saving(path):
-            write_tensors(staging)
-        with together(group), _saving(path):
-            mine = [file.name for file in staging.glob(f"__{rank}_*")] + [*small_files, ".metadata"] * (rank == 0)
-            stamps = {name: _stamp(staging / name) for name in mine}
-        files = {name: stamp for theirs in gather(stamps, group) for name, stamp in theirs.items()}
-        with together(group), _saving(path), publish.pop_all():
-            if rank == 0:
-                _write(staging / _MANIFEST, json.dumps({"format": FORMAT, "files": files}, indent=1).encode())
+class StagedFolder:
+    """The hidden folder that will become `path`. Making it is a collective, and `publish` or `discard` must follow."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = staging = path = path.resolve()
+        with ExitStack() as rename:
+            with together(), saving(path):
+                if dist.get_rank() == 0:
+                    if path.exists() and not (path.is_dir() and not any(path.iterdir())):
+                        raise InputError(
+                            f"{path} already exists, and a checkpoint never replaces anything. Save elsewhere."
+                        )
+                    staging = rename.enter_context(atomic_folder(path, f".{path.name}.partial-"))
+            self._staging = path.with_name(broadcast(staging.name))
+            with together():
+                if not self._staging.is_dir():
+                    raise InputError(f"{path.parent} is not the folder that rank 0 sees. Save to a shared file system.")
+            self._rename = rename.pop_all()
+
+    def publish(
+        self, small_files: Mapping[str, bytes], write_tensors: Callable[[Path], Stamps], group: dist.ProcessGroup
+    ) -> None:
+        """Make `path` from rank 0's `small_files`, and from the files whose stamps `write_tensors` returns."""
+        with self._rename:
+            with together(group), saving(self.path):
+                stamps = {name: write_file(self._staging / name, content) for name, content in small_files.items()}
+            with saving(self.path):
+                stamps |= write_tensors(self._staging)
+            files = {name: stamp for theirs in gather(stamps, group) for name, stamp in theirs.items()}
+            with together(group), saving(self.path), self._rename.pop_all():
+                if dist.get_rank() == 0:
+                    manifest = json.dumps({"format": FORMAT, "files": files}, indent=1)
+                    write_file(self._staging / _MANIFEST, manifest.encode())
+
+    def discard(self) -> None:
+        with suppress(InterruptedError), self._rename:
+            raise InterruptedError  # a block that ends well would publish the folder
 
 
 def verify_folder(path: Path) -> None:
@@ -74,7 +83,7 @@ def verify_folder(path: Path) -> None:
     if missing := [name for name, _ in files if name not in present]:
         raise _damaged(path / missing[0], "No such file")
     with together(), reading(path):
-        mine = {name: _stamp(path / name) for name, _ in files[dist.get_rank() :: dist.get_world_size()]}
+        mine = {name: read_stamp(path / name) for name, _ in files[dist.get_rank() :: dist.get_world_size()]}
     found = {name: stamp for theirs in gather(mine) for name, stamp in theirs.items()}
     for name, wanted in files:
         if found[name] != wanted:
@@ -94,22 +103,9 @@ def reading(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _saving(path: Path) -> Iterator[None]:
+def saving(path: Path) -> Iterator[None]:
     """The worker is unharmed by a full disk, and can save elsewhere."""
     try:
         yield
-    except OSError as error:
+    except (OSError, MemoryError) as error:
         raise InputError(f"The checkpoint {path} could not be written: {error}") from error
-
-
-def _stamp(file: Path) -> dict[str, int]:
-    checksum = 0
-    with file.open("rb") as stream:
-        while block := stream.read(1 << 24):
-            checksum = zlib.crc32(block, checksum)
-        return {"bytes": stream.tell(), "crc32": checksum}
-
-
-def _write(file: Path, content: bytes) -> None:
-    file.write_bytes(content)
-    sync_to_disk(file)

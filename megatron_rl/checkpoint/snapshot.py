@@ -1,29 +1,33 @@
-"""A save in two halves, and the opening of what was saved. All three are collectives, which fail on all ranks or none.
+"""A save in two halves, and the opening of what was saved. All are collectives, which fail on all ranks or none.
 
-`snapshot` runs between steps. `write` reads no model, and its messages have a process group to themselves.
+`snapshot` runs between steps. Writing it reads no model, but it does read the model's memory unless it is copied first.
 """
 
 import json
+from collections import defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
 from megatron_rl.checkpoint.boxes import Box
-from megatron_rl.checkpoint.folder import FACTS, reading, verify_folder, write_folder
+from megatron_rl.checkpoint.folder import FACTS, StagedFolder, reading, verify_folder
 from megatron_rl.checkpoint.torch_dist import TensorReader, read_common, small_files, write_tensors
-from megatron_rl.ranks import saving_group, together
+from megatron_rl.garbage import without_collections
+from megatron_rl.ranks import gather, main_group, together
 
 
 class Snapshot(NamedTuple):
     """Attributes:
-    chunks: Views of the worker's memory, so the worker must not step before `write` has returned.
+    chunks: Those that this rank writes, and no other does. Writing empties the list, to free them as it goes.
     files: On rank 0, the files beside the tensors.
     """
 
     chunks: list[Box]
     files: dict[str, bytes]
-    group: dist.ProcessGroup
+
+    def write(self, folder: StagedFolder, group: dist.ProcessGroup) -> None:
+        folder.publish(self.files, lambda staging: write_tensors(staging, self.chunks, group), group)
 
 
 class Opened(NamedTuple):
@@ -35,12 +39,29 @@ class Opened(NamedTuple):
 def snapshot(chunks: list[Box], facts: dict[str, Any], common: dict[str, Any]) -> Snapshot:
     with together():
         files = small_files(common) | {FACTS: json.dumps(facts, indent=1).encode()} if dist.get_rank() == 0 else {}
-    return Snapshot(chunks, files, saving_group())
+    with without_collections():
+        return Snapshot(_own_share(chunks), files)
+
+
+def _own_share(chunks: list[Box]) -> list[Box]:
+    """Give each chunk that several ranks hold to the one with the least to write."""
+    held = {(box.key, box.offset): box for box in chunks}
+    holders = defaultdict(list)
+    for rank, theirs in enumerate(gather([(*place, box.data.nbytes) for place, box in held.items()])):
+        for chunk in theirs:
+            holders[chunk].append(rank)
+    loads, own = [0] * dist.get_world_size(), []
+    for (key, offset, size), ranks in sorted(holders.items(), key=lambda item: (len(item[1]), -item[0][2])):
+        writer = min(ranks, key=loads.__getitem__)
+        loads[writer] += size
+        if writer == dist.get_rank():
+            own.append((key, offset))
+    return [held[place] for place in sorted(own)]
 
 
 def write(snapshot: Snapshot, path: Path) -> None:
-    chunks, files, group = snapshot
-    write_folder(path.resolve(), files, lambda folder: write_tensors(folder, chunks, group), group)
+    """Block until `path` is whole. The host holds one chunk at a time."""
+    snapshot.write(StagedFolder(path), main_group())
 
 
 def open_checkpoint(path: Path) -> Opened:

@@ -1,4 +1,4 @@
-"""Write and read boxes in Megatron's `torch_dist` format. Each rank writes one file, and each value is written once.
+"""Write and read boxes in Megatron's `torch_dist` format. Each rank writes one file.
 
 `dist_checkpointing.save` is not called: it starts helper processes that outlive it, and an error on one rank can leave
 the others waiting. Nor is `load`, which unpickles whatever the folder holds. torch's writer and reader, on which both
@@ -12,18 +12,22 @@ from collections import defaultdict
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, cast
 
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.core.dist_checkpointing.strategies.torch import mcore_to_pyt_state_dict
+from torch.distributed.checkpoint.filesystem import _StorageInfo
+from torch.distributed.checkpoint.storage import WriteResult
+from torch.futures import Future
 
 from megatron_rl.checkpoint.boxes import Box
+from megatron_rl.checkpoint.stamps import Stamps, stamped_file, write_file
 from megatron_rl.errors import InputError
-from megatron_rl.ranks import together
 
+_METADATA_VERSION = "1.0.0"
 _METADATA_CLASSES = {
     "torch": {"Size", "bfloat16", "float32", "int64"},
     "torch.serialization": {"_get_layout"},
@@ -65,31 +69,59 @@ def _state_dict(boxes: Iterable[Box]) -> dict[str, Any]:
 
 
 class _Writer(dcp.FileSystemWriter):
-    def storage_meta(self) -> None:
-        """Leave out the folder's name, which is about to change."""
+    """Writes the bytes that torch's would. That one keeps a host copy of every chunk until its file is closed."""
 
-    def finish(self, metadata: dcp.Metadata, results: Any) -> None:
+    def __init__(self, folder: Path, boxes: list[Box]) -> None:
+        super().__init__(folder)
+        self.unwritten = {(box.key, box.offset): box.data for box in boxes}
+        self.stamps: Stamps = {}
+
+    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
+        name, results = f"__{dist.get_rank()}_0.distcp", []
+        with stamped_file(Path(self.path, name)) as stream:
+            for item in plan.items:
+                start = stream.size
+                data = self.unwritten.pop((item.index.fqn, tuple(item.index.offset or ()))).detach().cpu()
+                if data.untyped_storage().nbytes() != data.nbytes:  # torch.save writes all of a view's storage
+                    data = data.clone()
+                torch.save(data, cast(IO[bytes], stream))
+                stream.check()
+                length = stream.size - start
+                results.append(WriteResult(item.index, length, _StorageInfo(name, start, length)))
+        self.stamps[name] = stream.stamp
+        written: Future[list[WriteResult]] = Future()
+        written.set_result(results)
+        return written
+
+    def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:
         """Pickle five properties of each tensor. torch 2.15 adds a sixth, the strides, which torch 2.13 cannot read."""
         for tensor in metadata.state_dict_metadata.values():
             if isinstance(tensor, dcp.TensorStorageMetadata):
                 state = tensor.properties.__getstate__()[:5]
                 vars(tensor.properties)["__getstate__"] = partial(tuple, state)
-        super().finish(metadata, results)
+        metadata.version = _METADATA_VERSION
+        metadata.storage_data = {result.index: result.storage_data for theirs in results for result in theirs}
+        content = pickle.dumps(metadata)
+        # A torch that writes what we would refuse to read must fail now, and not at a resume.
+        _MetadataUnpickler(io.BytesIO(content)).load()
+        self.stamps[".metadata"] = write_file(Path(self.path, ".metadata"), content)
 
 
-def write_tensors(folder: Path, boxes: Iterable[Box], group: dist.ProcessGroup) -> None:
-    """A collective, which fails on all ranks or none. Ranks that hold the same boxes share the work of writing them."""
+def write_tensors(folder: Path, boxes: list[Box], group: dist.ProcessGroup) -> Stamps:
+    """A collective, which fails on all ranks or none. It empties `boxes`, and lets go of each once it is written."""
     planner = dcp.DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+    shapes = _state_dict(box._replace(data=box.data.to("meta")) for box in boxes)
+    writer = _Writer(folder, boxes)
+    boxes.clear()
     try:
-        writer = _Writer(folder, per_thread_copy_ahead=0)
-        dcp.save(_state_dict(boxes), storage_writer=writer, planner=planner, process_group=group)
+        dcp.save(shapes, storage_writer=writer, planner=planner, process_group=group)
     except dcp.CheckpointException as error:
         rank, (cause, _) = min(error.failures.items())
         # torch also wraps an interrupt, which must not pass for a fault of the disk.
         raise (OSError(f"rank {rank}: {cause!r}") if isinstance(cause, Exception) else cause) from None
-    with together(group):
-        if dist.get_rank() == 0:  # a torch that writes what we would refuse to read must fail now, and not at a resume
-            TensorReader(folder)
+    finally:
+        writer.unwritten.clear()
+    return writer.stamps
 
 
 class _MetadataUnpickler(pickle.Unpickler):

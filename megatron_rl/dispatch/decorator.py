@@ -57,6 +57,8 @@ class DispatchSpec:
         outer, worker._dispatched = worker._dispatched, True
         try:
             with lockstep.watched(), torch_defaults():
+                if not outer:
+                    worker._begin_call(self.method.__name__)
                 return self.method(worker, *call.args, **call.kwargs)
         finally:
             worker._dispatched = outer
