@@ -6,6 +6,7 @@ import peft  # noqa: F401
 import torch._dynamo  # noqa: F401
 import transformers.modeling_rope_utils
 
+from megatron_rl import WorkerGroup  # noqa: F401
 from megatron_rl.bridges.registry import FAMILIES
 
 for model_type in FAMILIES.keys() & transformers.CONFIG_MAPPING.keys():
