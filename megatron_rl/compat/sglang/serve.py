@@ -1,7 +1,7 @@
 """Start SGLang's HTTP server, with its own flags. With `--device cpu` it runs on a machine that has no GPU.
 
 Run this file with the interpreter that has SGLang. It takes the keys from $SGLANG_API_KEY and $SGLANG_ADMIN_API_KEY.
-With `--true-on-policy`, the server runs the trainer's exact kernels.
+Each rank gets our plugin for weight updates. With `--true-on-policy`, it also runs the trainer's exact kernels.
 """
 
 import argparse
@@ -13,6 +13,8 @@ import sys
 import tempfile
 import threading
 import types
+from contextlib import ExitStack
+from functools import partial
 from multiprocessing import resource_tracker
 from pathlib import Path
 from typing import Any
@@ -41,36 +43,27 @@ def reach_own_package() -> None:
     sys.modules.setdefault("megatron_rl", package)
 
 
-def run_exact_scheduler(*arguments: Any) -> None:
+def run_scheduler(*arguments: Any, is_exact: bool, refolds: bool) -> None:
     """A rank that is spawned finds this function by running this file again, and so needs no installed plugin."""
-    from sglang.srt.managers.scheduler import run_scheduler_process
+    from sglang.srt.managers.scheduler import Scheduler, run_scheduler_process
     from sglang.srt.plugins import load_plugins
 
     load_plugins()  # the hooks of any installed plugin must not come on top of ours
     reach_own_package()
-    from megatron_rl.compat.sglang.true_on_policy.plugin import exact_kernels
-
-    with exact_kernels():
-        run_scheduler_process(*arguments)
-
-
-def run_refolding_scheduler(*arguments: Any) -> None:
-    from sglang.srt.managers.scheduler import run_scheduler_process
-
-    reach_own_package()
+    from megatron_rl.compat.sglang.delta import plugin as deltas
     from megatron_rl.compat.sglang.gemma_router import refold_on_load
 
-    refold_on_load()
-    run_scheduler_process(*arguments)
+    deltas.install()
+    describe = Scheduler.get_init_info
+    Scheduler.get_init_info = lambda scheduler: describe(scheduler) | {"megatron_rl_plugin": True}
+    if refolds:
+        refold_on_load()
+    with ExitStack() as patches:
+        if is_exact:
+            from megatron_rl.compat.sglang.true_on_policy.plugin import exact_kernels
 
-
-def run_refolding_server(arguments: list[str]) -> None:
-    from sglang.srt.entrypoints.http_server import launch_server
-    from sglang.srt.server_args import prepare_server_args
-
-    server_args = prepare_server_args(arguments)
-    server_args.resolve_once()
-    launch_server(server_args, run_scheduler_process_func=run_refolding_scheduler)
+            patches.enter_context(exact_kernels())
+        run_scheduler_process(*arguments)
 
 
 def read_options(model: str | None) -> dict[str, Any]:
@@ -83,9 +76,8 @@ def read_options(model: str | None) -> dict[str, Any]:
         return {}
 
 
-def run_exact_server(arguments: list[str]) -> None:
-    from sglang.srt.entrypoints.http_server import launch_server
-    from sglang.srt.server_args import ServerArgs, prepare_server_args
+def with_exact_flags(arguments: list[str]) -> list[str]:
+    from sglang.srt.server_args import ServerArgs
 
     from megatron_rl.compat.sglang.true_on_policy.options import FIXED_FLAGS, check_exact_flags
     from megatron_rl.errors import InputError
@@ -98,9 +90,7 @@ def run_exact_server(arguments: list[str]) -> None:
         raise SystemExit(str(error)) from None
     for name, value in FIXED_FLAGS.items():
         arguments = [*arguments, "--" + name.replace("_", "-") + ("" if value is True else f"={value}")]
-    server_args = prepare_server_args(arguments)
-    server_args.resolve_once()
-    launch_server(server_args, run_scheduler_process_func=run_exact_scheduler)
+    return arguments
 
 
 def main() -> None:
@@ -142,24 +132,21 @@ def main() -> None:
         )
 
     from sglang.launch_server import run_server
+    from sglang.srt.entrypoints import http_server
     from sglang.srt.server_args import prepare_server_args
     from sglang.srt.utils import kill_process_tree
 
+    refolds = bool((options.get("text_config") or options).get("enable_moe_block")) and not known.true_on_policy
+    scheduler = partial(run_scheduler, is_exact=known.true_on_policy, refolds=refolds)
+    http_server.launch_server = partial(http_server.launch_server, run_scheduler_process_func=scheduler)
     if known.device == "cpu":
-        import sglang.srt.entrypoints.http_server  # noqa: F401
-
         gc.freeze()  # a collection in a forked child would copy every page of it
     gc.enable()
     if launched:
         resource_tracker.ensure_running()  # this unblocks SIGTERM, and would otherwise do so when SGLang spawns a rank
         outlast_sigterm()
     try:
-        if known.true_on_policy:
-            run_exact_server(arguments)
-        elif (options.get("text_config") or options).get("enable_moe_block"):
-            run_refolding_server(arguments)
-        else:
-            run_server(prepare_server_args(arguments))
+        run_server(prepare_server_args(with_exact_flags(arguments) if known.true_on_policy else arguments))
     finally:
         kill_process_tree(os.getpid(), include_parent=False)
 

@@ -1,0 +1,67 @@
+"""The weights that were sent last, which a delta is taken against. The ranks keep one copy between them, on the host.
+
+Each unit has one owner, a rank that already holds some of it. So an expert is compared where it is trained.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import zip_longest
+
+import torch
+from torch import Tensor
+
+from megatron_rl.bridges.pieces import Piece
+from megatron_rl.weights.bucket import Bucket, Entry, Layout
+from megatron_rl.weights.exchange import Exchange, Sources
+from megatron_rl.weights.export import plan_buckets
+from megatron_rl.weights.source import ShardedSource
+
+
+@dataclass
+class Baseline:
+    """Attributes:
+    name: Of these weights, which is new at each update. None while the copy is not whole.
+    buckets: This rank's share of the copy.
+    unreadable: For each server that took these weights, by URL, the tensors to which it cannot apply a delta.
+    """
+
+    name: str | None = None
+    buckets: dict[tuple[Entry, ...], Tensor] = field(default_factory=dict)
+    unreadable: dict[str, set[str]] = field(default_factory=dict)
+
+
+def own_buckets(source: ShardedSource, bucket_bytes: int) -> Iterator[Bucket]:
+    """Yield the units that this rank owns, on its device. Every rank must run it to its end."""
+    exporter, lane = source.exporter, set(source.lane(by_stage=True))
+    owned: dict[int, dict[str, int]] = defaultdict(dict)
+    load: Counter[int] = Counter()
+    for unit, pieces in exporter.holders.items():
+        if next(iter(pieces.values()))[0] in lane:
+            owner = min((rank for ranks in pieces.values() for rank in ranks if rank in lane), key=load.__getitem__)
+            owned[owner][unit] = exporter.unit_bytes(unit)
+            load[owner] += owned[owner][unit]
+    sources = {owner: Sources([owner], exporter.nodes) for owner in owned}
+    # Every owner gets a bucket before any of them works on it, so that they work at the same time.
+    for turn in zip_longest(*(plan_buckets(sizes, bucket_bytes) for sizes in owned.values()), fillvalue=()):
+        bucket = None
+        for owner, units in zip(owned, turn, strict=True):
+            held = (pair for unit in units for pair in exporter.holders[unit].items())
+            holders = {piece: [rank for rank in ranks if rank in lane] for piece, ranks in held}
+            exchange = Exchange(holders, sources[owner])
+            parts = exchange.run(exporter.read, exporter.device)
+            if exchange.wanted:
+                bucket = _joined(source, exchange.wanted, parts)
+        if bucket is not None:
+            yield bucket
+
+
+def _joined(source: ShardedSource, pieces: list[Piece], parts: Iterator[tuple[Piece, Tensor]]) -> Bucket:
+    converter = source.converter
+    layout = Layout({name: (shape, p.dtype) for p in pieces for name, shape in converter.hf_shapes(p).items()})
+    buffer = torch.empty(layout.nbytes, dtype=torch.uint8, device=source.exporter.device)
+    tensors = layout.views(buffer)
+    for piece, part in parts:
+        for placement in converter.placements(piece):
+            placement.copy(part, tensors)
+    return Bucket(layout, buffer)
