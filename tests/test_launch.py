@@ -1,22 +1,21 @@
-"""The shared launcher. ssh, srun and scontrol are scripts of the test's own, and every node is on loopback."""
+"""The shared launcher without Slurm. ssh is a script of the test's own, and every node is on loopback."""
 
 import contextlib
 import os
+import re
 import shlex
 import signal
 import subprocess
-import sys
 import time
-from pathlib import Path
 
 import psutil
 import pytest
 
+from megatron_rl.trainer.config_file import read_config
+from tests.support.launchers import BIN, LAUNCHERS, NODE, path_with
 from tests.support.models import save_model
 from tests.support.runs import make_run_folder, read_metrics, save_tokenizer
 
-LAUNCHERS = Path(__file__).parents[1] / "examples" / "launchers"
-BIN = Path(sys.executable).parent
 # Like the real one, it starts from another folder and a bare environment.
 SSH = 'cd / && exec env -i bash -c "${@: -1}"'
 # A rank takes a whole node here, as it would take a GPU. Otherwise Ray would pack both onto one.
@@ -67,13 +66,6 @@ time.sleep(3)
 pathlib.Path("saved").write_text(" ".join(ray.get([rank.node.remote() for rank in ranks], timeout=30)))
 sys.exit(75)
 """
-# Stands for node.py.
-NODE = """\
-echo "${@:2}" >> calls
-if [[ $2 == head ]]; then echo 127.0.0.1:1 > "$3/address"; head=$3; else touch joined; fi
-[[ -z $head ]] || (for _ in {1..100}; do [[ -e joined ]] && echo yes > "$head/ready" && break; sleep 0.05; done) &
-tr '\\0' '\\n' > "input-$2"
-"""
 
 
 @pytest.fixture
@@ -82,13 +74,8 @@ def launch(tmp_path):
     started = []
 
     def start(arguments, variables=(), **scripts):
-        (tmp_path / "bin").mkdir()
-        for name, body in scripts.items():
-            path = tmp_path / "bin" / name.replace("_", "-")
-            path.write_text(f"#!/usr/bin/env bash\n{body}\n")
-            path.chmod(0o755)
         environment = {name: value for name, value in os.environ.items() if not name.startswith("SLURM_")}
-        environment |= {"PATH": f"{tmp_path / 'bin'}:{BIN}:{os.environ['PATH']}", **dict(variables)}
+        environment |= {"PATH": path_with(tmp_path, **scripts), **dict(variables)}
         with (tmp_path / "log").open("w") as log:
             command = [LAUNCHERS / "launch.sh", "run.yaml", *shlex.split(arguments)]
             started.append(psutil.Popen(command, cwd=tmp_path, env=environment, stdout=log, stderr=log))
@@ -118,9 +105,10 @@ def alive(processes):
 
 
 def test_the_launchers_pass_shellcheck():
-    subprocess.run([BIN / "shellcheck", *LAUNCHERS.glob("*.sh")], check=True, timeout=60)
+    subprocess.run([BIN / "shellcheck", *LAUNCHERS.parent.glob("*/*.sh")], check=True, timeout=60)
 
 
+@pytest.mark.large  # in CI, test_slurm.py trains on two nodes
 def test_a_tiny_moe_trains_on_two_ray_nodes_that_stay_on_loopback_and_are_gone_afterwards(tmp_path, launch):
     save_tokenizer(save_model(make_run_folder(tmp_path) / "moe", "moe"))
     (tmp_path / "plugin.py").write_text(PLUGIN)
@@ -150,25 +138,22 @@ def test_a_tiny_moe_trains_on_two_ray_nodes_that_stay_on_loopback_and_are_gone_a
     wait_until(lambda: not alive(commands))
 
 
-def test_under_slurm_the_nodes_get_a_token_off_the_command_line_and_the_trainers_status_is_kept(tmp_path, launch):
-    launcher = launch(
-        "--gpu-gib 141 steps=3",
-        {"SLURM_JOB_NODELIST": "gpu[1-2]", "NCCL_DEBUG": "two words"},
-        scontrol="printf 'gpu1\\ngpu2\\n'",
-        srun='echo "srun $3" >> calls; exec "${@:5}"',
-        python=NODE,
-        megatron_rl='echo "$* at ${RAY_ADDRESS-}" >> calls; echo "$RAY_AUTH_TOKEN" > token; [[ $1 == plan ]] || exit 7',
-    )
-    assert launcher.wait(60) == 7
-    plan, head, *rest = (tmp_path / "calls").read_text().splitlines()
-    assert plan == "plan run.yaml --nodes 2 --gpu-gib 141 steps=3 at "
-    assert head.split()[2:] == ["gpu1", "gpu2"]
-    assert rest == ["srun --nodelist=gpu2", "join 127.0.0.1:1", "train run.yaml steps=3 at 127.0.0.1:1"]
-    token = (tmp_path / "token").read_text().strip()
-    assert len(token) == 64
-    assert token not in (tmp_path / "log").read_text()
-    wanted = {f"RAY_AUTH_TOKEN={token}", "RAY_AUTH_MODE=token", "NCCL_DEBUG=two words"}
-    assert wanted <= set((tmp_path / "input-join").read_text().splitlines())
+@pytest.mark.parametrize("config", sorted(LAUNCHERS.glob("*.yaml")), ids=lambda config: config.stem)
+def test_a_script_asks_slurm_for_the_gpus_of_its_config_and_can_resume_when_requeued(config):
+    """tests/plan/test_jobs.py checks that the config takes the GPUs in its name."""
+    words = " ".join(re.findall(r"^#SBATCH (.*)", config.with_suffix(".sh").read_text(), re.M)).split()
+    options = dict(word.partition("=")[::2] for word in words)
+    assert config.stem.endswith(f"-{int(options['--nodes']) * int(options['--gpus-per-node'])}gpu")
+    assert {"--exclusive", "--mem=0", "--requeue", "--open-mode=append"} <= set(words)
+    assert options["--signal"].startswith("B:USR1@")
+    assert read_config(config).checkpoint is not None
+
+
+@pytest.mark.parametrize(("given", "gib"), [("", 2), ("--host-gib 500", 500)])
+def test_plan_gets_the_memory_of_the_smallest_host_unless_the_user_states_it(tmp_path, launch, given, gib):
+    ssh = "if [[ $4 == b ]]; then echo 'MemTotal: 2097152 kB'; else echo 'MemTotal: 999999999 kB'; fi"
+    launch(f"--hosts a,b,c --gpu-gib 141 {given}", ssh=ssh, megatron_rl='echo "$*" > calls; exit 1').wait(60)
+    assert (tmp_path / "calls").read_text() == f"plan run.yaml --nodes 3 --gpu-gib 141 --host-gib {gib}\n"
 
 
 @pytest.mark.parametrize(("variables", "value"), [({}, "0"), ({"TORCH_DIST_USE_NCCL2": "1"}, "1")])
@@ -275,8 +260,9 @@ def test_a_dry_run_plans_and_starts_nothing(tmp_path, launch):
 @pytest.mark.parametrize(
     ("arguments", "plan", "message"),
     [
-        ("--hosts a,b", "echo No room; exit 2", "No room"),
-        ("--hosts localhost,b", "true", "The Ray node on b did not start"),
+        ("--hosts localhost", "echo No room; exit 2", "No room"),
+        ("--hosts localhost,b", "true", "No command can be run on b"),
+        ("--hosts localhost,b --host-gib 9", "true", "The Ray node on b did not start"),
         ("--hosts a,b,a", "true", "a is listed twice"),
         ("--hosts a,,b", "true", "'' is not a host name"),
         ("--hosts", "true", "--hosts needs a value"),

@@ -2,7 +2,7 @@
 # Plan a run, start a Ray cluster for it, train, and stop that cluster. See docs/cluster.md.
 set -euo pipefail
 
-usage="usage: launch.sh CONFIG.yaml [--hosts FIRST,SECOND,...] [--gpus-per-node N] [--gpu-gib N] [--dry-run] [key=value ...]"
+usage="usage: launch.sh CONFIG.yaml [--hosts FIRST,SECOND,...] [--gpus-per-node N] [--gpu-gib N] [--host-gib N] [--dry-run] [key=value ...]"
 here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 start_seconds=300
 forwarded='^(PATH|PYTHONPATH|LD_LIBRARY_PATH|CUDA_HOME|(RAY|NCCL|GLOO|NVSHMEM|NVTE|FI|UCX|OMP|HF|TORCH|PYTORCH|SGLANG)_.*)$'
@@ -12,6 +12,13 @@ die() {
     echo "launch.sh: $*" >&2
     exit 2
 }
+
+# Slurm sends SIGUSR1 ahead of the time limit. A job that never gets to train must not requeue itself for ever.
+too_late() {
+    echo "launch.sh: The time limit is near, and training has not begun. Ask for a longer --time." >&2
+    exit 1
+}
+trap too_late USR1
 
 # Prints its arguments as one line that bash reads as those same words.
 quoted() {
@@ -38,7 +45,7 @@ shift
 hosts=() hardware=() overrides=() dry_run=false transport=ssh
 while (($#)); do
     case $1 in
-        --hosts | --gpus-per-node | --gpu-gib)
+        --hosts | --gpus-per-node | --gpu-gib | --host-gib)
             [[ -n ${2-} ]] || die "$1 needs a value."
             if [[ $1 == --hosts ]]; then IFS=, read -ra hosts <<<"$2"; else hardware+=("$1" "$2"); fi
             shift
@@ -52,7 +59,8 @@ done
 
 if ((${#hosts[@]} == 0)) && [[ -n ${SLURM_JOB_NODELIST-} ]]; then
     names=$(scontrol show hostnames "$SLURM_JOB_NODELIST")
-    mapfile -t hosts <<<"$names"
+    # The head is the node that runs this script, which need not be the first.
+    mapfile -t hosts < <(grep -xF "${SLURMD_NODENAME-}" <<<"$names" || true; grep -vxF "${SLURMD_NODENAME-}" <<<"$names")
     transport=srun
 fi
 nodes=(--nodes "${#hosts[@]}")
@@ -67,15 +75,36 @@ done
 command -v megatron-rl >/dev/null || die "megatron-rl is not on PATH. Activate the environment that has it."
 python=$(command -v python) || die "python is not on PATH. Activate the environment that has megatron-rl."
 
-# Sets `command` to what starts a node on a host and has it join the head at an address.
-join_command() {
-    command=("$python" "$here/node.py" join "$2")
+# Sets `command` to what runs the other arguments on the host that the first one names.
+on_host() {
+    command=("${@:2}")
     if [[ $transport == srun ]]; then
         command=(srun --nodes=1 --ntasks=1 --nodelist="$1" --cpu-bind=none "${command[@]}")
     elif [[ $1 != localhost ]]; then
         command=(ssh -T -o BatchMode=yes "$1" "cd $(quoted "$PWD") && exec $(quoted "${command[@]}")")
     fi
 }
+
+# Prints the GiB of the host with the least memory, or what Slurm has granted on a node if that is less.
+least_memory() {
+    local host
+    {
+        cat /proc/meminfo
+        for host in "${hosts[@]:1}"; do
+            on_host "$host" cat /proc/meminfo
+            "${command[@]}" </dev/null || die "No command can be run on $host."
+        done
+        if [[ -n ${SLURM_JOB_ID-} ]]; then scontrol --details show job "$job"; fi
+    } | awk '
+        $1 == "MemTotal:" { mib = $2 / 1024 }
+        $1 ~ /^Nodes=/ && $3 ~ /^Mem=[1-9]/ { mib = substr($3, 5) + 0 }
+        mib && (!least || mib < least) { least = mib }
+        END { print int(least / 1024) }'
+}
+
+# The id of one task of an array is also that of the whole array.
+job=${SLURM_JOB_ID-}
+if [[ -n ${SLURM_ARRAY_TASK_ID-} ]]; then job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID; fi
 
 lacks_data=false
 if grep -qsE "^[^#]*$placeholder" "$config"; then lacks_data=true; fi
@@ -84,13 +113,17 @@ for override in "${overrides[@]}"; do
 done
 if $lacks_data && ! $dry_run; then die "$(shown "$config") names no prompts. Add data.path=YOUR_PROMPTS."; fi
 
+if ! $dry_run && [[ " ${hardware[*]} " != *" --host-gib "* ]]; then
+    host_gib=$(least_memory)
+    hardware+=(--host-gib "$host_gib")
+fi
 megatron-rl plan "$config" "${nodes[@]}" "${hardware[@]}" "${overrides[@]}"
 
 if $dry_run; then
     printf '\nA real run would do this:\n'
     echo "  $(shown "$python" "$here/node.py" head FOLDER "${hosts[@]}")"
     for host in "${hosts[@]:1}"; do
-        join_command "$host" HEAD_ADDRESS
+        on_host "$host" "$python" "$here/node.py" join HEAD_ADDRESS
         echo "  $(shown "${command[@]}")"
     done
     echo "  RAY_ADDRESS=HEAD_ADDRESS $(shown megatron-rl train "$config" "${overrides[@]}")"
@@ -109,13 +142,14 @@ close_pipes() {
 
 # At once, so that the trainer takes this and a scheduler's own signal to it for one request.
 pass_on() {
-    [[ -z $trainer ]] || kill -TERM "$trainer" 2>/dev/null || true
+    [[ -z $trainer ]] || kill "-$1" "$trainer" 2>/dev/null || true
     interrupted=true
 }
 
 wait_for_trainer() {
     interrupted=true
-    trap pass_on INT TERM
+    trap 'pass_on TERM' INT TERM
+    trap 'pass_on USR1' USR1
     while $interrupted; do
         interrupted=false status=0
         wait "$trainer" || status=$?
@@ -126,10 +160,10 @@ wait_for_trainer() {
 
 stop() {
     if [[ -n $trainer ]]; then
-        pass_on
+        pass_on TERM
         wait_for_trainer || true
     fi
-    trap '' INT TERM
+    trap '' INT TERM USR1
     close_pipes
     for _ in {1..150}; do
         [[ -n $(jobs -pr) ]] || break
@@ -181,7 +215,7 @@ await address
 address=$(<"$folder/address")
 set -m
 for host in "${hosts[@]:1}"; do
-    join_command "$host" "$address"
+    on_host "$host" "$python" "$here/node.py" join "$address"
     start_node "${command[@]}"
 done
 set +m
@@ -193,4 +227,14 @@ if [[ $address == 127.0.0.1:* ]]; then
 fi
 (close_pipes && RAY_ADDRESS=$address exec megatron-rl train "$config" "${overrides[@]}") &
 trainer=$!
-wait_for_trainer
+if ! wait_for_trainer; then
+    if ((status == 75)) && [[ -n $job ]]; then # it has made progress, and saved it
+        trap '' TERM
+        echo "Asking Slurm to requeue job $job."
+        # Without Incomplete, this would also bring back a job that has been cancelled in the meantime.
+        scontrol requeue Incomplete "$job" || echo "launch.sh: The job was not requeued. Submit it again to resume." >&2
+    elif ((status == 138)); then
+        echo "launch.sh: The run was still starting, or has no checkpoint section, so it is not requeued." >&2
+    fi
+    exit "$status"
+fi

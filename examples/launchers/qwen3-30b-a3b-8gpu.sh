@@ -1,3 +1,7 @@
 #!/usr/bin/env bash
 # Qwen3-30B-A3B on one node of 8 GPUs with 80 GB. Takes the options of launch.sh.
-exec "$(dirname "$0")/launch.sh" "${0%.sh}.yaml" "$@"
+#SBATCH --nodes=1 --gpus-per-node=8 --exclusive --mem=0
+#SBATCH --time=24:00:00 --signal=B:USR1@900 --requeue --open-mode=append
+script=$0 # sbatch runs a copy, and knows where the original is
+[[ -e ${0%.sh}.yaml ]] || script=$(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%o | sed -E 's/\.sh .*/.sh/; q')
+exec "$(dirname "$script")/launch.sh" "${script%.sh}.yaml" "$@"

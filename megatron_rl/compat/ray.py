@@ -1,6 +1,7 @@
 """Start Ray with no dashboard and no usage stats, so that it talks only to its own nodes (Ray 2.61)."""
 
 import contextlib
+import resource
 import signal
 from collections.abc import Iterator
 from typing import Any
@@ -10,6 +11,8 @@ from ray._private import node, parameter, ray_constants
 
 from megatron_rl.patching import patched
 from megatron_rl.ranks import LOOPBACK, environment
+
+_OPEN_FILES = 65536
 
 
 @contextlib.contextmanager
@@ -78,6 +81,9 @@ def cluster_node(host: str, head_address: str | None) -> Iterator[Any]:
     `ray start` has none of the mends above, and `ray stop` ends every Ray process on the machine. This node's
     processes end with the block, or with this process.
     """
+    # Only `ray.init` raises this limit. The head holds two files for each actor, and a shell often allows 1,024.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
     options = parameter.RayParams(
         node_ip_address=host, gcs_address=head_address, include_dashboard=False, no_monitor=True
     )

@@ -1,0 +1,82 @@
+"""A real Slurm on hosts of the tests' own: a login host with the controller, and nodes that declare 8 GPUs each."""
+
+import re
+import secrets
+import time
+from contextlib import contextmanager
+
+from tests.support.hosts import hosts, require
+
+CONFIG = """\
+ClusterName=tests
+SlurmctldHost=login({controller})
+SlurmUser=root
+StateSaveLocation=/run/slurmctld
+SlurmdSpoolDir=/run/slurmd
+SlurmctldPidFile=/run/slurmctld.pid
+SlurmdPidFile=/run/slurmd.pid
+MailProg=/bin/true
+MpiDefault=none
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+SelectType=select/cons_tres
+SelectTypeParameters=CR_Core_Memory
+DefMemPerNode=1024
+GresTypes=gpu
+SlurmdParameters=config_overrides
+MessageTimeout=60
+# A requeued job waits until its credential has expired, and then for the scheduler's next pass.
+AuthInfo=cred_expire=10
+SchedulerParameters=sched_interval=1,batch_sched_delay=0
+# Otherwise only the launcher's own lines could turn these on.
+JobRequeue=0
+JobFileAppend=0
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+SlurmctldParameters=preempt_send_user_signal
+PartitionName=all Nodes=ALL Default=YES GraceTime=600
+PartitionName=urgent Nodes=ALL PriorityTier=2
+"""
+NODE = "NodeName={node.name} NodeAddr={node.address} Features={node.name} CPUs=2 RealMemory={memory} Gres=gpu:8\n"
+# In MiB. They differ, and are less than any machine that runs these tests has.
+MEMORY = {"node1": 7168, "node2": 6144}
+
+
+class Slurm:
+    def __init__(self, folder, login, nodes):
+        self.folder, self.login, self.nodes = folder, login, nodes
+        self.variable = f"SLURM_CONF={folder / 'slurm.conf'}"
+
+    def run(self, *command, cwd="/"):
+        return self.login.run(self.variable, *command, cwd=cwd).strip()
+
+    def field(self, job, name):
+        return re.search(rf"\b{name}=(\S*)", self.run("scontrol", "show", "job", job))[1]
+
+    def wait_until(self, condition, *logs, seconds=120):
+        deadline = time.monotonic() + seconds
+        while not condition():
+            files = [*self.folder.glob("*.log"), *logs]
+            assert time.monotonic() < deadline, "\n".join(file.read_text() for file in files if file.exists())
+            time.sleep(0.25)
+
+
+@contextmanager
+def slurm_cluster(folder):
+    require("munged", "slurmctld", "slurmd", "sbatch")
+    with hosts("login", *MEMORY) as (login, *nodes):
+        lines = [NODE.format(node=node, memory=MEMORY[node.name]) for node in nodes]
+        (folder / "slurm.conf").write_text("".join(lines) + CONFIG.format(controller=login.address))
+        (folder / "gres.conf").write_text("Name=gpu File=/run/gpu[0-7]\n")
+        (folder / "key").write_bytes(secrets.token_bytes(128))
+        slurm = Slurm(folder, login, nodes)
+        for host in (login, *nodes):
+            host.run("mkdir", "/run/munge", "/run/slurmctld", "/run/slurmd")
+            host.run("bash", "-c", "for gpu in /run/gpu{0..7}; do mknod $gpu c 1 3; done")  # copies of /dev/null
+            host.run("install", "--mode=600", folder / "key", "/run/key")
+            files = [f"--{name}-file=/run/{name}" for name in ("key", "log", "pid", "seed")]
+            host.run("munged", "--force", f"--origin={host.address}", *files)
+            daemon = ["slurmctld", "-D"] if host is login else ["slurmd", "-D", "-N", host.name]
+            host.start(slurm.variable, *daemon, log=folder / f"{host.name}.log")
+        slurm.wait_until(lambda: slurm.run("sinfo", "--noheader", "--format=%t %D") == f"idle {len(nodes)}")
+        yield slurm
