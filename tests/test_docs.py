@@ -153,7 +153,7 @@ def test_the_signatures_are_the_codes(api):
     spellings = [(owner, *item) for owner, names in api.items() for item in names.items() if "(" in item[1]]
     assert spellings
     for owner, name, spelled in spellings:
-        inherits, scope = spelled.endswith(", ...)"), dict(vars(importlib.import_module("megatron_rl")))
+        inherits, scope = spelled.endswith(", ...)"), dict(inspect.getmembers(importlib.import_module("megatron_rl")))
         exec(f"def {spelled.replace(', ...)', ')')}: pass", scope)
         listed = (parameters(PolicyGradientLoss) if inherits else {}) | parameters(scope[name])
         actual = parameters(getattr(owner, name))

@@ -18,8 +18,8 @@ from megatron_rl.config import Section
 ROOT = Path(__file__).parents[1]
 DEPENDENCIES = {"megatron", "mbridge", "ray", "sglang"}
 BASE = {"sample", "config", "errors", "ranks", "lockstep", "device", "ambient", "disk", "garbage", "lora_config"}
-BASE |= {"terminal", "patching", "background", "dialect", "padded"}
-COMMANDS = {"cli", "plan", "doctor", "testing"}
+BASE |= {"terminal", "patching", "background", "dialect", "padded", "progress"}
+COMMANDS = {"cli", "plan", "doctor", "report", "testing"}
 
 _MODEL = {"bridges", "packing", "kernels", "compat", "megatron"}
 _STEP = {"losses", "advantages", "weights", "checkpoint", "model", "backend", *_MODEL} - {"megatron"}

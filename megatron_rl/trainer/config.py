@@ -171,6 +171,10 @@ class RunConfig(WorkerConfig):
             raise ValueError("Evaluation alone reads no checkpoint. Remove that section, and use another output_dir.")
         if self.checkpoint and self.checkpoint.keep_best and self.eval is None:
             raise ValueError("checkpoint.keep_best needs an eval section.")
+        if (self.log.profile_step or 0) > self.total_steps:
+            raise ValueError(f"log.profile_step={self.log.profile_step} is past the last step, {self.total_steps}.")
+        if (rank := max(self.log.profile_ranks or [0])) >= self.parallel.world_size:
+            raise ValueError(f"log.profile_ranks has {rank}, but the last rank is {self.parallel.world_size - 1}.")
         if self.eval:
             self.eval.check_against(self.data, self.reward)
         rewards = [self.reward, *(one.reward_config(self.reward) for one in self.eval_sets.values())]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from megatron_rl.bridges import register_family
 from megatron_rl.losses import LossBase
+from megatron_rl.progress import doing
 from megatron_rl.trainer.async_stream import AsyncStream
 from megatron_rl.trainer.batch import Batch
 from megatron_rl.trainer.config import RunConfig
@@ -19,6 +20,7 @@ from megatron_rl.trainer.log import RunLog
 from megatron_rl.trainer.mismatch import gap_fault
 from megatron_rl.trainer.off_policy import with_correction
 from megatron_rl.trainer.plugins import build_loss, find
+from megatron_rl.trainer.profiling import profiling
 from megatron_rl.trainer.recovery import HasRoom, Recovery
 from megatron_rl.trainer.rollouts import EngineHost
 from megatron_rl.trainer.sampler import Sampler
@@ -105,7 +107,9 @@ def _run(
                 metrics = evaluation.run(done, learner.actor, stream, log)
             log.write("eval", metrics, advance=False)
         for step in range(done + 1, config.total_steps + 1):
-            batch, metrics = _step(step, config, sampler, None if data.has_pairs else stream, learner, interrupts)
+            with profiling(step, config.log, learner.actor, log) as profiled:
+                batch, metrics = _step(step, config, sampler, None if data.has_pairs else stream, learner, interrupts)
+            metrics |= profiled
             metrics |= {"data/rows": len(data.rows), "data/dropped": sum(data.dropped.values())} | recovery.pauses()
             try:
                 if batch and engine and (fault := gap_fault(config, batch.samples, metrics, engine.dtype)):
@@ -128,7 +132,7 @@ def _run(
                 return False
 
         if config.total_steps:
-            with interrupts.protected():
+            with interrupts.protected(), doing("Saving the model"):
                 learner.actor.save_hf(log.model_folder, stop_token_ids=sampler.stop_tokens(engine))
                 if config.lora is not None:
                     learner.actor.save_adapter(log.adapter_folder)

@@ -15,6 +15,7 @@ from typing import Any
 
 from megatron_rl import InputError, RolloutError, WorkerError
 from megatron_rl.config import Section
+from megatron_rl.progress import doing
 from megatron_rl.trainer.checkpoints import Checkpoints, Saved
 from megatron_rl.trainer.config import CheckpointConfig, RunConfig
 from megatron_rl.trainer.data import PromptFile
@@ -143,7 +144,8 @@ class Recovery:
         self.interrupts.watch_stops(self._handlers)
         trained, wanted = self._learner.trained, self._options.background
         self._in_background = bool(self._has_room and self._has_room(self._config)) if wanted == "auto" else wanted
-        saved = self._checkpoints.load_latest(trained, self._check_backend) if self._config.checkpoint else None
+        with doing("Loading the checkpoint"):
+            saved = self._checkpoints.load_latest(trained, self._check_backend) if self._config.checkpoint else None
         if saved:
             self._restore(saved)
             self._log.resume(saved.step)
@@ -198,7 +200,7 @@ class Recovery:
         if not every or step % every or not 0 < step < self._config.total_steps or self.interrupts.stopping:
             return
         if not (only_if_missing and (path / "config.json").exists()):
-            with self._pausing():
+            with self._pausing(f"Exporting step {step}"):
                 self._learner.actor.save_hf(path, stop_token_ids=stop_token_ids)
             self._log.say(f"Exported {path}.")
 
@@ -208,9 +210,9 @@ class Recovery:
         return {"time/save": seconds} if seconds else {}
 
     @contextmanager
-    def _pausing(self) -> Iterator[None]:
+    def _pausing(self, what: str) -> Iterator[None]:
         started = time.monotonic()
-        with self.interrupts.protected():
+        with self.interrupts.protected(), doing(what):
             yield
         self._paused += time.monotonic() - started
 
@@ -218,7 +220,7 @@ class Recovery:
         self._finish_writing()
         started, self._unsaved = time.monotonic(), None  # a save that fails is not tried again on the way out
         save = partial(self._checkpoints.save, reached.step, self._learner.trained, reached.state, **options)
-        with self._pausing():
+        with self._pausing(f"Saving step {reached.step}"):
             self._log.wait_for_transcripts()  # so that no checkpoint is ahead of them
             if not wait:
                 try:
@@ -236,7 +238,7 @@ class Recovery:
     def _finish_writing(self) -> None:
         path, self._writing = self._writing, None
         if path:
-            with self._pausing():
+            with self._pausing("Waiting for the last save"):
                 self._checkpoints.wait()
             self._has_saved = True
             self._log.say(f"Saved {path}.")
