@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from megatron_rl.progress import counting
+
 Stamp = dict[str, int]
 Stamps = dict[str, Stamp]  # by the file's name
 
@@ -57,8 +59,11 @@ def write_file(path: Path, content: bytes) -> Stamp:
 
 
 def read_stamp(path: Path) -> Stamp:
-    checksum = 0
-    with path.open("rb") as file:
+    size = checksum = 0
+    with (
+        path.open("rb") as file,
+        counting(f"of {path.name} verified", lambda: size, path.stat().st_size, in_bytes=True),
+    ):
         while block := file.read(1 << 24):
-            checksum = zlib.crc32(block, checksum)
-        return {"bytes": file.tell(), "crc32": checksum}
+            size, checksum = size + len(block), zlib.crc32(block, checksum)
+    return {"bytes": size, "crc32": checksum}

@@ -26,6 +26,7 @@ from torch.futures import Future
 from megatron_rl.checkpoint.boxes import Box
 from megatron_rl.checkpoint.stamps import Stamps, stamped_file, write_file
 from megatron_rl.errors import InputError
+from megatron_rl.progress import counting
 
 _METADATA_VERSION = "1.0.0"
 _METADATA_CLASSES = {
@@ -78,7 +79,11 @@ class _Writer(dcp.FileSystemWriter):
 
     def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
         name, results = f"__{dist.get_rank()}_0.distcp", []
-        with stamped_file(Path(self.path, name)) as stream:
+        total = sum(data.nbytes for data in self.unwritten.values())
+        with (
+            stamped_file(Path(self.path, name)) as stream,
+            counting("of one rank's checkpoint written", lambda: min(stream.size, total), total, in_bytes=True),
+        ):
             for item in plan.items:
                 start = stream.size
                 data = self.unwritten.pop((item.index.fqn, tuple(item.index.offset or ()))).detach().cpu()
