@@ -2,12 +2,17 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from itertools import groupby
+from functools import cached_property
+from itertools import chain, groupby
 from operator import attrgetter
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from megatron_rl.bridges.served_experts import expert_of
+
+Share = frozenset[int] | None  # the routed experts that a reader needs, beside all other tensors. None is all.
 
 
 class Entry(NamedTuple):
@@ -36,9 +41,37 @@ class Layout:
             views |= {one.name: part.view(one.shape) for one, part in zip(run, parts, strict=True)}
         return views
 
+    @cached_property
+    def by_expert(self) -> dict[int | None, list[Entry]]:
+        entries: dict[int | None, list[Entry]] = {}
+        for entry in self.entries:
+            entries.setdefault(expert_of(entry.name), []).append(entry)
+        return entries
+
+    @cached_property
+    def bytes_by_expert(self) -> dict[int | None, int]:
+        return {expert: sum(one.end - one.start for one in entries) for expert, entries in self.by_expert.items()}
+
+    def within(self, share: Share) -> list[Entry]:
+        if share is None:
+            return self.entries
+        groups = (entries for expert, entries in self.by_expert.items() if expert is None or expert in share)
+        return sorted(chain.from_iterable(groups), key=attrgetter("start"))
+
 
 class Bucket(NamedTuple):
     """`buffer` is exactly as long as the layout. It may be a view of a longer one."""
 
     layout: Layout
     buffer: Tensor
+
+    def select(self, share: Share) -> "Bucket":
+        """Return the tensors of a share. They are copied, unless they are all."""
+        if len(entries := self.layout.within(share)) == len(self.layout.entries):
+            return self
+        layout = Layout({entry.name: (entry.shape, entry.dtype) for entry in entries})
+        parts = [self.buffer[entry.start : entry.end] for entry in entries]  # still with the widest elements first
+        return Bucket(layout, torch.cat(parts)) if parts else EMPTY
+
+
+EMPTY = Bucket(Layout({}), torch.empty(0, dtype=torch.uint8, device="cpu"))

@@ -37,6 +37,12 @@ class Sources:
         self._sent: Counter[int] = Counter()
         self._imported: Counter[int] = Counter()  # from other nodes
 
+    def only(self, receivers: Sequence[int]) -> "Sources":
+        """Return one for other receivers, which shares this one's count of each rank's use."""
+        other = Sources(receivers, self._nodes)
+        other._sent, other._imported = self._sent, self._imported
+        return other
+
     def choose(self, holders: Sequence[int], size: int) -> dict[int, int]:
         """Return each receiver's source: itself, a holder, or a receiver on its node whose source is a holder."""
         sources: dict[int, int] = {}
@@ -58,7 +64,7 @@ def _least_used(ranks: Sequence[int], used: Counter[int], size: int) -> int:
 
 
 class _Parcel(NamedTuple):
-    """The pieces of a bucket that the same ranks hold, as they lie in one message."""
+    """The pieces of a bucket that the same ranks hold and the same ranks get, as they lie in one message."""
 
     pieces: dict[str, Piece]
     layout: Layout
@@ -70,20 +76,23 @@ class _Parcel(NamedTuple):
 class Exchange:
     """Args:
     holders: The bucket's pieces, each with the ranks that hold it and will run this exchange.
+    apart: For a piece that only some of the receivers get, the `Sources` of those.
 
     Attributes:
-    wanted: The pieces that this rank gets: all of them, or none if it is no receiver.
+    wanted: The pieces that this rank gets.
     """
 
-    def __init__(self, holders: Mapping[Piece, Sequence[int]], sources: Sources) -> None:
+    def __init__(
+        self, holders: Mapping[Piece, Sequence[int]], sources: Sources, apart: Mapping[Piece, Sources] = {}
+    ) -> None:
         self._rank = rank = dist.get_rank()
         self._parcels: list[_Parcel] = []
         self.wanted: list[Piece] = []
-        by_holders: dict[tuple[int, ...], dict[str, Piece]] = defaultdict(dict)
+        by_holders: dict[tuple[tuple[int, ...], Sources], dict[str, Piece]] = defaultdict(dict)
         for number, (piece, ranks) in enumerate(holders.items()):
-            by_holders[tuple(ranks)][str(number)] = piece
-        for ranks, pieces in by_holders.items():
-            chosen = sources.choose(ranks, sum(map(piece_bytes, pieces.values())))
+            by_holders[tuple(ranks), apart.get(piece, sources)][str(number)] = piece
+        for (ranks, own_sources), pieces in by_holders.items():
+            chosen = own_sources.choose(ranks, sum(map(piece_bytes, pieces.values())))
             source, targets = chosen.get(rank, rank), [to for to, by in chosen.items() if by == rank != to]
             if targets or source != rank:
                 layout = Layout({key: (piece.shape, piece.dtype) for key, piece in pieces.items()})

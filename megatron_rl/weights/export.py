@@ -4,7 +4,7 @@ Every name appears once, no bucket is empty, and each tensor is a copy that late
 """
 
 import socket
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Generator, Iterable, Mapping
 from typing import Protocol
 
@@ -41,6 +41,25 @@ def plan_buckets(sizes: Mapping[str, int], limit: int) -> list[list[str]]:
         buckets[-1].append(name)
         room -= size
     return buckets
+
+
+def plan_shared_buckets(loads: Mapping[str, Mapping[int, int]], limit: int) -> list[list[str]]:
+    """Put each name in an early bucket in which no rank would have more than `limit` bytes, or else only that name's.
+
+    Args:
+        loads: For each name, the bytes that it takes on each rank. Names of different ranks fill a bucket side by side.
+    """
+    buckets: dict[int, list[str]] = defaultdict(list)
+    filled: dict[int, Counter[int]] = defaultdict(Counter)
+    reached: Counter[tuple[int, ...]] = Counter()  # the bucket from which the names of the same ranks go on
+    for name, load in loads.items():
+        at = reached[ranks := tuple(load)]
+        while any(0 < filled[at][rank] > limit - size for rank, size in load.items()):
+            at += 1
+        reached[ranks] = at
+        buckets[at].append(name)
+        filled[at].update(load)
+    return list(buckets.values())
 
 
 class Exporter:

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from typing import IO, TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
@@ -15,11 +16,12 @@ from torch import Tensor
 from megatron_rl.bridges.convert import Converter
 from megatron_rl.bridges.fusion import Placement
 from megatron_rl.bridges.pieces import Piece
+from megatron_rl.bridges.served_experts import expert_of
 from megatron_rl.errors import InputError
-from megatron_rl.ranks import ParallelInfo, on_first_rank, together
-from megatron_rl.weights.bucket import Bucket, Layout
-from megatron_rl.weights.exchange import Exchange, Sources
-from megatron_rl.weights.export import Exporter, plan_buckets
+from megatron_rl.ranks import ParallelInfo, gather, on_first_rank, together
+from megatron_rl.weights.bucket import Bucket, Layout, Share
+from megatron_rl.weights.exchange import Exchange, Sources, piece_bytes
+from megatron_rl.weights.export import Exporter, plan_buckets, plan_shared_buckets
 
 if TYPE_CHECKING:
     from megatron_rl.bridges.peft_targets import PeftTargets
@@ -31,12 +33,21 @@ Shapes = Mapping[str, tuple[int, ...]]
 class Delivery(NamedTuple):
     """Attributes:
     lane: The ranks that work together. They bring the units whose first holder is among them.
-    receivers: Those of them that get every bucket.
+    receivers: Those of them that get buckets.
+    shares: The share of each receiver, unless all get every tensor.
     """
 
     lane: tuple[int, ...]
     receivers: tuple[int, ...]
     bucket_bytes: int
+    shares: tuple[Share, ...] = ()
+
+    def receivers_of(self, name: str) -> tuple[int, ...]:
+        """Return the ranks that need a tensor."""
+        if not self.shares or (expert := expert_of(name)) is None:
+            return self.receivers
+        pairs = zip(self.receivers, self.shares, strict=True)
+        return tuple(rank for rank, share in pairs if share is None or expert in share)
 
 
 class Lora(NamedTuple):
@@ -71,7 +82,7 @@ class WeightSource(ABC):
 
     @abstractmethod
     def buckets(self, delivery: Delivery, allocate: Callable[[int], Tensor], *, again: bool) -> Iterator[Bucket]:
-        """Every rank of the lane must run it to its end. One that is no receiver is given empty buckets.
+        """Every rank of the lane must run it to its end. A bucket is empty on a rank that needs none of its tensors.
 
         A bucket stays intact while the next one is made. With `again`, the buckets may be asked for a second time.
         """
@@ -88,6 +99,10 @@ class WeightSource(ABC):
         """Call it on the source's first rank alone, and give every rank its result or its error."""
         return function()
 
+    def gather(self, value: T) -> list[T]:
+        """Return the `value` of each of the source's ranks."""
+        return [value]
+
 
 class _Step(NamedTuple):
     exchange: Exchange
@@ -101,7 +116,7 @@ class ShardedSource(WeightSource):
     A rank holds two buffers, and at most one more bucket of pieces on their way in or out. Updates share a plan.
     """
 
-    together, on_first_rank = staticmethod(together), staticmethod(on_first_rank)
+    together, on_first_rank, gather = staticmethod(together), staticmethod(on_first_rank), staticmethod(gather)
 
     def __init__(
         self,
@@ -111,7 +126,7 @@ class ShardedSource(WeightSource):
         lora: Lora | None,
         scorer: Scorer,
     ) -> None:
-        self._exporter, self._converter, self._ranks = exporter, converter, ranks
+        self.exporter, self.converter, self._ranks = exporter, converter, ranks
         self.rank, self.lora, self.scorer = dist.get_rank(), lora, scorer
         pieces = (piece for unit in exporter.holders.values() for piece in unit)
         self.shapes = {name: tuple(shape) for piece in pieces for name, shape in converter.hf_shapes(piece).items()}
@@ -127,14 +142,15 @@ class ShardedSource(WeightSource):
             self._plans = {delivery: list(self._plan(delivery))}
         steps = self._plans[delivery]
         sizes = [step.layout.nbytes for step in steps]
-        buffers = [allocate(size) for turn in (0, 1) if (size := max(sizes[turn::2], default=0))]
+        largest = (max(sizes[turn::2], default=0) for turn in (0, 1))
+        buffers = [allocate(size) if size else torch.empty(0, dtype=torch.uint8) for size in largest]
         for number, step in enumerate(steps):
-            buffer = buffers[number % 2][: step.layout.nbytes] if buffers else torch.empty(0, dtype=torch.uint8)
+            buffer = buffers[number % 2][: step.layout.nbytes]
             self._fill(step, step.layout.views(buffer))
             yield Bucket(step.layout, buffer)
 
     def _plan(self, delivery: Delivery) -> Iterator[_Step]:
-        exporter, converter, lane = self._exporter, self._converter, set(delivery.lane)
+        exporter, converter, lane = self.exporter, self.converter, set(delivery.lane)
         sources = Sources(delivery.receivers, exporter.nodes)
         turns: Counter[int] = Counter()
         order: dict[str, int] = {}
@@ -142,17 +158,36 @@ class ShardedSource(WeightSource):
             if (first := next(iter(pieces.values()))[0]) in lane:
                 order[unit] = turns[first] = turns[first] + 1
         # The holders take turns, so that the experts of a bucket come over many links and not over one.
-        sizes = {unit: exporter.unit_bytes(unit) for unit in sorted(order, key=order.__getitem__)}
-        for units in plan_buckets(sizes, delivery.bucket_bytes):
+        receivers = {unit: delivery.receivers_of(unit) for unit in sorted(order, key=order.__getitem__)}
+        if delivery.shares:
+            loads = {unit: self._load(unit, ranks) for unit, ranks in receivers.items()}
+            buckets = plan_shared_buckets(loads, delivery.bucket_bytes)
+        else:
+            buckets = plan_buckets({unit: exporter.unit_bytes(unit) for unit in receivers}, delivery.bucket_bytes)
+        sources_for = cache(sources.only)
+        for units in buckets:
             held = (pair for unit in units for pair in exporter.holders[unit].items())
-            exchange = Exchange({piece: [rank for rank in ranks if rank in lane] for piece, ranks in held}, sources)
+            holders = {piece: [rank for rank in ranks if rank in lane] for piece, ranks in held}
+            apart = {piece: sources_for(receivers[unit]) for unit in units for piece in exporter.holders[unit]}
+            exchange = Exchange(holders, sources, apart)
             wanted = exchange.wanted
             shapes = {name: (shape, p.dtype) for p in wanted for name, shape in converter.hf_shapes(p).items()}
             yield _Step(exchange, Layout(shapes), {piece: converter.placements(piece) for piece in wanted})
 
+    def _load(self, unit: str, receivers: Sequence[int]) -> Counter[int]:
+        """Return the most bytes that a unit takes on each rank that gets it or may have to send a piece of it."""
+        load: Counter[int] = Counter()
+        for piece, holders in self.exporter.holders[unit].items():
+            load.update(
+                dict.fromkeys(
+                    receivers if set(receivers) <= set(holders) else {*receivers, *holders}, piece_bytes(piece)
+                )
+            )
+        return load
+
     def _fill(self, step: _Step, tensors: dict[str, Tensor]) -> None:
-        device = self._exporter.device
-        for piece, part in step.exchange.run(self._exporter.read, device):
+        device = self.exporter.device
+        for piece, part in step.exchange.run(self.exporter.read, device):
             for placement in step.placements[piece]:
                 placement.copy(part, tensors)
         if device.type == "cuda":  # another process or thread reads the buffer next

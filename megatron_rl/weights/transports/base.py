@@ -2,16 +2,15 @@
 
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import ClassVar
 from urllib.parse import urlsplit
 
 import torch
 from torch import Tensor
 
 from megatron_rl.errors import InputError, RolloutError
-from megatron_rl.weights.bucket import Bucket
+from megatron_rl.weights.bucket import Bucket, Share
 from megatron_rl.weights.update import Endpoint, Request, each
 
 Wait = Callable[[], object]
@@ -20,9 +19,11 @@ Wait = Callable[[], object]
 class Transport(ABC):
     """Attributes:
     by_stage: Whether each pipeline stage sends its own weights. Otherwise all ranks work as one lane.
+    shares: By URL, the experts to send each of the server's ranks in this update.
     """
 
-    by_stage: ClassVar[bool] = True
+    by_stage = True
+    shares: Mapping[str, Sequence[Share]]
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -31,6 +32,14 @@ class Transport(ABC):
     def check(self, request: Request) -> None:  # noqa: B027
         """Refuse what this transport cannot do, before any server is touched. All ranks call it."""
 
+    def can_route(self, server: Endpoint) -> bool:
+        """Whether this transport can send each of the server's ranks only its own share."""
+        return False
+
+    def route(self, shares: Mapping[str, Sequence[Share]]) -> None:
+        """All ranks call it before `senders`."""
+        self.shares = shares
+
     def senders(self, servers: Sequence[Endpoint], lane: Sequence[int]) -> list[int]:
         """Return the rank that serves each server. All ranks call it. Spreading them uses every rank's link."""
         return [lane[at * len(lane) // len(servers)] for at in range(len(servers))]
@@ -38,6 +47,10 @@ class Transport(ABC):
     def receivers(self, servers: Sequence[Endpoint], senders: Sequence[int]) -> Collection[int]:
         """Return the ranks that need every bucket in their memory. They include the `senders`."""
         return senders
+
+    def needs(self, servers: Sequence[Endpoint], senders: Sequence[int]) -> Iterable[tuple[int, Share]]:
+        """Return the ranks that get buckets, each with a share that it needs. A rank may be listed with several."""
+        return [(rank, None) for rank in self.receivers(servers, senders)]
 
     def allocate(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8)
@@ -52,13 +65,16 @@ class Transport(ABC):
         All ranks call it with all the servers, between the wait for one bucket and the `send` of the next.
 
         Args:
-            bucket: Empty on a rank that is no receiver.
+            bucket: Empty on a rank that needs none of its tensors.
             failure: What has gone wrong on this rank in this update.
         """
 
     @abstractmethod
     def send(self, servers: Sequence[Endpoint], bucket: Bucket) -> Wait:
         """Start sending. The bucket stays as it is until the returned function has been called and has returned."""
+
+    def settle(self) -> None:  # noqa: B027
+        """All ranks call it once the servers have taken the last bucket."""
 
     def end(self, servers: Sequence[Endpoint]) -> None:
         """Runs on rank 0, after the last bucket."""

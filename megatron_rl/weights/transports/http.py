@@ -8,25 +8,35 @@ from typing import Any
 
 import torch
 
-from megatron_rl.weights.bucket import Bucket, Layout
+from megatron_rl.weights.bucket import Bucket, Entry
 from megatron_rl.weights.transports.base import Transport, Wait
 from megatron_rl.weights.update import Endpoint
 
 
 class Http(Transport):
+    def can_route(self, server: Endpoint) -> bool:
+        return True
+
     def send(self, servers: Sequence[Endpoint], bucket: Bucket) -> Wait:
-        # A view would pickle with all of its buffer.
-        payload = pickle.dumps(flattened_bucket(bucket.layout, bucket.buffer.clone()))
-        return self._in_background(servers, lambda server: post_bucket(server, [payload] * server.ranks))
+        shares = self.shares
+        payloads = {share: _payload(bucket.select(share)) for share in {one for s in servers for one in shares[s.url]}}
+        return self._in_background(
+            servers, lambda server: post_bucket(server, [payloads[share] for share in shares[server.url]])
+        )
 
 
-def flattened_bucket(layout: Layout, buffer: Any) -> dict[str, Any]:
+def _payload(bucket: Bucket) -> bytes:
+    # A view would pickle with all of its buffer.
+    return pickle.dumps(flattened_bucket(bucket.layout.entries, bucket.buffer.clone()))
+
+
+def flattened_bucket(entries: Sequence[Entry], buffer: Any) -> dict[str, Any]:
     """SGLang reads its records by attribute, and unpickles this class where it would refuse one of ours."""
     records = [
         SimpleNamespace(
             name=name, shape=torch.Size(shape), dtype=dtype, start_idx=start, end_idx=end, numel=end - start
         )
-        for name, shape, dtype, start, end in layout.entries
+        for name, shape, dtype, start, end in entries
     ]
     return {"flattened_tensor": buffer, "metadata": records}
 

@@ -97,6 +97,8 @@ class ProcessGroup(Transport):
         return torch.empty(size, dtype=torch.uint8, device=self.device)
 
     def send(self, servers: Sequence[Endpoint], bucket: Bucket) -> Wait:
+        if not bucket.layout.entries:  # SGLang refuses an empty one
+            return lambda: None
         each([server for server in servers if server.url not in self._links], self._connect)
         entries = bucket.layout.entries
         body = {

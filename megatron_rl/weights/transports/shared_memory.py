@@ -1,12 +1,13 @@
 """Each rank of a server reads the buffer of the trainer's rank on its own GPU: by CUDA IPC, or on a CPU by name.
 
 So no process opens a context on another GPU. The ranks meet on the host after each bucket, and do not wait for a server
-inside NCCL, which would spin on the GPUs that the server is loading on.
+inside NCCL, which would spin on the GPUs that the server is loading on. A rank is brought only the experts that its
+readers hold.
 """
 
 import os
 import pickle
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from torch.multiprocessing import reductions
 
 from megatron_rl.errors import InputError, RolloutError
 from megatron_rl.ranks import gather, together
-from megatron_rl.weights.bucket import Bucket, Layout
+from megatron_rl.weights.bucket import EMPTY, Bucket, Entry, Share
 from megatron_rl.weights.transports.base import Transport, Wait, own_address
 from megatron_rl.weights.transports.http import flattened_bucket, post_bucket
 from megatron_rl.weights.update import Endpoint, Request
@@ -40,16 +41,24 @@ class SharedMemory(Transport):
         for server in request.servers:
             if not (near := [rank for rank, urls in enumerate(local) if server.url in urls]):
                 raise InputError(f"transport='shared_memory' needs a rank on the machine of {server.url}.")
+            if server.beside is None and (server.facts["nnodes"] or 1) > 1:
+                raise InputError(
+                    f"{server.url} spans several nodes, and transport='shared_memory' cannot tell which ranks share "
+                    "its GPUs. Have the engine launch it beside the workers, or choose another transport."
+                )
             if server.beside is None:
                 self._beside[server.url] = [near[gpu % len(near)] for gpu in _gpus(server)]
             else:
                 self._beside[server.url] = list(range(server.beside, server.beside + server.ranks))
 
+    def can_route(self, server: Endpoint) -> bool:
+        return True
+
     def senders(self, servers: Sequence[Endpoint], lane: Sequence[int]) -> list[int]:
         return [self._beside[server.url][0] for server in servers]
 
-    def receivers(self, servers: Sequence[Endpoint], senders: Sequence[int]) -> Collection[int]:
-        return {rank for server in servers for rank in self._beside[server.url]}
+    def needs(self, servers: Sequence[Endpoint], senders: Sequence[int]) -> Iterable[tuple[int, Share]]:
+        return [pair for one in servers for pair in zip(self._beside[one.url], self.shares[one.url], strict=True)]
 
     def allocate(self, size: int) -> Tensor:
         if self.device.type == "cuda":
@@ -63,25 +72,26 @@ class SharedMemory(Transport):
     def share(self, servers: Sequence[Endpoint], bucket: Bucket, failure: RolloutError | None) -> None:
         """Once all ranks are here, every buffer of this bucket is full, and no server reads one of the last."""
         readers = {(server.url, at): rank for server in servers for at, rank in enumerate(self._beside[server.url])}
-        own: dict[tuple[str, int], _Handle] = {}
+        handles: list[_Handle] = []
+        own: dict[tuple[str, int], bytes] = {}
         try:
-            for reader in (reader for reader, rank in readers.items() if rank == dist.get_rank()):
-                own[reader] = _new_handle(bucket.buffer)
+            for url, at in (reader for reader, rank in readers.items() if rank == dist.get_rank()):
+                entries = bucket.layout.within(self.shares[url][at])
+                if len(bucket.buffer):
+                    handles.append(_new_handle(bucket.buffer))
+                own[url, at] = _payload(entries, handles[-1].opening() if handles else EMPTY.buffer)
         except Exception as error:
             failure = failure or RolloutError(f"The weights could not be shared: {error!r}")
         reports = gather((None if failure is None else str(failure), own))
         for rank, (message, _) in enumerate(reports):
             if message is not None:
-                for handle in own.values():
+                for handle in handles:
                     handle.withdraw(bucket.buffer)
                 raise RolloutError(f"rank {rank}: {message}") from failure
-        self._handles = {reader: handle for _, theirs in reports for reader, handle in theirs.items()}
+        self._payloads = {reader: payload for _, theirs in reports for reader, payload in theirs.items()}
 
     def send(self, servers: Sequence[Endpoint], bucket: Bucket) -> Wait:
-        payloads = {
-            server.url: [_payload(bucket.layout, self._handles[server.url, at]) for at in range(server.ranks)]
-            for server in servers
-        }
+        payloads = {server.url: [self._payloads[server.url, at] for at in range(server.ranks)] for server in servers}
         return self._in_background(servers, lambda server: post_bucket(server, payloads[server.url]))
 
 
@@ -151,10 +161,7 @@ _Handle = _CudaHandle | _HostHandle
 
 
 def _new_handle(buffer: Tensor) -> _Handle:
-    """Each counts as one more user of the memory, until its reader lets go or it is withdrawn.
-
-    It is plain data, so that passing it between ranks opens nothing.
-    """
+    """Each counts as one more user of the memory, until its reader lets go or it is withdrawn."""
     if buffer.is_cuda:
         arguments = list(reductions.reduce_tensor(buffer)[1])
         arguments[_DEVICE_ARGUMENT] = str(torch.cuda.get_device_properties(buffer.device).uuid)
@@ -165,7 +172,7 @@ def _new_handle(buffer: Tensor) -> _Handle:
     return handle
 
 
-def _payload(layout: Layout, handle: _Handle) -> bytes:
+def _payload(entries: Sequence[Entry], buffer: _Call | Tensor) -> bytes:
     # Protocol 3 spells a function's name out as plain lines.
-    pickled = pickle.dumps(flattened_bucket(layout, handle.opening()), protocol=3)
+    pickled = pickle.dumps(flattened_bucket(entries, buffer), protocol=3)
     return pickled.replace(_TORCH_REBUILD, _SGLANG_REBUILD)

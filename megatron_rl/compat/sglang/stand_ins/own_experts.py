@@ -1,4 +1,4 @@
-"""Under expert parallelism, a choice of another rank's expert is -1. A GPU's kernel skips it, and the torch form fails."""
+"""Under expert parallelism, another rank's expert is -1. A GPU's kernel skips it, and SGLang's torch form fails."""
 
 from typing import Any
 
