@@ -20,6 +20,7 @@ from megatron_rl import lockstep
 from megatron_rl.compat.ray import keeping_sigterm_handler, loopback_ray
 from megatron_rl.device import resolve
 from megatron_rl.dispatch.actor import Failure, RankActor
+from megatron_rl.dispatch.relay import relayed
 from megatron_rl.errors import InputError, WorkerError
 from megatron_rl.garbage import without_collections
 from megatron_rl.ranks import LOOPBACK
@@ -123,6 +124,7 @@ class Ranks:
             self._await_placement(group, size, placement_timeout)
             cleanup.callback(self._kill)
             self._spawn(group, size, reorder=placement_group is None)
+            cleanup.enter_context(relayed(self._actors[0]))
             self._cleanup = cleanup.pop_all()
 
     def _await_placement(self, group: Any, size: int, timeout: float) -> None:

@@ -14,7 +14,7 @@ from megatron_rl.errors import InputError, RolloutError
 from megatron_rl.rollout.base import Completion, RolloutEngine, Truncation
 from megatron_rl.rollout.sglang.asks import MIN_TEMPERATURE, Asks
 from megatron_rl.rollout.sglang.checks import Probe, check_exact_server, probe_tokens
-from megatron_rl.rollout.sglang.drawing import Drawing, Weights
+from megatron_rl.rollout.sglang.drawing import Drawing, Weights, counted
 from megatron_rl.rollout.sglang.flags import records_routes
 from megatron_rl.rollout.sglang.quantization import with_quantization
 from megatron_rl.rollout.sglang.replicas import Replicas, RequestOptions, connect
@@ -173,7 +173,8 @@ class SGLangEngine(RolloutEngine, WeightReceiver, Interruptible):
         asks = self._drawings(
             prompts, samples_per_prompt, temperature, stop_token_ids, truncation=truncation, **options
         )
-        drawn = [completion for found in self._replicas.ask_all(asks) for completion in found]
+        with counted(asks):
+            drawn = [completion for found in self._replicas.ask_all(asks) for completion in found]
         return [drawn[start : start + samples_per_prompt] for start in range(0, len(drawn), samples_per_prompt)]
 
     async def complete(
