@@ -15,7 +15,7 @@ from megatron_rl.weights.shares import Traffic, has_blocks_of_experts, joined, r
 from megatron_rl.weights.source import Delivery, WeightSource
 from megatron_rl.weights.stages import Stage, Stages
 from megatron_rl.weights.transports import TRANSPORTS, choose_transport
-from megatron_rl.weights.transports.base import Transport, Wait
+from megatron_rl.weights.transports.base import Transport, Wait, as_rollout_error
 from megatron_rl.weights.update import Endpoint, Request, each
 
 T = TypeVar("T")
@@ -136,10 +136,9 @@ def _shares(source: WeightSource, transport: Transport, request: Request) -> dic
 
 
 def _as_rollout_error(function: Callable[..., T], *arguments: Any) -> T:
-    """A transport can also fail in torch, in safetensors or on the disk, and the workers are none the worse for it."""
     try:
         return function(*arguments)
     except RolloutError:
         raise
     except Exception as error:
-        raise RolloutError(f"The weights could not be sent: {error!r}") from error
+        raise as_rollout_error(error) from error

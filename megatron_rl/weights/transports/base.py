@@ -4,15 +4,18 @@ import socket
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 from urllib.parse import urlsplit
 
 import torch
 from torch import Tensor
 
 from megatron_rl.errors import InputError, RolloutError
+from megatron_rl.ranks import gather
 from megatron_rl.weights.bucket import Bucket, Share
 from megatron_rl.weights.update import Endpoint, Request, each
 
+T = TypeVar("T")
 Wait = Callable[[], object]
 
 
@@ -96,6 +99,20 @@ class Transport(ABC):
                     f"transport={request.options.transport!r} needs one kind of device, but the trainer is on "
                     f"{self.device.type} and {server.url} on {server.facts['device']}. Use 'http' or 'disk'."
                 )
+
+
+def as_rollout_error(error: Exception) -> RolloutError:
+    """A transport can also fail in torch, in safetensors or on the disk, and the workers are none the worse for it."""
+    return error if isinstance(error, RolloutError) else RolloutError(f"The weights could not be sent: {error!r}")
+
+
+def meet(value: T, failure: RolloutError | None) -> list[T]:
+    """Return every rank's `value`, or raise the first rank's `failure` on all."""
+    reports = gather((None if failure is None else str(failure), value))
+    for rank, (message, _) in enumerate(reports):
+        if message is not None:
+            raise RolloutError(f"rank {rank}: {message}") from failure
+    return [theirs for _, theirs in reports]
 
 
 def own_address(server: Endpoint) -> tuple[str, bool]:

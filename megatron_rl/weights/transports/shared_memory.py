@@ -19,7 +19,7 @@ from torch.multiprocessing import reductions
 from megatron_rl.errors import InputError, RolloutError
 from megatron_rl.ranks import gather, together
 from megatron_rl.weights.bucket import EMPTY, Bucket, Entry, Share
-from megatron_rl.weights.transports.base import Transport, Wait, own_address
+from megatron_rl.weights.transports.base import Transport, Wait, meet, own_address
 from megatron_rl.weights.transports.http import flattened_bucket, post_bucket
 from megatron_rl.weights.update import Endpoint, Request
 
@@ -82,13 +82,12 @@ class SharedMemory(Transport):
                 own[url, at] = _payload(entries, handles[-1].opening() if handles else EMPTY.buffer)
         except Exception as error:
             failure = failure or RolloutError(f"The weights could not be shared: {error!r}")
-        reports = gather((None if failure is None else str(failure), own))
-        for rank, (message, _) in enumerate(reports):
-            if message is not None:
-                for handle in handles:
-                    handle.withdraw(bucket.buffer)
-                raise RolloutError(f"rank {rank}: {message}") from failure
-        self._payloads = {reader: payload for _, theirs in reports for reader, payload in theirs.items()}
+        try:
+            self._payloads = {reader: payload for theirs in meet(own, failure) for reader, payload in theirs.items()}
+        except RolloutError:
+            for handle in handles:
+                handle.withdraw(bucket.buffer)
+            raise
 
     def send(self, servers: Sequence[Endpoint], bucket: Bucket) -> Wait:
         payloads = {server.url: [self._payloads[server.url, at] for at in range(server.ranks)] for server in servers}
