@@ -3,9 +3,10 @@
 import re
 from collections.abc import Collection, Iterable
 
+TOWERS = ["visual.", "vision_tower.", "audio_tower.", "multi_modal_projector.", "mm_projector."]
+TOWERS += ["embed_vision.", "embed_audio."]
 # Parts of SGLang's own names for the tensors that no update holds: the towers, and buffers with constants.
-NEVER_SENT = ["visual.", "vision_tower.", "audio_tower.", "multi_modal_projector.", "mm_projector."]
-NEVER_SENT += ["embed_vision.", "embed_audio.", ".v_norm.weight", ".router.root_size", "_gemm1_clamp_limit"]
+NEVER_SENT = [*TOWERS, ".v_norm.weight", ".router.root_size", "_gemm1_clamp_limit"]
 _IN_EXPERT = re.compile(r"(?<=\.experts)\.\d+\..*")
 # SGLang fuses these. If the first lacks the second, it fails, or drops the first and answers 200.
 _NEEDS = {"q_proj": "v_proj", "k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}

@@ -1,6 +1,7 @@
-"""How a loss with a ratio is corrected for samples of older weights. The gap to the sampler counts exactly once.
+"""How a loss with a ratio is corrected for samples of older or of quantized weights.
 
-There are two ways, and all terms of a loss share one, since they share `old_logprobs`:
+The gap to the sampler counts exactly once. There are two ways, and all terms of a loss share one, since they share
+`old_logprobs`:
 
 - An importance weight covers the gap, and the ratio starts at 1. This is decoupled PPO (arXiv 2110.00641).
 - The sampler's log-probs are `old_logprobs`, so that the ratio itself covers the gap.
@@ -22,6 +23,7 @@ from megatron_rl.losses import (
 )
 
 _Need = Literal["has_weight", "wants_weight", "either", "ratio"]
+_CAUSES = "rollout.max_staleness or FP8 rollouts"
 
 
 def terms_of(loss: LossBase) -> list[LossBase]:
@@ -33,19 +35,22 @@ def corrects_by_ratio(loss: LossBase) -> bool:
     needs = {_need(term): type(term).__name__ for term in terms_of(loss) if term.uses_old_logprobs}
     if "ratio" in needs and "has_weight" in needs:
         raise InputError(
-            f"With rollout.max_staleness, {needs['has_weight']} is corrected by its importance weight and "
+            f"With {_CAUSES}, {needs['has_weight']} is corrected by its importance weight and "
             f"{needs['ratio']} by its ratio, but they share old_logprobs. Give importance_sampling to all terms of the "
             "loss, or to none. A term that has no ratio should set uses_old_logprobs to False."
         )
     return "ratio" in needs or set(needs) == {"either"}
 
 
-def with_correction(loss: LossBase) -> tuple[LossBase, str]:
+def with_correction(loss: LossBase, *, is_stale: bool = True, quantization: str | None = None) -> tuple[LossBase, str]:
     """Return a copy of the loss with the importance weights that it lacks, and a line that says what corrects it."""
+    kinds = ["stale"] * is_stale + [quantization.upper()] if quantization else ["stale"]
+    samples = f"{' '.join(kinds)} samples"
+    opening = f"{samples[0].upper()}{samples[1:]} are corrected by"
     if not loss.uses_old_logprobs:
-        return loss, "The loss has no ratio, so stale samples are not corrected."
+        return loss, f"The loss has no ratio, so {samples} are not corrected."
     if corrects_by_ratio(loss):
-        return loss, "Stale samples are corrected by the loss's ratio: the sampler's log-probs are its old_logprobs."
+        return loss, f"{opening} the loss's ratio: the sampler's log-probs are its old_logprobs."
     added: list[str] = []
 
     def corrected(term: LossBase) -> LossBase:
@@ -64,7 +69,7 @@ def with_correction(loss: LossBase) -> tuple[LossBase, str]:
         loss.terms = terms
     else:
         loss = corrected(loss)
-    return loss, f"Stale samples are corrected by importance weights, and the ratio starts at 1.{''.join(added)}"
+    return loss, f"{opening} importance weights, and the ratio starts at 1.{''.join(added)}"
 
 
 def with_old_logprobs(loss: LossBase, samples: list[Sample], given: list[Sample]) -> list[Sample]:
@@ -74,7 +79,7 @@ def with_old_logprobs(loss: LossBase, samples: list[Sample], given: list[Sample]
     if any(logprobs is None for logprobs in old):
         raise InputError(
             "rollout.function returned a sample with no rollout_logprobs, which the correction for "
-            "rollout.max_staleness reads. Return episode.sample(), or set rollout.max_staleness=0."
+            f"{_CAUSES} reads. Return episode.sample(), or set rollout.max_staleness=0 and serve the model unquantized."
         )
     if by_ratio:
         return [sample.replace(old_logprobs=logprobs) for sample, logprobs in zip(samples, old, strict=True)]
@@ -95,7 +100,7 @@ def _need(term: LossBase) -> _Need:
         if any("old_logprobs" in one.requires for one in readers):
             return "has_weight"
         raise InputError(
-            f"With rollout.max_staleness, {type(readers[0]).__name__} may or may not be an importance weight. If it "
+            f"With {_CAUSES}, {type(readers[0]).__name__} may or may not be an importance weight. If it "
             "is, compute it from old_logprobs, and list those in its requires. If not, add importance_sampling to "
             "loss.corrections."
         )

@@ -21,16 +21,20 @@ def report(model, case):
 
     return {
         "parameters": {name: [list(one.shape), str(one.dtype)] for name, one in model.named_parameters()},
-        "modules": {n: [type(m).__name__, type(m.quant_method).__name__, getattr(m, "prefix", None)] for n, m in model.named_modules() if isinstance(m, LinearBase | FusedMoE)},
+        "modules": {
+            n: [type(m).__name__, type(m.quant_method).__name__, getattr(m, "prefix", None)]
+            for n, m in model.named_modules()
+            if isinstance(m, LinearBase | FusedMoE)
+        },
     }
 
 
 def run(case):
     import torch
+    from sglang.srt.layers.quantization import fp8
     from sglang.srt.managers.scheduler import run_scheduler_process
     from sglang.srt.model_loader import loader
     from sglang.srt.server_args import PortArgs, prepare_server_args
-    from sglang.srt.layers.quantization import fp8
 
     os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{case['report']}.store"
     build = loader._initialize_model
@@ -65,7 +69,7 @@ def main():
     flags = on_cpu.prepare([], "qwen3_next", 1, is_exact=False)
     for name in ("gemma", "latent_rope"):
         importlib.import_module(f"megatron_rl.compat.sglang.stand_ins.{name}").install()
-    import sglang.srt.managers.scheduler  # noqa: F401
+    import sglang.srt.managers.scheduler
     import sglang.srt.models.registry  # noqa: F401
 
     for case in json.loads(Path(sys.argv[1]).read_text()):

@@ -27,8 +27,8 @@ def check_server(server: Server) -> None:
     if server.facts["quantization"]:
         raise InputError(
             f"{server.url} is quantized ({server.facts['quantization']}), and so takes no weights. "
-            "Serve a bf16 or fp32 copy of the model, without a flag that quantizes it, or launch the server with "
-            "load_format=dummy, so that it starts unquantized and without weights."
+            "Serve a bf16, fp32 or block-FP8 copy of the model, without a flag that quantizes it, or launch the server "
+            "with load_format=dummy, so that it starts unquantized and without weights."
         )
 
 

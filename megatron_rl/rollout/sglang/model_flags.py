@@ -4,7 +4,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from megatron_rl.rollout.sglang.quantization import without_quantization
+from megatron_rl.errors import InputError
+from megatron_rl.rollout.sglang.fp8 import check_fp8_flags, with_fp8_flags
+from megatron_rl.rollout.sglang.quantization import (
+    launch_quantization,
+    quantized_by_checkpoint,
+    quantized_by_flag,
+    without_quantization,
+)
 from megatron_rl.rollout.sglang.served_config import (
     OVERRIDES,
     check_servable,
@@ -20,11 +27,17 @@ from megatron_rl.rollout.sglang.served_config import (
 _TOWERS_OPTIONAL = ("qwen3_5", "qwen3_5_moe", "gemma4")
 
 
-def with_model_flags(flags: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    """Return the user's flags, which win, and ours. Refuse a model that SGLang would serve as another."""
+def with_model_flags(flags: Mapping[str, Any], folder: Path, quantization: str | None = None) -> dict[str, Any]:
+    """Return the user's flags, which win, and ours. Refuse a model that SGLang would serve as another.
+
+    Args:
+        quantization: From `launch_quantization`. With it, `flags` must have the server's parallel sizes.
+    """
+    if quantization:
+        flags = with_fp8_flags(flags, folder)
     options = served_options(folder, flags)
     text, ours = text_options(options), missing_options(options)
-    if flags.get("load_format") == "dummy":
+    if flags.get("load_format") == "dummy" and not quantization:
         ours = merged(ours, without_quantization(options))
     if options.get("model_type") in _TOWERS_OPTIONAL:
         ours["language_model_only"] = True
@@ -38,3 +51,32 @@ def with_model_flags(flags: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     is_kimi = options.get("model_type") in ("kimi_k2", "kimi_k25")
     defaults = {"skip_tokenizer_init": True, "disable_multimodal": True} if is_kimi else {}
     return {**defaults, **flags, **({OVERRIDES: ours} if ours else {})}
+
+
+def check_launchable(
+    flags: Mapping[str, Any], folder: Path, quantization: str | None, *, adapter_only: bool
+) -> str | None:
+    """Refuse to launch rollout servers that could take no weights. Return `fp8` if they will be in block FP8.
+
+    Args:
+        flags: The user's, with the server's parallel sizes and `true_on_policy`.
+    """
+    if flag := quantized_by_flag(flags):
+        raise InputError(
+            f"rollout.sglang.flags has {flag}, but a server that quantizes its own weights takes no updates. Remove "
+            "that flag. For FP8 rollouts, set rollout.sglang.quantization=fp8."
+        )
+    quantization = launch_quantization(folder, flags, quantization)
+    flags = with_model_flags(flags, folder, quantization)
+    if quantization:
+        check_fp8_flags(flags, folder)
+    elif how := quantized_by_checkpoint(folder, flags):
+        raise InputError(
+            f"The sampler would load model.path quantized ({how}), and could then take no weights. Set "
+            "rollout.sglang.flags.load_format=dummy, so that SGLang starts unquantized and gets its weights "
+            "from the trainer, or train from a bf16 copy, which save_hf writes."
+        )
+    if adapter_only and flags.get("load_format") == "dummy":
+        cause = "quantization=fp8 and a checkpoint that is not in FP8" if quantization else "load_format=dummy"
+        raise InputError(f"With {cause} the servers have no base for adapter_only. Remove one of them.")
+    return quantization

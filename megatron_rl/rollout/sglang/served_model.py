@@ -1,16 +1,21 @@
 """What a client must know of a served model, and SGLang does not tell: it is read from the model's config.json."""
 
+import json
 import os
+from collections.abc import Sequence
 from functools import cached_property
 
 import torch
 
 from megatron_rl.bridges.checkpoint import locate, read_json
-from megatron_rl.bridges.places import checkpoint_places, meta_model
 from megatron_rl.bridges.registry import FAMILIES, read_config
 from megatron_rl.errors import InputError
+from megatron_rl.rollout.sglang.checks import check_server
+from megatron_rl.rollout.sglang.fp8 import fp8_weights, update_shapes
+from megatron_rl.rollout.sglang.quantization import with_quantization
 from megatron_rl.rollout.sglang.served_config import check_servable, served_options
 from megatron_rl.rollout.sglang.server import Server
+from megatron_rl.weights.fp8 import FP8Weights
 
 
 class ServedModel:
@@ -29,6 +34,7 @@ class ServedModel:
                 f"The served model's config.json cannot be read. Pass model=... to say where: {error}"
             ) from error
         self.text_config = self.config.get_text_config(decoder=True)  # a part, if the model is multimodal
+        self._stages: dict[str, FP8Weights] = {}
         self.form = FAMILIES[self.model_type].form if self.model_type in FAMILIES else None
         if os.path.isdir(os.path.expanduser(self.path)):  # transformers reads no `~`, and the working folder may change
             self.path = str(self.folder)
@@ -66,10 +72,24 @@ class ServedModel:
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Of the tensors that an update must bring, by name. A family's towers are not among them."""
-        if self.form is None:
-            return {name: place.shape for name, place in checkpoint_places(meta_model(self.config)).items()}
-        places = checkpoint_places(meta_model(self.config), self.form.is_outside)
-        return {self.form.respell(name): place.shape for name, place in places.items()}
+        return update_shapes(self.config, str(self.model_type))
+
+    def fp8_weights(self, servers: Sequence[Server]) -> FP8Weights | None:
+        """Return the stage that quantizes an update, if the servers are in block FP8. All get the same buckets."""
+        stages = {server.url: self._fp8_weights(server) for server in servers}
+        (first, stage), *others = stages.items()
+        for url, other in others:
+            if other != stage:
+                raise InputError(f"{first} and {url} are not quantized alike. Start all replicas from one checkpoint.")
+        return stage
+
+    def _fp8_weights(self, server: Server) -> FP8Weights | None:
+        if not (stated := server.facts.get("fp8")):
+            return None
+        facts = {name: server.facts[name] for name in ("device", "disable_shared_experts_fusion")}
+        if (key := json.dumps([stated, facts])) not in self._stages:
+            self._stages[key] = fp8_weights(stated, self.shapes, str(self.model_type), facts, server.url)
+        return self._stages[key]
 
     def check_takes_weights(self, server: Server, transport: str) -> None:
         """Refuse an update that the server would accept, and might then not follow."""
@@ -94,3 +114,14 @@ class ServedModel:
         except OSError:  # it has no generation_config.json
             ids = self.text_config.eos_token_id
         return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
+
+
+def check_running(servers: list[Server]) -> str | None:
+    """Refuse running servers that could take no weights. Return `fp8` if they are in block FP8."""
+    servers = [with_quantization(server) for server in servers]
+    for server in servers:
+        check_server(server)
+    if not (quantized := [server for server in servers if server.facts["fp8"]]):
+        return None
+    ServedModel([], quantized[0].facts["model_path"]).fp8_weights(servers)
+    return "fp8"
