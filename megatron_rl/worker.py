@@ -294,6 +294,16 @@ class MegatronWorker:
         self._save.poll()
         return training.load_checkpoint(Path(path).expanduser())
 
+    @dispatch_collect("_path", "first")
+    def start_profile(self, path: str | os.PathLike[str], *, ranks: Sequence[int] | None = None) -> None:
+        """Record the calls until `stop_profile` in a torch profile, on `ranks` or one rank of each pipeline stage."""
+        self._check_open().models.profiler.start(Path(path), ranks)
+
+    @dispatch_collect("broadcast", "first")
+    def stop_profile(self) -> None:
+        """Have each recording rank write its trace, as `rank-N.json.gz` in the folder that `start_profile` got."""
+        self._check_open().models.profiler.stop()
+
     @dispatch_collect("broadcast", "all")
     def get_parallel_info(self) -> ParallelInfo:
         """Return a list with every rank's place in the layout."""
