@@ -10,9 +10,8 @@ from megatron_rl.config import MoEConfig
 from megatron_rl.errors import InputError, RolloutError
 from megatron_rl.kernels.exact_coverage import check_coverage
 from megatron_rl.plan.groups import Group
-from megatron_rl.plan.job import GIB, Job
+from megatron_rl.plan.job import Job
 from megatron_rl.trainer.config import RunConfig
-from megatron_rl.trainer.plugins import build_loss
 from megatron_rl.trainer.signals import check_budget, check_signals
 
 _LOG = logging.getLogger(__name__)
@@ -23,13 +22,13 @@ def problems(job: Job) -> Iterator[str]:
     run, hardware = job.run, job.hardware
     for group in job.groups:
         yield from layout_problems(job, group)
-    yield from _server_problems(job)
+    yield from server_problems(job)
     yield from _engine_problems(run) if job.samples else ()
     yield from _lines(lambda: check_budget(run))
     if not job.policy.model.family.experts and (run.rollout.replay_routes is True or run.moe != MoEConfig()):
         yield f"{run.model.path} has no experts. Remove rollout.replay_routes and the moe options."
     if run.steps:  # whether there is a reward depends on the prompt file, which is not read
-        yield from _lines(lambda: check_signals(run, build_loss(run.loss), has_reward=True))
+        yield from _lines(lambda: check_signals(run, job.loss, has_reward=True))
     if run.device != "cpu" and hardware.nodes is not None and job.nodes > hardware.nodes:
         yield f"The run needs {job.gpus} GPUs, but there are {hardware.nodes} nodes of {hardware.gpus_per_node}."
 
@@ -52,24 +51,20 @@ def layout_problems(job: Job, group: Group) -> Iterator[str]:
         yield from (f"For the teacher, {line}" for line in _lines(lambda: check_layout(theirs, teacher.family)))
 
 
-def _server_problems(job: Job) -> Iterator[str]:
-    if (servers := job.run.rollout.sglang) is None or servers.urls:
+def server_problems(job: Job) -> Iterator[str]:
+    if (replica := job.replica) is None:
         return
-    tp, per_node, ranks = servers.tp, job.hardware.gpus_per_node, job.run.parallel.world_size
-    if (heads := getattr(job.policy.model.family.hf, "num_attention_heads", 0)) % tp:
-        yield f"rollout.sglang.tp={tp} does not divide the model's {heads} attention heads."
-    if servers.colocate and servers.replicas * tp > ranks:
-        yield f"rollout.sglang has replicas x tp = {servers.replicas * tp} GPUs, but the policy has {ranks} to share."
+    servers, per_node, ranks = replica.config, job.hardware.gpus_per_node, job.run.parallel.world_size
+    yield from replica.layout_problems()
+    if servers.colocate and (gpus := servers.replicas * servers.tp) > ranks:
+        yield f"rollout.sglang has replicas x tp = {gpus} GPUs, but the policy has {ranks} to share."
     if job.run.device == "cpu":
         return
-    if tp > per_node or (job.nodes > 1 and per_node % tp):
-        yield f"rollout.sglang.tp={tp} does not divide the {per_node} GPUs of a node, so a server would span two."
-    weights, static = job.server_bytes()
-    if weights >= static:
-        yield (
-            f"With rollout.sglang.tp={tp}, a GPU holds {weights / GIB:.1f} GiB of weights in a share of "
-            f"{static / GIB:.1f} GiB. Raise tp or flags.mem_fraction_static, or give the urls of larger servers."
-        )
+    if servers.tp > per_node and servers.tp % per_node:
+        yield f"A server that spans nodes takes them whole. Make rollout.sglang.tp={servers.tp} a multiple of {per_node}."
+    elif servers.tp < per_node and job.nodes > 1 and per_node % servers.tp:
+        yield f"rollout.sglang.tp={servers.tp} does not divide the {per_node} GPUs of a node, so a server would span two."
+    yield from replica.memory_problems(job.longest_sequence)
 
 
 def _engine_problems(run: RunConfig) -> list[str]:

@@ -61,7 +61,7 @@ class Group(ABC, Generic[Counted]):
     def on_host(self, stage: int) -> int: ...
 
     def snapshot_bytes(self, stage: int) -> int:
-        """Of a host copy of what the rank saves. A checkpoint has no teacher, and under an adapter no base."""
+        """Of the rank's part of a checkpoint. A checkpoint has no teacher, and under an adapter no base."""
         return 0 if self.name == "teacher" else self._saved_bytes(stage)
 
     @abstractmethod
@@ -149,10 +149,10 @@ class MegatronGroup(Group[Parameters]):
         return self.on_device(stage).resident + loaded + working_bytes(self.config, self.teacher.family, layers, stage)
 
     def _saved_bytes(self, stage: int) -> int:
-        held, size = self.on_device(stage), element_bytes(self.config)
-        weights = held.weights if self.config.lora is None else size * self._trained(stage).total
-        kept = self.changed(optimizer={"offload": False})._optimizer_bytes(stage)[0]
-        return weights + held.reference + kept
+        config, trained = self.config, self._trained(stage)
+        weights = self.model.base(config.parallel, stage, config.model.head) if config.lora is None else trained
+        copies = element_bytes(config) * (1 + self.has_reference) * self._shard(weights)
+        return copies + self._shard(trained) * self._state_bytes()
 
     def _trained(self, stage: int) -> Share:
         if self.config.lora is None:
@@ -164,15 +164,20 @@ class MegatronGroup(Group[Parameters]):
         return element_bytes(self.config) * self.teacher.base(self.config.parallel, stage).total
 
     def _optimizer_bytes(self, stage: int) -> tuple[int, int]:
-        """On the device and on the host. Each copy of a weight keeps an equal shard of its state."""
-        config, parallel, options = self.config, self.config.parallel, self.config.optimizer
-        trained = self._trained(stage)
-        copies = parallel.cp * parallel.dp
-        shard = trained.dense // copies + trained.experts * parallel.ep * parallel.etp // (copies * parallel.tp)
-        master = 4 if config.model.dtype == "bfloat16" else 0
-        moments = 8 if options.name == "adamw" else 4 if options.momentum else 0
+        """On the device and on the host."""
+        shard, options = self._shard(self._trained(stage)), self.config.optimizer
         # On the host there is always a master copy, and a copy of the gradient.
-        return (0, shard * (8 + moments)) if options.offload else (shard * (master + moments), 0)
+        return (0, shard * (8 + 4 * len(options.moments))) if options.offload else (shard * self._state_bytes(), 0)
+
+    def _state_bytes(self) -> int:
+        """A parameter's moments, and its master copy if it needs one."""
+        return 4 * (len(self.config.optimizer.moments) + (self.config.model.dtype == "bfloat16"))
+
+    def _shard(self, share: Share) -> int:
+        """The ranks that hold copies of a weight each keep, and save, an equal part of its state."""
+        parallel = self.config.parallel
+        copies = parallel.cp * parallel.dp
+        return share.dense // copies + share.experts * parallel.ep * parallel.etp // (copies * parallel.tp)
 
 
 def read_groups(run: RunConfig) -> list[Group]:

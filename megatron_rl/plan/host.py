@@ -10,17 +10,19 @@ from typing import NamedTuple
 from megatron_rl.dispatch.cluster import expected_device
 from megatron_rl.plan.activations import element_bytes
 from megatron_rl.plan.groups import Group, read_groups
-from megatron_rl.plan.job import GIB, Hardware, Job
+from megatron_rl.plan.job import Hardware, Job
 from megatron_rl.plan.nodes import used_nodes
-from megatron_rl.trainer.config import RunConfig
-from megatron_rl.trainer.plugins import build_loss
+from megatron_rl.plan.samplers import GIB, Replica
+from megatron_rl.trainer.config import CheckpointConfig, RunConfig
 
 _LOG = logging.getLogger(__name__)
-USABLE = 0.95  # above this share of a node's memory, Ray kills workers
-SNAPSHOT_USABLE = 0.85  # a blocking save only costs time, so a snapshot must leave a margin for the estimate's errors
+_USABLE = 0.95  # above this share of a node's memory, Ray kills workers
+_SNAPSHOT_USABLE = 0.85  # a blocking save only costs time, so a snapshot must leave a margin for the estimate's errors
 # Of a process that has loaded torch. With a GPU it also has CUDA's and NCCL's libraries and buffers: not measured.
-_PROCESS = {"cpu": GIB // 2, "cuda": 4 * GIB}
+_CPU_PROCESS, _GPU_PROCESS = 3 * GIB // 4, 4 * GIB
 _TOKEN_BYTES = 32  # a sample's id, mask, advantage and several log-probs
+_DELTA_PEAK = 1.5  # the copy, and beside it the most changes that are still sent as a delta
+_EXPORT_SHARD = 4 * GIB
 
 
 class HostMemory(NamedTuple):
@@ -31,26 +33,30 @@ class HostMemory(NamedTuple):
         parked: What leaves the GPUs while colocated servers generate, the ranks' and the servers'.
         delta: The weights as they were last sent.
         batches: The driver's samples, with their routes.
+        export: The files that the ranks are writing in Hugging Face's format.
         processes: On a CPU, with all that they would keep on a GPU.
     """
 
-    offloaded: int
-    parked: int
-    delta: int
-    batches: int
-    object_store: int
-    processes: int
-    snapshot: int
+    offloaded: int = 0
+    parked: int = 0
+    delta: int = 0
+    batches: int = 0
+    object_store: int = 0
+    export: int = 0
+    processes: int = 0
+    snapshot: int = 0
+
+    def least_node(self, run: RunConfig) -> float:
+        """Return the memory that a node must have. A snapshot counts only if the config insists on one."""
+        return (sum(self) - self.snapshot * (background_option(run) is not True)) / _USABLE
 
     @property
-    def needed(self) -> int:
-        return sum(self) - self.snapshot
+    def least_node_for_snapshot(self) -> float:
+        return sum(self) / _SNAPSHOT_USABLE
 
-    def fits(self, memory: float) -> bool:
-        return self.needed <= USABLE * memory
 
-    def fits_snapshot(self, memory: float) -> bool:
-        return sum(self) <= SNAPSHOT_USABLE * memory
+def background_option(run: RunConfig) -> bool | str:
+    return (run.checkpoint or CheckpointConfig()).background
 
 
 def has_room_for_snapshot(run: RunConfig) -> bool:
@@ -58,60 +64,87 @@ def has_room_for_snapshot(run: RunConfig) -> bool:
     try:
         run = run.model_copy(update={"device": expected_device(run.device)})
         job = Job(run, read_groups(run), Hardware())
-        return all(on_node(job, node.bundles, node.has_driver).fits_snapshot(node.memory) for node in used_nodes())
-    except Exception as error:  # an estimate must not end a run that is already training
+        nodes = used_nodes()
+        return all(on_node(job, one.bundles, one.has_driver).least_node_for_snapshot <= one.memory for one in nodes)
+    except Exception as error:  # an estimate must not end a run, and a blocking save is always right
         _LOG.warning("Saves will block training, since the host memory could not be estimated: %r", error)
         return False
 
 
-def on_node(job: Job, ranks: int, has_driver: bool) -> HostMemory:
-    """For a node with up to this many ranks. They may be of any group and stage, so the fullest ranks count."""
-    run, servers = job.run, job.run.rollout.sglang if job.samples else None
-    is_cpu, colocates = run.device == "cpu", bool(servers and servers.colocate)
-    process = _PROCESS["cpu" if is_cpu else "cuda"]
+def on_fullest_node(job: Job) -> HostMemory:
+    return on_node(job, job.gpus if job.run.device == "cpu" else job.hardware.gpus_per_node, has_driver=True)
 
-    def of_rank(group: Group, stage: int) -> HostMemory:
-        held, is_policy = group.on_device(stage), group.name == "policy"
-        return HostMemory(
-            offloaded=group.on_host(stage),
-            parked=(held.resident - held.gradients) * (is_policy and colocates),  # zero gradients need no copy
-            delta=0,
-            batches=0,
-            object_store=0,
-            processes=process + sum(held) * is_cpu,
-            snapshot=group.snapshot_bytes(stage) if run.checkpoint else 0,
-        )
 
+def fits_host(job: Job) -> bool:
+    limit = job.hardware.host_gib
+    return limit is None or on_fullest_node(job).least_node(job.run) <= limit * GIB
+
+
+def on_node(job: Job, places: int, has_driver: bool) -> HostMemory:
+    """For a node with this many places for ranks and servers' GPUs. Any rank may be there, so the fullest count."""
+    run, replica, is_cpu = job.run, job.replica, job.run.device == "cpu"
     each = [
-        of_stage
+        memory
         for group in job.groups
-        for of_stage in [of_rank(group, stage) for stage in group.stages]
-        for _ in range(min(ranks, group.config.parallel.world_size // len(group.stages)))
+        for memory in (_of_rank(job, group, stage) for stage in group.stages)
+        for _ in range(min(places, group.config.parallel.world_size // len(group.stages)))
     ]
-    by_ranks = [sum(sorted(part, reverse=True)[:ranks]) for part in zip(*each, strict=True)] or [0] * 7
-    memory, batch = HostMemory(*by_ranks), batch_bytes(job)
-    others = process * (1 + has_driver)  # Ray's own, and the driver with its graders
-    if servers and not servers.urls and (colocates or is_cpu):
-        others += min(ranks, servers.replicas * servers.tp) * process
-    return memory._replace(
+    parts = [HostMemory(*(sum(sorted(part, reverse=True)[:places]) for part in zip(*each, strict=True)))]
+    if replica:
+        free = places if replica.config.colocate or is_cpu else max(places - len(each), 0)
+        parts += [_of_server_gpu(job, replica)] * min(free, replica.config.replicas * replica.config.tp)
+    batch = _batch_bytes(job)
+    rest = HostMemory(
         batches=batch * (1 + run.rollout.max_staleness) * has_driver,  # with the rollouts that are drawn ahead
         object_store=batch,  # with one DP rank, every node gets it all
-        processes=memory.processes + others + (job.engine_bytes() if is_cpu and job.samples else 0),
+        export=min(places * _EXPORT_SHARD, element_bytes(run) * job.policy.model.total),
+        processes=_process(job) * (1 + has_driver) + job.engine_bytes() * is_cpu,  # Ray's own, and the driver's
+    )
+    return HostMemory(*map(sum, zip(*parts, rest, strict=True)))
+
+
+def _process(job: Job) -> int:
+    return _CPU_PROCESS if job.run.device == "cpu" else _GPU_PROCESS
+
+
+def _of_rank(job: Job, group: Group, stage: int) -> HostMemory:
+    held, servers = group.on_device(stage), job.run.rollout.sglang if job.samples and group.name == "policy" else None
+    sent = 0
+    if servers and servers.delta:  # the servers in urls may hold FP8 too, which is less
+        entry = 1 if servers.quantization else element_bytes(job.run)
+        sent = int(_DELTA_PEAK * entry * group.model.total / group.config.parallel.world_size)
+    return HostMemory(
+        offloaded=group.on_host(stage),
+        parked=held.resident - held.gradients if servers and servers.colocate else 0,  # zero gradients need no copy
+        delta=sent,
+        processes=_process(job) + sum(held) * (job.run.device == "cpu"),
+        snapshot=group.snapshot_bytes(stage),
+    )
+
+
+def _of_server_gpu(job: Job, replica: Replica) -> HostMemory:
+    """SGLang keeps the routes of every token that its cache could hold, in 4 bytes each."""
+    tokens = 0 if job.run.device == "cpu" else replica.cache.tokens
+    return HostMemory(
+        parked=replica.weight_bytes if replica.config.flags.get("enable_weights_cpu_backup") else 0,
+        processes=_process(job) + 4 * tokens * _routes_of_token(job),
     )
 
 
 def route_bytes(job: Job) -> int:
     """Of a step's samples, if all have the greatest length. A prompt has routes too."""
+    return _step_tokens(job) * _routes_of_token(job) * (1 if job.policy.model.family.experts <= 256 else 2)
+
+
+def _routes_of_token(job: Job) -> int:
     family = job.policy.model.family
-    if not (job.samples and job.run.wants_routes and family.experts):
-        return 0
-    return _step_tokens(job) * len(family.sparse_layers) * family.top_k * (1 if family.experts <= 256 else 2)
+    return len(family.sparse_layers) * family.top_k if job.samples and job.run.wants_routes else 0
 
 
-def batch_bytes(job: Job) -> int:
+def _batch_bytes(job: Job) -> int:
     """A teacher in a group of its own sends its hidden states through the driver."""
     run, teacher = job.run, job.policy.teacher
-    travels = teacher and job.policy.teacher_layers == "nowhere" and "teacher" in build_loss(run.loss).requires
+    travels = job.policy.teacher_layers == "nowhere" and "teacher" in job.loss.requires
     hidden = element_bytes(run) * teacher.family.hf.hidden_size if teacher and travels else 0
     return route_bytes(job) + _step_tokens(job) * (_TOKEN_BYTES + hidden)
 

@@ -1,24 +1,25 @@
 """A run on some hardware: the GPUs that it takes, and its peak memory in each phase."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 from megatron_rl.bridges.costs import cache_entries
+from megatron_rl.losses import LossBase
 from megatron_rl.plan.activations import element_bytes
 from megatron_rl.plan.groups import Group
+from megatron_rl.plan.samplers import GIB, Replica
 from megatron_rl.trainer.config import RunConfig
 from megatron_rl.trainer.plugins import build_loss
 from megatron_rl.trainer.signals import needs_engine
 from megatron_rl.weights.export import BUCKET_BYTES
 
-GIB = 1 << 30
 # On each GPU, and not measured: the CUDA context and a released server's, fragmentation, and about half a GiB for each
 # of a rank's NCCL groups.
 RESERVE = 8 * GIB
-_SERVER_SHARE = 0.85  # about what SGLang chooses without mem_fraction_static
 _BUCKET_COPIES = 2  # as received, and under Hugging Face's names
+_DELTA_COPIES = 3  # to compare a bucket with the last one sent, and to encode the changes
 
 
 class Hardware(NamedTuple):
@@ -29,11 +30,10 @@ class Hardware(NamedTuple):
 
 
 class Phase(NamedTuple):
-    """The bytes of the fullest GPU, and those of a node whose ranks all hold as much on the host as the fullest."""
+    """`gpu` is the bytes of the fullest GPU."""
 
     name: str
     gpu: int
-    host: int
 
 
 @dataclass(frozen=True)
@@ -47,9 +47,21 @@ class Job:
         return self.groups[0]
 
     @cached_property
+    def loss(self) -> LossBase:
+        return build_loss(self.run.loss)
+
+    @cached_property
     def samples(self) -> bool:
         """Whether the run starts a rollout engine."""
-        return needs_engine(self.run, build_loss(self.run.loss))
+        return needs_engine(self.run, self.loss)
+
+    @cached_property
+    def replica(self) -> Replica | None:
+        """One of the servers that the run launches, if it launches any."""
+        servers = self.run.rollout.sglang
+        if servers is None or servers.urls or not self.samples:
+            return None
+        return Replica(servers, self.policy.model.served, element_bytes(self.run), self.hardware.gpu_gib)
 
     @property
     def longest_sample(self) -> int:
@@ -59,9 +71,15 @@ class Job:
         return min(run.token_budget, (prompt or run.token_budget) + run.max_response_tokens)
 
     @property
+    def longest_sequence(self) -> int:
+        """That the engine is asked for. An evaluation's is not trained on, and so may pass the token budget."""
+        run, own = self.run, [one.max_new_tokens for one in self.run.eval_sets.values() if one.max_new_tokens]
+        return max([self.longest_sample, *((run.data.max_prompt_tokens or 1) + tokens for tokens in own)])
+
+    @property
     def gpus(self) -> int:
-        servers = self.run.rollout.sglang
-        apart = servers.replicas * servers.tp if servers and not servers.urls and not servers.colocate else 0
+        servers = self.replica and self.replica.config
+        apart = servers.replicas * servers.tp if servers and not servers.colocate else 0
         return apart + sum(group.config.parallel.world_size for group in self.groups)
 
     @property
@@ -75,52 +93,34 @@ class Job:
         return [phase for group in self.groups for phase in self.phases_of(group)]
 
     def phases_of(self, group: Group) -> Iterator[Phase]:
-        ranks = min(self.hardware.gpus_per_node, group.config.parallel.world_size)
         held = [group.on_device(stage) for stage in group.stages]
-
-        def peak(of_stage: Callable[[int], int]) -> int:
-            return max(map(of_stage, group.stages))
-
-        host = ranks * peak(group.on_host)
-        if group.name != "policy":
-            yield Phase(f"{group.name}'s group", max(map(sum, held)), host)
-            return
-        if not self.samples:
-            yield Phase("train", max(map(sum, held)), host)
+        if group.name != "policy" or not self.samples:
+            yield Phase("train" if group.name == "policy" else f"{group.name}'s group", max(map(sum, held)))
             return
         servers, resident = self.run.rollout.sglang, max(memory.resident for memory in held)
         # The embedded engine keeps the whole model on the driver's GPU, which a rank uses too.
         embedded = 0 if servers else element_bytes(self.run) * group.model.total
-        generate = Phase("generate", resident + embedded + (0 if servers else self._cache_bytes()), host)
-        buckets = _BUCKET_COPIES * ((servers.bucket_bytes if servers else None) or BUCKET_BYTES)
-        update = Phase("update the sampler", resident + embedded + buckets, host)
-        if servers and not servers.urls:
-            weights, static = self.server_bytes()
-            generate = generate._replace(gpu=max(resident, static))
-            if servers.colocate:  # the ranks offload, and gradients that are zero need no copy
-                parked = ranks * max(memory.resident - memory.gradients for memory in held)
-                kept = max(memory.weights for memory in held)
-                generate = generate._replace(gpu=static, host=host + parked)
-                update = update._replace(gpu=kept + weights + buckets, host=host + parked)
-        yield generate
+        generate = resident + (0 if servers else embedded + self._cache_bytes())
+        copies = _BUCKET_COPIES + _DELTA_COPIES * bool(servers and servers.delta)
+        buckets = copies * ((servers.bucket_bytes if servers else None) or BUCKET_BYTES)
+        update = resident + embedded + buckets
+        if (replica := self.replica) and replica.config.colocate:  # the ranks offload
+            generate = replica.static_bytes
+            update = max(memory.weights for memory in held) + replica.weight_bytes + buckets
+        elif replica:
+            generate = max(resident, replica.static_bytes)
+        yield Phase("generate", generate)
         if group.teacher_layers != "nowhere":
-            yield Phase("teacher pass", peak(group.teacher_pass) + embedded, host)
-        yield Phase("train", max(map(sum, held)) + embedded, host)
-        yield update
-
-    def server_bytes(self) -> tuple[int, int]:
-        """On one GPU of a launched server: its weights, and those with the cache that fills its share."""
-        servers = self.run.rollout.sglang
-        assert servers is not None
-        share = float(servers.flags.get("mem_fraction_static", _SERVER_SHARE))
-        return element_bytes(self.run) * self.policy.model.total // servers.tp, int(share * self.hardware.gpu_gib * GIB)
+            yield Phase("teacher pass", max(map(group.teacher_pass, group.stages)) + embedded)
+        yield Phase("train", max(map(sum, held)) + embedded)
+        yield Phase("update the sampler", update)
 
     def engine_bytes(self) -> int:
         """Of all the engines that the run starts on a CPU."""
-        servers, weights = self.run.rollout.sglang, element_bytes(self.run) * self.policy.model.total
-        if servers is None:
-            return weights + self._cache_bytes()
-        return 0 if servers.urls else servers.replicas * weights
+        if replica := self.replica:
+            return replica.config.replicas * replica.config.tp * replica.weight_bytes
+        embeds = self.samples and self.run.rollout.sglang is None
+        return element_bytes(self.run) * self.policy.model.total + self._cache_bytes() if embeds else 0
 
     def _cache_bytes(self) -> int:
         each = cache_entries(self.policy.model.family, self.run.max_generated_tokens)

@@ -13,6 +13,7 @@ from megatron_rl.bridges.layout import chunk_layers
 from megatron_rl.bridges.peft_targets import PeftTargets, Target
 from megatron_rl.bridges.places import meta_model
 from megatron_rl.bridges.rule_table import RuleTable
+from megatron_rl.bridges.served_sizes import ServedSizes
 from megatron_rl.config import ParallelConfig
 
 
@@ -64,6 +65,7 @@ class Parameters:
             self._adapter[layer][rule.per_expert, rule.dim == 1] += copies * target.rank * target.inputs
             self._adapter[layer][rule.per_expert, rule.dim == 0] += copies * b
             self._scales[layer][rule.per_expert, rule.dim == 0] += b
+        self.served = ServedSizes(family, held.items())
         self.total = sum(parameter.numel() for parameter in held.values())
         routed = sum(layer[True, True] for layer in self._base)
         self.active = self.total - routed + routed * family.top_k // (family.experts or 1)

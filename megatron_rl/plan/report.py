@@ -1,27 +1,41 @@
 """Print a run's plan."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from megatron_rl.bridges.layout import chunk_layers
 from megatron_rl.errors import InputError
-from megatron_rl.plan.checks import problems
+from megatron_rl.plan.checks import problems, server_problems
 from megatron_rl.plan.groups import Group, RankMemory, read_groups
-from megatron_rl.plan.job import GIB, RESERVE, Hardware, Job
-from megatron_rl.plan.search import fitting_layouts
+from megatron_rl.plan.host import background_option, fits_host, on_fullest_node, route_bytes
+from megatron_rl.plan.job import RESERVE, Hardware, Job
+from megatron_rl.plan.samplers import GIB
+from megatron_rl.plan.search import fitting_layouts, fitting_sampler
 from megatron_rl.trainer.config import RunConfig
-from megatron_rl.trainer.plugins import build_loss
 from megatron_rl.trainer.signals import learns_from_pairs
+
+_HOST_PARTS = {
+    "offloaded": "offloaded optimizer and teacher",
+    "parked": "parked while the samplers run",
+    "delta": "last weights sent, for deltas",
+    "batches": "driver's samples and routes",
+    "object_store": "Ray's object store",
+    "export": "files being exported",
+    "processes": "processes",
+    "snapshot": "snapshot of a background save",
+}
 
 
 def print_plan(run: RunConfig, hardware: Hardware) -> bool:
-    """Return whether the estimate fits the GPUs. Raise one error with everything that would stop the run."""
+    """Return whether the estimate fits the hardware. Raise one error with everything that would stop the run."""
     job = Job(run, read_groups(run), hardware)
     if found := list(problems(job)):
         raise InputError("\n".join(["The run cannot start:", *(f"  {line}" for line in found), *_layouts(job)]))
-    print(*(line for group in job.groups for line in _group(group)), _batch(job), *_phases(job), sep="\n")
+    groups = (line for group in job.groups for line in _group(group))
+    print(*groups, _batch(job), *_sampler(job), *_phases(job), *_host(job), sep="\n")
     if run.device == "cpu":
-        return True
+        return fits_host(job)
     over = [phase.name for phase in job.phases() if not job.fits(phase)]
     verdict = f"does NOT fit ({', '.join(over)})" if over else "fits"
     print(
@@ -30,7 +44,7 @@ def print_plan(run: RunConfig, hardware: Hardware) -> bool:
         *_layouts(job),
         sep="\n",
     )
-    return not over
+    return not over and fits_host(job)
 
 
 def _group(group: Group) -> Iterator[str]:
@@ -56,9 +70,9 @@ def _size(model: Any) -> str:
 
 
 def _batch(job: Job) -> str:
-    run, rollout, family = job.run, job.run.rollout, job.policy.model.family
+    run, rollout = job.run, job.run.rollout
     samples, tokens = rollout.prompts_per_step * rollout.samples_per_prompt, run.token_budget
-    if learns_from_pairs(run, build_loss(run.loss)):
+    if learns_from_pairs(run, job.loss):
         pairs = rollout.prompts_per_step
         return f"Each of {run.steps} steps takes {pairs} pairs, in micro-batches of up to {tokens} tokens."
     each = samples / run.updates_per_rollout
@@ -67,27 +81,72 @@ def _batch(job: Job) -> str:
         f"= {samples} responses of up to {run.max_response_tokens} tokens; an update takes {each:g} of them, or "
         f"{each / run.parallel.dp:g} per DP rank, in micro-batches of up to {tokens} tokens."
     )
-    if rollout.wants_routes and family.experts:
-        # A prompt has routes too. Only a rollout function makes a sample longer than one prompt and one response.
-        prompt = None if rollout.function else run.data.max_prompt_tokens
-        longest = min(tokens, (prompt or tokens) + run.max_response_tokens)
-        routes = samples * longest * len(family.sparse_layers) * family.top_k * (1 if family.experts <= 256 else 2)
+    if routes := route_bytes(job):
         held = routes * (1 + rollout.max_staleness)  # the rollouts that are drawn ahead
         text += (
-            f"\nWith their prompts they have up to {longest} tokens. The driver holds up to {_gib(held)} GiB of "
-            f"routes, and Ray's object store on its node up to {_gib(routes)} GiB more."
+            f"\nWith their prompts they have up to {job.longest_sample} tokens. The driver holds up to {_gib(held)} "
+            f"GiB of routes, and Ray's object store on its node up to {_gib(routes)} GiB more."
         )
     return text
 
 
+def _sampler(job: Job) -> Iterator[str]:
+    if (replica := job.replica) is None or job.run.device == "cpu":
+        return
+    run, rollout, servers, layout = job.run, job.run.rollout, replica.config, replica.layout
+    nodes = -(-servers.tp // job.hardware.gpus_per_node)
+    yield (
+        f"\nSamplers: {_counted(servers.replicas, 'replica')} with tp={servers.tp}, ep={layout.ep} and attention_dp="
+        f"{servers.attention_dp}, each on {_counted(nodes, 'node')}. A GPU holds {_gib(replica.weight_bytes)} GiB of "
+        f"{servers.quantization or run.model.dtype} weights and {_gib(replica.cache_bytes)} GiB of cache."
+    )
+    # Without a limit of their own, prompts are seldom near the longest that the token budget would let in.
+    lacks_prompts = not (run.data.max_prompt_tokens or rollout.function) and rollout.max_new_tokens
+    length = run.max_response_tokens if lacks_prompts else job.longest_sample
+    sequences = -(-rollout.prompts_per_step // servers.replicas) * rollout.samples_per_prompt
+    admitted = servers.max_requests * (1 if rollout.function else rollout.samples_per_prompt)
+    at_once = min(replica.at_once(length), admitted)
+    yield (
+        f"A replica caches {servers.attention_dp * replica.cache.tokens:,} tokens, and a step may ask it for "
+        f"{sequences * length:,}: {sequences} sequences of {length} tokens"
+        f"{', besides their prompts' if lacks_prompts else ''}. It runs {at_once} of that length at once, so a step "
+        f"needs up to {_counted(-(-sequences // at_once), 'wave')}."
+    )
+
+
 def _phases(job: Job) -> Iterator[str]:
     yield "\nEstimated peak GiB in each phase:"
-    rows = [[phase.name, _gib(phase.gpu), _gib(phase.host)] for phase in job.phases()]
-    yield from _table(["phase", "per GPU", "host, per node"], rows)
+    yield from _table(["phase", "per GPU"], [[phase.name, _gib(phase.gpu)] for phase in job.phases()])
+
+
+def _host(job: Job) -> Iterator[str]:
+    memory, given, option = on_fullest_node(job), job.hardware.host_gib, background_option(job.run)
+    memory = memory._replace(snapshot=0) if option is False else memory
+    yield "Estimated GiB of host memory on the fullest node:"
+    rows = [[_HOST_PARTS[name], _gib(count)] for name, count in memory._asdict().items() if count]
+    yield from _table(["part", "per node"], [*rows, ["total", _gib(sum(memory))]])
+    least, roomy = math.ceil(memory.least_node(job.run) / GIB), math.ceil(memory.least_node_for_snapshot / GIB)
+    if given is None:
+        verdict = "Give --host-gib to check that."
+    else:
+        verdict = f"The run {'fits' if fits_host(job) else 'does NOT fit'} in {given:g} GiB."
+    yield f"A node needs {least} GiB of host memory. {verdict}"
+    if option != "auto":
+        yield f"Saves {'run in the background' if option else 'block training'}, as checkpoint.background says."
+    elif given is None:
+        yield f"Saves run in the background on nodes with {roomy} GiB, and block training on smaller nodes."
+    elif memory.least_node_for_snapshot <= given * GIB:
+        yield f"Saves run in the background, which needs {roomy} GiB."
+    else:
+        yield f"Saves block training. To run in the background, they would need {roomy} GiB."
 
 
 def _layouts(job: Job) -> Iterator[str]:
     if job.run.device == "cpu":
+        return
+    if any(server_problems(job)):  # no layout of the policy mends these
+        if sampler := fitting_sampler(job):
+            yield f"\nThe smallest sampler that would start:\n  {' '.join(sampler)}"
         return
     if not (fits := fitting_layouts(job)):
         yield "No layout of the policy on up to 8 times its ranks would fit."

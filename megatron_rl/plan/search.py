@@ -1,14 +1,17 @@
-"""Find layouts of the policy that pass every check and fit in memory."""
+"""Find layouts of the policy, and of its samplers, that pass every check and fit in memory."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice, product
 from typing import NamedTuple
 
-from megatron_rl.plan.checks import layout_problems
+from megatron_rl.plan.checks import layout_problems, server_problems
+from megatron_rl.plan.host import fits_host
 from megatron_rl.plan.job import Job
 
 _SHOWN = 5
+_MOST_SERVER_GPUS = 128
 _GROWTH = (1, 2, 4, 8)
 # Each saves more memory than the last, and costs more time.
 _SAVINGS: tuple[dict[str, dict[str, object]], ...] = (
@@ -32,11 +35,34 @@ def fitting_layouts(job: Job) -> list[Fit]:
     return []
 
 
+def fitting_sampler(job: Job) -> list[str] | None:
+    """Return overrides for the smallest replica that passes, on as many GPUs as the samplers have now if it can.
+
+    Among those of one size, it is the one that holds the most sequences.
+    """
+    assert job.replica is not None
+    servers, experts = job.replica.config, job.policy.model.family.experts
+    for tp in (1 << power for power in range(_MOST_SERVER_GPUS.bit_length())):
+        found = []
+        for attention_dp in _divisors(tp) if experts else [1]:
+            sizes = {"replicas": max(servers.replicas * servers.tp // tp, 1), "tp": tp}
+            sizes |= {"ep": math.gcd(tp, experts or 1), "attention_dp": attention_dp}
+            rollout = job.run.rollout.model_copy(update={"sglang": servers.model_copy(update=sizes)})
+            trial = replace(job, run=job.run.model_copy(update={"rollout": rollout}))
+            if trial.replica and not any(server_problems(trial)):
+                found.append((trial.replica.at_once(job.longest_sequence), sizes))
+        if found:
+            return [f"rollout.sglang.{key}={value}" for key, value in max(found, key=lambda one: one[0])[1].items()]
+    return None
+
+
 def _fitting(job: Job, ranks: int, savings: dict[str, dict[str, object]]) -> Iterator[Fit]:
     for layout in _layouts(job, ranks):
         group = job.policy.changed(parallel=layout, **savings)
         trial = replace(job, groups=[group, *job.groups[1:]])
-        if not any(layout_problems(trial, group)) and all(map(trial.fits, phases := list(trial.phases_of(group)))):
+        if any(layout_problems(trial, group)):
+            continue
+        if all(map(trial.fits, phases := list(trial.phases_of(group)))) and fits_host(trial):
             overrides = [
                 f"{section}.{key}={str(value).lower()}"
                 for section, values in {"parallel": layout, **savings}.items()

@@ -9,6 +9,7 @@ from torch import Tensor
 from megatron_rl.bridges.auto_family import AutoFamily
 from megatron_rl.bridges.peft_targets import PeftTargets
 from megatron_rl.bridges.places import layer_stacks
+from megatron_rl.bridges.served_sizes import ServedSizes
 from megatron_rl.config import WorkerConfig
 from megatron_rl.plan.activations import element_bytes, head_bytes
 
@@ -25,6 +26,7 @@ class ShardedParameters:
         self._kinds: dict[tuple[bool, bool], list[Tensor]] = defaultdict(list)  # by whether trained, and whether whole
         for name, weight in model.named_parameters():
             self._kinds[family.is_trained(name), family.is_whole(name, weight)].append(weight)
+        self.served = ServedSizes(family, model.named_parameters())
         self.total = sum(weight.numel() for weight in model.parameters())
         targets = {} if lora is None else PeftTargets(lora, family).targets
         self.adapter = sum(max(one.experts, 1) * one.rank * (one.inputs + one.outputs) for one in targets.values())

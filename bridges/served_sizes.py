@@ -1,0 +1,209 @@
+"""How SGLang 1.0.1 divides a model over the GPUs of a server: the bytes on each, and what the sizes must divide.
+
+Routed experts are spread over all the GPUs, whatever `ep` is. Attention, its cache and the embedding are divided only
+within an attention DP group, so each group has a copy.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Literal, NamedTuple
+
+from torch import Tensor
+
+from megatron_rl.bridges.auto_family import AutoFamily
+from megatron_rl.bridges.family import Family
+from megatron_rl.bridges.rule_table import RuleTable
+from megatron_rl.bridges.specs.base import AttentionSpec
+from megatron_rl.bridges.specs.grouped_query import GroupedQuerySpec
+from megatron_rl.bridges.specs.latent import LatentSpec
+
+Part = Literal["attention", "dense", "shared", "experts", "embedding", "head", "whole"]
+FP8_BLOCK = 128
+_FP8_BYTES = 1 + 4 / FP8_BLOCK**2  # with a block's fp32 scale
+_VOCABULARY_PADDING = 64
+_PREFIXES: dict[str, Part] = {
+    "self_attention.": "attention",
+    "mlp.experts.": "experts",
+    "mlp.shared_experts.": "shared",
+}
+# SGLang divides their attention over all the GPUs, also when those are given different requests.
+_NO_ATTENTION_DP = ("llama", "mistral", "mixtral", "qwen2", "granitemoe", "gemma3", "gemma4")
+_WHOLE_EMBEDDING_UNDER_DP = ("qwen3_5",)
+_KEEP_WHOLE_WINDOWS = ("gemma3",)
+_NEED_AN_EXPERT_A_GPU = ("deepseek", "glm", "kimi", "minimax", "qwen2_moe", "qwen3_next", "qwen3_5")
+
+
+class ServerLayout(NamedTuple):
+    """Attributes:
+    whole_dense: Whether each GPU has all of the dense MLPs.
+    whole_shared: Likewise for the shared experts.
+    head_in_groups: Whether each attention DP group has a copy of the output layer.
+    expert_block: What the width of a GPU's part of an FP8 expert must be a multiple of.
+    """
+
+    tp: int
+    ep: int = 1
+    attention_dp: int = 1
+    fp8: bool = False
+    whole_dense: bool = False
+    whole_shared: bool = False
+    head_in_groups: bool = False
+    expert_block: int = FP8_BLOCK
+
+    @property
+    def attention_tp(self) -> int:
+        return max(self.tp // self.attention_dp, 1)
+
+
+class CacheEntries(NamedTuple):
+    """On one GPU, in entries of the model's dtype.
+
+    Attributes:
+        full: For each token, in the layers that keep every key.
+        windowed: For each token, in the layers that have a smaller pool of their own.
+        state: For each sequence, in the recurrent layers.
+    """
+
+    full: int
+    windowed: int
+    state: int
+
+
+class Demand(NamedTuple):
+    """`count` must be a multiple of `ranks * block`. `axis` names the size that `ranks` is."""
+
+    what: str
+    count: int
+    axis: Literal["tp", "ep", "tp / attention_dp", "tp / ep"]
+    ranks: int
+    block: int = 1
+
+
+class ServedSizes:
+    def __init__(self, family: Family, parameters: Iterable[tuple[str, Tensor]]) -> None:
+        self._family, self._hf = family, family.hf
+        self._specs = [] if isinstance(family, AutoFamily) else family.layer_specs
+        self._attentions = Counter(spec.attention for spec in self._specs)
+        self._entries: Counter[tuple[Part, bool]] = Counter()  # by whether FP8 applies
+        rules = None if isinstance(family, AutoFamily) else RuleTable(family)
+        for name, weight in parameters:
+            self._entries[_part_by_rule(rules, name) if rules else _part_by_name(name, weight)] += weight.numel()
+
+    @property
+    def has_attention_dp(self) -> bool:
+        return self._family.model_type.removesuffix("_text") not in _NO_ATTENTION_DP
+
+    @property
+    def has_experts(self) -> bool:
+        return any(part == "experts" for part, _ in self._entries)
+
+    @property
+    def most_gpus(self) -> int | None:
+        return (self._family.experts or None) if self._family.model_type.startswith(_NEED_AN_EXPERT_A_GPU) else None
+
+    def weight_bytes(self, layout: ServerLayout, size: int) -> int:
+        """On one GPU. `size` is that of an entry that is not in FP8."""
+        hf, tp, within, matrix = self._hf, layout.tp, layout.attention_tp, _FP8_BYTES if layout.fp8 else size
+        is_whole = layout.attention_dp > 1 and self._family.model_type.startswith(_WHOLE_EMBEDDING_UNDER_DP)
+        ranks: dict[Part, int] = {
+            "attention": within,
+            "dense": 1 if layout.whole_dense else tp,
+            "shared": 1 if layout.whole_shared else tp,
+            "experts": tp,
+            "embedding": 1 if is_whole else within,
+            "head": within if layout.head_in_groups else tp,
+            "whole": 1,
+        }
+        held = sum(count * (matrix if fp8 else size) / ranks[part] for (part, fp8), count in self._entries.items())
+        for spec, layers in self._attentions.items():
+            if isinstance(spec, GroupedQuerySpec):  # GPUs that share a key-value head each hold it
+                _, groups, width = spec.shape(hf)
+                keys_values = sum(spec.parts(hf)[1:]) * width * hf.hidden_size
+                held += layers * matrix * keys_values * (1 / min(within, groups) - 1 / within)
+            elif isinstance(spec, LatentSpec):  # decoding has a copy of the keys' and values' up projection
+                heads = hf.num_attention_heads / within
+                held += layers * size * hf.kv_lora_rank * heads * (hf.qk_nope_head_dim + hf.v_head_dim)
+        return int(held)
+
+    def cache_entries(self, layout: ServerLayout) -> CacheEntries:
+        hf, within = self._hf, layout.attention_tp
+        if isinstance(self._family, AutoFamily):
+            return CacheEntries(_any_cache(self._family, within), 0, 0)
+        full = windowed = state = 0
+        for spec, layers in self._attentions.items():
+            costs = spec.costs(hf)
+            each = layers * costs.cached // _cache_ranks(spec, self._family, within)
+            has_window = isinstance(spec, GroupedQuerySpec) and spec.window is not None
+            full, windowed = full + each * (not has_window), windowed + each * has_window
+            state += layers * costs.state // within
+        if not full or self._family.model_type.startswith(_KEEP_WHOLE_WINDOWS):
+            return CacheEntries(full + windowed, 0, state)
+        return CacheEntries(full, windowed, state)
+
+    def demands(self, layout: ServerLayout) -> Iterator[Demand]:
+        family, hf, tp, within = self._family, self._hf, layout.tp, layout.attention_tp
+        block, kinds = FP8_BLOCK if layout.fp8 else 1, {spec.mlp for spec in self._specs}
+        for what, count, edge in self._attention_demands(within, block):
+            yield Demand(what, count, "tp / attention_dp", within, edge)
+        padded = -(-hf.vocab_size // _VOCABULARY_PADDING) * _VOCABULARY_PADDING
+        if not layout.head_in_groups:
+            yield Demand("rows of the padded vocabulary", padded, "tp", tp)
+        if "dense" in kinds and not layout.whole_dense:
+            yield Demand("columns of a dense MLP", hf.intermediate_size, "tp", tp, block)
+        if "experts" in kinds:
+            edge = layout.expert_block if layout.fp8 else 1
+            yield Demand("experts", family.experts, "ep", layout.ep)
+            yield Demand("columns of an expert", family.expert_width, "tp / ep", max(tp // layout.ep, 1), edge)
+            if family.shared_width and not layout.whole_shared:
+                yield Demand("columns of the shared expert", family.shared_width, "tp", tp, block)
+
+    def _attention_demands(self, within: int, block: int) -> Iterator[tuple[str, int, int]]:
+        hf = self._hf
+        if isinstance(self._family, AutoFamily):
+            yield "attention heads", self._family.options.get("num_attention_heads") or 0, 1
+        for spec in self._attentions:
+            if isinstance(spec, GroupedQuerySpec):
+                heads, groups, width = spec.shape(hf)
+                yield "attention heads", heads, 1
+                if within % groups:
+                    yield "key-value heads", groups, 1
+                if block > 1:
+                    yield "rows of the queries", heads * width, block
+                    yield "rows of the keys", max(groups, within) * width, block
+            elif isinstance(spec, LatentSpec):
+                yield "attention heads", hf.num_attention_heads, 1
+                if block > 1:
+                    yield "rows of the queries", hf.num_attention_heads * hf.qk_head_dim, block
+            else:
+                yield from ((what, count, 1) for what, count in spec.divided_by_tp(hf, within).items())
+
+
+def _part_by_rule(rules: RuleTable, name: str) -> tuple[Part, bool]:
+    rule, layer = rules.of_tensor(name)
+    if layer is None:
+        return "embedding" if rule.place == "embedding" else "whole" if rule.dim is None else "head", False
+    part = next((part for prefix, part in _PREFIXES.items() if rule.name.startswith(prefix)), "dense")
+    return "whole" if rule.dim is None and not rule.per_expert else part, rule.lora == "linear"
+
+
+def _part_by_name(name: str, weight: Tensor) -> tuple[Part, bool]:
+    """Without weight rules, a matrix that is neither an expert's nor an MLP's counts as the attention's."""
+    if weight.ndim < 2:
+        return "whole", False
+    return "experts" if "experts." in name else "dense" if "mlp." in name else "attention", "layers." in name
+
+
+def _cache_ranks(spec: AttentionSpec, family: Family, within: int) -> int:
+    """MLA's latent serves all heads, so every GPU of a group has all of it."""
+    if isinstance(spec, GroupedQuerySpec):
+        return min(within, spec.shape(family.hf)[1])
+    return 1 if isinstance(spec, LatentSpec) else within
+
+
+def _any_cache(family: AutoFamily, within: int) -> int:
+    options, layers = family.options, family.hf.num_hidden_layers
+    if latent := options.get("kv_lora_rank"):
+        return layers * (latent + (options.get("qk_rope_head_dim") or 0))
+    heads = options.get("num_attention_heads") or 1
+    width = options.get("head_dim") or family.hf.hidden_size // heads
+    return layers * 2 * width * max((options.get("num_key_value_heads") or heads) // within, 1)
