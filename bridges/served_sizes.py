@@ -79,6 +79,10 @@ class Demand(NamedTuple):
     block: int = 1
 
 
+def has_attention_dp(model_type: str) -> bool:
+    return model_type.removesuffix("_text") not in _NO_ATTENTION_DP
+
+
 class ServedSizes:
     def __init__(self, family: Family, parameters: Iterable[tuple[str, Tensor]]) -> None:
         self._family, self._hf = family, family.hf
@@ -91,7 +95,7 @@ class ServedSizes:
 
     @property
     def has_attention_dp(self) -> bool:
-        return self._family.model_type.removesuffix("_text") not in _NO_ATTENTION_DP
+        return has_attention_dp(self._family.model_type)
 
     @property
     def has_experts(self) -> bool:

@@ -1,5 +1,4 @@
-# GRPO with routing replay (R3). In bf16 the model does not fit in one node, and a launched sampler must. So start
-# SGLang yourself on further GPUs, from a bf16 copy of the model, and name it with rollout.sglang.urls=[...].
+# GRPO with routing replay (R3). The trainer and the samplers take turns on the GPUs, and a sampler spans two nodes.
 version: 1
 model:
   path: deepseek-ai/DeepSeek-V3
@@ -19,7 +18,13 @@ rollout:
   max_new_tokens: 16384
   replay_routes: true
   sglang:
-    urls: ["http://sampler.invalid:30000"]
+    replicas: 8
+    tp: 16
+    ep: 16
+    attention_dp: 8  # the GPUs of an attention group all cache the same latents
+    quantization: fp8  # as in the checkpoint
+    colocate: true
+    flags: {mem_fraction_static: 0.8}
 loss:
   name: grpo
   clip_high: 0.28

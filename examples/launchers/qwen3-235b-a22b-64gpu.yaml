@@ -1,4 +1,4 @@
-# GRPO with routing replay (R3). The trainer and a sampler on each node take turns on the GPUs.
+# GRPO with routing replay (R3). The trainer and the samplers take turns on the GPUs, and a sampler spans two nodes.
 version: 1
 model:
   path: Qwen/Qwen3-235B-A22B
@@ -18,10 +18,12 @@ rollout:
   max_new_tokens: 8192
   replay_routes: true
   sglang:
-    replicas: 8
-    tp: 8
+    replicas: 4
+    tp: 16
+    ep: 16
+    attention_dp: 4  # one key-value head on each GPU of a group
     colocate: true
-    flags: {mem_fraction_static: 0.82}
+    flags: {mem_fraction_static: 0.75}
 loss:
   name: grpo
   clip_high: 0.28

@@ -1,7 +1,8 @@
-# GRPO with routing replay (R3). The trainer and a sampler on each node take turns on the GPUs.
+# GRPO with routing replay (R3). The trainer and the samplers take turns on the GPUs, and a sampler spans four nodes.
 version: 1
 model:
   path: Qwen/Qwen3.5-397B-A17B
+  recompute: full  # the activations do not fit without it
 parallel: {tp: 8, pp: 4, cp: 2, ep: 16}
 optimizer:
   lr: 1e-6
@@ -17,10 +18,12 @@ rollout:
   max_new_tokens: 16384
   replay_routes: true
   sglang:
-    replicas: 8
-    tp: 8
+    replicas: 2
+    tp: 32
+    ep: 32
+    attention_dp: 8
     colocate: true
-    flags: {mem_fraction_static: 0.85}
+    flags: {mem_fraction_static: 0.75}
 loss:
   name: grpo
   clip_high: 0.28

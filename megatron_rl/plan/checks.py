@@ -60,10 +60,10 @@ def server_problems(job: Job) -> Iterator[str]:
         yield f"rollout.sglang has replicas x tp = {gpus} GPUs, but the policy has {ranks} to share."
     if job.run.device == "cpu":
         return
-    if servers.tp > per_node and servers.tp % per_node:
-        yield f"A server that spans nodes takes them whole. Make rollout.sglang.tp={servers.tp} a multiple of {per_node}."
-    elif servers.tp < per_node and job.nodes > 1 and per_node % servers.tp:
-        yield f"rollout.sglang.tp={servers.tp} does not divide the {per_node} GPUs of a node, so a server would span two."
+    if (tp := servers.tp) > per_node and tp % per_node:
+        yield f"A server that spans nodes takes them whole. Make rollout.sglang.tp={tp} a multiple of {per_node}."
+    elif tp < per_node and job.nodes > 1 and per_node % tp:
+        yield f"rollout.sglang.tp={tp} does not divide the {per_node} GPUs of a node, so a server would span two."
     yield from replica.memory_problems(job.longest_sequence)
 
 

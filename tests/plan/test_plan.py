@@ -109,10 +109,11 @@ def test_a_run_that_is_too_large_fails_and_each_offered_layout_passes(plan):
 
 
 def test_offloading_moves_the_optimizer_to_the_host(plan):
-    kept, moved = row(plan("optimizer.offload=false"), "train"), row(plan(), "train")
+    kept, moved = plan("optimizer.offload=false"), plan()
     shard = 235.1e9 / 64 / 2**30  # each weight's state is on exactly one rank
-    assert kept[0] - moved[0] == pytest.approx(12 * shard, rel=0.05)
-    assert (kept[1], moved[1]) == pytest.approx((0, 8 * 16 * shard), rel=0.05)
+    assert row(kept, "train")[0] - row(moved, "train")[0] == pytest.approx(12 * shard, rel=0.05)
+    assert row(moved, "offloaded optimizer and teacher")[0] == pytest.approx(8 * 16 * shard, rel=0.05)
+    assert "offloaded optimizer" not in kept.output
 
 
 def test_a_colocated_sampler_takes_turns_and_another_takes_further_gpus(plan):
@@ -122,18 +123,20 @@ def test_a_colocated_sampler_takes_turns_and_another_takes_further_gpus(plan):
     assert "takes 128 GPUs" in apart.output
     assert row(together, "generate")[0] == row(apart, "generate")[0] == 64
     weights = row(together, "1")[1]
-    assert row(together, "generate")[1] - row(apart, "generate")[1] == pytest.approx(8 * weights, abs=0.5)
+    assert row(together, "parked while the samplers run")[0] == pytest.approx(8 * weights, abs=0.5)
+    assert "parked" not in apart.output
     extra = row(together, "update the sampler")[0] - row(apart, "update the sampler")[0]
-    assert extra == pytest.approx(2 * 235.1e9 / 8 / 2**30 - row(together, "1")[2], abs=0.3)
+    copies = 94 * 2 * 128 * 4096 * 4 + 7 * 94 * 128 * 4096  # a second of each key-value head, and 7 more of the routers
+    assert extra == pytest.approx(2 * (235.1e9 + copies) / 8 / 2**30 - row(together, "1")[2], abs=0.3)
 
 
 @pytest.mark.parametrize(
     ("sampler", "message"),
     [
-        ("{replicas: 4, tp: 16}", "tp=16 does not divide the 8 GPUs of a node"),
+        ("{replicas: 4, tp: 12}", "Make rollout.sglang.tp=12 a multiple of 8"),
         ("{replicas: 4, tp: 3}", "tp=3 does not divide the model's 64 attention heads"),
         ("{replicas: 9, tp: 8, colocate: true}", "72 GPUs, but the policy has 64"),
-        ("{replicas: 2, tp: 4}", "109.5 GiB of weights"),
+        ("{replicas: 2, tp: 4}", "109.6 GiB of weights"),
     ],
 )
 def test_a_sampler_that_cannot_start_is_refused(plan, sampler, message):
