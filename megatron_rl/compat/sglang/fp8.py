@@ -4,6 +4,8 @@ On Blackwell, DeepGEMM packs the scales into another shape as they first load. O
 SGLang undoes neither before an update, whose tensors would then no longer fit.
 """
 
+import argparse
+import json
 from collections.abc import Callable
 from typing import Any
 
@@ -14,12 +16,17 @@ _DEEPGEMM = (
 )
 
 
-def default_arguments(quantization_config: dict[str, Any]) -> list[str]:
-    """Return flags for a server on a GPU, to come before the user's. Only SM100 would choose a kernel that repacks."""
+def with_reloadable_kernels(arguments: list[str], options: dict[str, Any]) -> list[str]:
+    """Add to the arguments of a server on a GPU, whose config.json has `options`. The user's come later, and so win."""
     from sglang.srt.runtime_context import get_platform
 
-    is_fp8 = quantization_config.get("quant_method") == "fp8" and quantization_config.get("weight_block_size")
-    return ["--fp8-gemm-backend", "flashinfer_trtllm"] if is_fp8 and get_platform().is_sm100 else []
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--json-model-override-args", type=json.loads, default={})
+    options = options | parser.parse_known_args(arguments)[0].json_model_override_args
+    stated = options.get("quantization_config") or (options.get("text_config") or {}).get("quantization_config") or {}
+    if stated.get("quant_method") == "fp8" and stated.get("weight_block_size") and get_platform().is_sm100:
+        return ["--fp8-gemm-backend", "flashinfer_trtllm", *arguments]  # only there would `auto` repack linear layers
+    return arguments
 
 
 def install() -> None:
