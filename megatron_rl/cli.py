@@ -79,6 +79,21 @@ def train(
 
 
 @app.command()
+def report(
+    output_dir: Annotated[Path, typer.Argument(help="A run's folder. The run may still be going.")],
+    output: Annotated[Path | None, typer.Option(help="Where to write it, in place of OUTPUT_DIR/report.html.")] = None,
+) -> None:
+    """Write one HTML page with a run's curves, the time of each step, and sample responses."""
+    from megatron_rl.report.page import write_report
+
+    with _plain_errors():
+        path = (output or output_dir / "report.html").expanduser()
+        for warning in write_report(output_dir.expanduser(), path):
+            typer.echo(_shown(f"Warning: {warning}"), err=True)
+        typer.echo(_shown(f"Wrote {path}."))
+
+
+@app.command()
 def plan(
     config: Annotated[Path, typer.Argument(help="A run's YAML file. Of its models, only config.json is read.")],
     overrides: Annotated[list[str] | None, typer.Argument(help="Changes to it, such as parallel.tp=4.")] = None,

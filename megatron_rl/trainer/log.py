@@ -35,7 +35,7 @@ _SHOWN = {
     "logprob_gap/mean": "sampler gap",
 }
 _LINES = ("metrics.jsonl", "samples.jsonl")
-_OUTPUTS = (*_LINES, "model", "adapter")
+_OUTPUTS = (*_LINES, "model", "adapter", "report.html")
 # A folder of one of these names may be the user's own. It is a run's if it has such a file.
 _MARKED = {"checkpoints": "step-*/trainer.json", "tensorboard": "events.out.*", "wandb": "run-id"}
 _MARKED |= {"transcripts": "step-*.jsonl", "exports": "step-*/config.json", "profile": "step-*/rank-*.json.gz"}
