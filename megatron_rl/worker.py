@@ -251,7 +251,7 @@ class MegatronWorker:
 
     @dispatch_collect("_path", "first")
     def save_hf(self, path: str | os.PathLike[str], *, stop_token_ids: Sequence[int] = ()) -> None:
-        """Have rank 0 write a folder that transformers loads, in the worker's dtype and with the tokenizer files.
+        """Write a folder that transformers loads, in the worker's dtype and with the tokenizer files.
 
         The saved model stops at the source's stop tokens, at its tokenizer's EOS, and at `stop_token_ids`.
         """

@@ -1,7 +1,7 @@
 """A model's weights on their way out: whole, with any adapter merged into a copy, or as the adapter alone."""
 
-from collections.abc import Callable, Collection, Generator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import chain
@@ -63,14 +63,13 @@ class Outputs:
         model, stops = self._model, self._token_ids(stop_token_ids)
         self._refuse_inputs(folder, *[folder / ADAPTER_FOLDER] * (self._adapter is not None))
         adapter = None if self._adapter is None else self._gather_adapter()
-        with together(), closing(self.stream(BUCKET_BYTES)) as buckets:
-            if dist.get_rank() == 0:
-                everything, changes = (
-                    chain(model.family.as_saved(buckets), model.pretrained.untrained_tensors()),
-                    model.pretrained.hf_config_changes(),
-                )
-                source = model.pretrained.checkpoint.folder
-                write_hf_folder(folder, everything, source=source, changes=changes, adapter=adapter, stops=stops)
+        source, changes = model.pretrained.checkpoint.folder, on_first_rank(model.pretrained.hf_config_changes)
+        write_hf_folder(folder, self._as_saved, source=source, changes=changes, adapter=adapter, stops=stops)
+
+    @contextmanager
+    def _as_saved(self) -> Iterator[Iterable[Mapping[str, Tensor]]]:
+        with closing(self.stream(BUCKET_BYTES)) as buckets:
+            yield chain(self._model.family.as_saved(buckets), self._model.pretrained.untrained_tensors())
 
     def save_adapter(self, folder: Path) -> None:
         self._refuse_inputs(folder)

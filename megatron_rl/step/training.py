@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor
 from torch.profiler import record_function
 
-from megatron_rl.checkpoint.snapshot import Snapshot, write
+from megatron_rl.checkpoint.snapshot import Snapshot
 from megatron_rl.errors import InputError, LossError
 from megatron_rl.losses import LossBase, WeightedSum
 from megatron_rl.packing.plan import RankBatch
@@ -186,9 +186,6 @@ class Training:
     def snapshot(self, user_state: Any) -> Snapshot:
         self._check_between_steps("A checkpoint would lack")
         return self.models.contents.snapshot(Progress(self.models.version, self._calls), user_state)
-
-    def save_checkpoint(self, path: Path, user_state: Any) -> None:
-        write(self.snapshot(user_state), path)
 
     def load_checkpoint(self, path: Path) -> Any:
         self._check_between_steps("Loading would drop")

@@ -28,12 +28,17 @@ def exporting(folder: Path, kind: str, rivals: Callable[[set[Path]], set[Path]])
     Args:
         rivals: Given the files of the earlier export, returns the others that cannot stay beside the new one.
     """
+    with writing(folder, kind), staging_folder(folder, ".megatron-rl-partial-") as staging:
+        yield staging
+        record(staging, kind)
+        earlier = exported(folder, kind)
+        _publish(staging, folder, earlier | rivals(earlier))
+
+
+@contextmanager
+def writing(folder: Path, kind: str) -> Iterator[None]:
     try:
-        with staging_folder(folder, ".megatron-rl-partial-") as staging:
-            yield staging
-            record(staging, kind)
-            earlier = exported(folder, kind)
-            _publish(staging, folder, earlier | rivals(earlier))
+        yield
     except (OSError, SafetensorError) as error:
         raise InputError(f"The {kind} could not be written in {folder}: {error}") from error
 

@@ -2,13 +2,18 @@
 
 import copy
 import json
+import math
+import os
 import re
 import shutil
-from collections.abc import Iterable, Mapping, Sequence
+import zlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch.distributed as dist
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -17,10 +22,13 @@ from megatron_rl.bridges.companions import NAMED_TEMPLATES, companions
 from megatron_rl.bridges.peft_folder import CONFIG_FILE, WEIGHTS_FILE
 from megatron_rl.bridges.quantized import without_quantization
 from megatron_rl.errors import InputError
-from megatron_rl.weights.export_folder import exported, exporting, is_weights, record
+from megatron_rl.ranks import broadcast, gather, together
+from megatron_rl.weights.export_folder import exported, exporting, is_weights, record, writing
+from megatron_rl.weights.hf_shards import SHARD_BYTES, Shards, name_shards, write_shards
 from megatron_rl.weights.stop_tokens import add_stop_tokens
 
-SHARD_BYTES = 4 << 30
+# Each writer receives the whole model, and the copies to the host take turns, so more would only add traffic.
+_WRITERS = 8
 ADAPTER_FOLDER = "adapter"
 # The files that transformers or peft would find, by their whole names. A `model_best.safetensors` is none of them.
 _MODEL = re.compile(r"(model|pytorch_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
@@ -41,7 +49,7 @@ class SavedAdapter(NamedTuple):
 
 def write_hf_folder(
     folder: Path,
-    buckets: Iterable[Mapping[str, Tensor]],
+    stream: Callable[[], AbstractContextManager[Iterable[Mapping[str, Tensor]]]],
     *,
     source: Path,
     changes: dict[str, Any],
@@ -51,24 +59,56 @@ def write_hf_folder(
 ) -> None:
     """Write the weights, with the companions of `source`, its config with `changes`, and `stops` as more stop tokens.
 
-    The `adapter` that was merged into them goes in a subfolder. Beside them, transformers would apply it again.
+    A collective, which fails on all ranks or none. The folder is the one that rank 0 sees, and only ranks that see it
+    too help with the weights. The `adapter` that was merged into them goes in a subfolder. Beside them, transformers
+    would apply it again.
+
+    Args:
+        stream: Opens the buckets. Every rank calls it, and only the writers iterate.
     """
-    with exporting(folder, "model", partial(_other_model, folder, source)) as staging:
-        config = json.loads((source / "config.json").read_text(encoding="utf-8"))
-        config.pop("torch_dtype", None)  # the older name of "dtype"
-        config.pop("auto_map", None)  # it names code that is not copied; transformers has the family built in
-        config.pop("transformers_weights", None)  # it names the source's weight file
-        config.pop("num_labels", None)  # it would override a critic's one label
-        config = without_quantization(config | changes)  # the weights are saved as they were trained
-        (staging / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
-        for file in companions(source):
-            (copied := staging / file.relative_to(source)).parent.mkdir(exist_ok=True)
-            shutil.copyfile(file, copied)
-        add_stop_tokens(staging, stops)
-        _write_shards(staging, buckets, shard_bytes)
-        if adapter is not None:
-            _write_adapter(staging / ADAPTER_FOLDER, adapter)
-            record(staging / ADAPTER_FOLDER, "adapter")
+    rank, staging = dist.get_rank(), folder
+    with ExitStack() as publish:
+        with together(), writing(folder, "model"):
+            if rank == 0:
+                staging = publish.enter_context(exporting(folder, "model", partial(_other_model, folder, source)))
+                _write_all_but_weights(staging, source, changes, adapter, stops)
+        staging = folder / broadcast(staging.name)
+        writers, shards = _choose_writers(staging), Shards()
+        with together(), writing(folder, "model"), stream() as buckets:
+            if rank in writers:
+                shards = write_shards(staging, buckets, shard_bytes, writers.index(rank), len(writers))
+        # Otherwise the index would name tensors that no file holds.
+        cuts = gather(zlib.crc32(json.dumps(shards).encode()))
+        if any(cuts[writer] != cuts[0] for writer in writers):
+            raise InputError("The family's as_saved must yield the same tensors in the same order on every rank.")
+        with together(), publish.pop_all():
+            if rank == 0:
+                name_shards(staging, shards)
+
+
+def _choose_writers(staging: Path) -> list[int]:
+    """Rank 0, and others evenly apart, so that they are on different nodes."""
+    able = [rank for rank, sees in enumerate(gather(os.path.isdir(staging))) if sees or rank == 0]
+    return able[:: math.ceil(len(able) / _WRITERS)]
+
+
+def _write_all_but_weights(
+    staging: Path, source: Path, changes: dict[str, Any], adapter: SavedAdapter | None, stops: Sequence[int]
+) -> None:
+    config = json.loads((source / "config.json").read_text(encoding="utf-8"))
+    config.pop("torch_dtype", None)  # the older name of "dtype"
+    config.pop("auto_map", None)  # it names code that is not copied; transformers has the family built in
+    config.pop("transformers_weights", None)  # it names the source's weight file
+    config.pop("num_labels", None)  # it would override a critic's one label
+    config = without_quantization(config | changes)  # the weights are saved as they were trained
+    (staging / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+    for file in companions(source):
+        (copied := staging / file.relative_to(source)).parent.mkdir(exist_ok=True)
+        shutil.copyfile(file, copied)
+    add_stop_tokens(staging, stops)
+    if adapter is not None:
+        _write_adapter(staging / ADAPTER_FOLDER, adapter)
+        record(staging / ADAPTER_FOLDER, "adapter")
 
 
 def write_adapter_folder(folder: Path, adapter: SavedAdapter) -> None:
@@ -110,33 +150,3 @@ def _indexed(folder: Path) -> set[Path]:
 
 def _named(folder: Path, pattern: re.Pattern[str]) -> set[Path]:
     return {file for file in folder.iterdir() if pattern.fullmatch(file.name)}
-
-
-def _write_shards(folder: Path, buckets: Iterable[Mapping[str, Tensor]], shard_bytes: int) -> None:
-    shards: list[list[str]] = []
-    pending: dict[str, Tensor] = {}
-    total = written = 0
-
-    def flush() -> None:
-        save_file(pending, folder / str(len(shards)), metadata={"format": "pt"})
-        shards.append(list(pending))
-        pending.clear()
-
-    for bucket in buckets:
-        for name, tensor in bucket.items():
-            if pending and total - written + tensor.nbytes > shard_bytes:
-                flush()
-                written = total
-            pending[name] = tensor.cpu().contiguous()
-            total += tensor.nbytes
-    flush()
-
-    if len(shards) == 1:
-        (folder / "0").rename(folder / "model.safetensors")
-        return
-    weight_map = {}
-    for number, names in enumerate(shards):
-        file = (folder / str(number)).rename(folder / f"model-{number + 1:05d}-of-{len(shards):05d}.safetensors")
-        weight_map.update(dict.fromkeys(names, file.name))
-    index = {"metadata": {"total_size": total}, "weight_map": weight_map}
-    (folder / INDEX_FILE).write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")

@@ -10,8 +10,8 @@ from huggingface_hub.utils import filter_repo_objects
 from transformers import AutoTokenizer, GenerationConfig
 
 from megatron_rl import InputError, MegatronWorker
-from megatron_rl.weights.hf_folder import write_hf_folder
 from tests.support import reference
+from tests.support.exports import write_alone
 from tests.support.runs import save_tokenizer
 from tests.support.workers import config
 
@@ -37,7 +37,7 @@ def source(tiny, tmp_path):
 
 
 def export(source, folder, **options):
-    write_hf_folder(folder, [{"w": torch.ones(1)}], source=source, changes={}, **options)
+    write_alone(folder, [{"w": torch.ones(1)}], source=source, changes={}, **options)
     return folder
 
 

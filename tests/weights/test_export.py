@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 from megatron_rl import InputError, MegatronWorker
 from megatron_rl.losses import GRPOLoss
 from megatron_rl.weights.export import plan_buckets
-from megatron_rl.weights.hf_folder import write_hf_folder
 from tests.support import reference
+from tests.support.exports import write_alone
 from tests.support.models import make_samples
 from tests.support.ranks import on_ranks
 from tests.support.workers import config, weights
@@ -76,7 +76,7 @@ def test_save_hf_keeps_the_dtype_and_the_tokenizer_files(tiny, tmp_path):
 def test_shards_replace_an_earlier_save_and_load_again(tiny, tmp_path):
     folder, source = shutil.copytree(tiny("llama", seed=1), tmp_path / "out"), tmp_path / "source"
     stored = load_file(shutil.copytree(tiny("llama"), source) / "model.safetensors")
-    write_hf_folder(folder, [stored], source=source, changes={"dtype": "float32"}, shard_bytes=50_000)
+    write_alone(folder, [stored], source=source, changes={"dtype": "float32"}, shard_bytes=50_000)
     assert len(set(json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"].values())) > 2
     torch.testing.assert_close(reference.as_checkpoint(reference.load(folder)), stored, rtol=0, atol=0)
     with MegatronWorker(config(folder)) as worker:
@@ -91,7 +91,7 @@ def test_a_save_that_fails_leaves_the_earlier_one(tiny, tmp_path):
     folder = shutil.copytree(tiny("llama"), tmp_path / "out")
     before = {file: file.read_bytes() for file in folder.iterdir()}
     with pytest.raises(InputError, match="No space"):
-        write_hf_folder(folder, buckets(), source=folder, changes={"dtype": "float32"}, shard_bytes=1)
+        write_alone(folder, buckets(), source=folder, changes={"dtype": "float32"}, shard_bytes=1)
     assert {file: file.read_bytes() for file in folder.iterdir()} == before
 
 

@@ -14,8 +14,9 @@ from safetensors.torch import load_file
 
 from megatron_rl import InputError, MegatronWorker
 from megatron_rl.losses import GRPOLoss
-from megatron_rl.weights.hf_folder import SavedAdapter, write_adapter_folder, write_hf_folder
+from megatron_rl.weights.hf_folder import SavedAdapter, write_adapter_folder
 from tests.support import reference
+from tests.support.exports import write_alone
 from tests.support.models import make_samples
 from tests.support.runs import save_tokenizer
 from tests.support.workers import config, weights
@@ -37,7 +38,7 @@ def adapter(value):
 def export(tiny):
     def write(folder, value, shards=1, **options):
         tensors = {f"w{n}": torch.full((4,), value) for n in range(shards)}
-        write_hf_folder(folder, [tensors], source=Path(tiny("llama")), changes={}, shard_bytes=16, **options)
+        write_alone(folder, [tensors], source=Path(tiny("llama")), changes={}, shard_bytes=16, **options)
         return contents(folder)
 
     return write
