@@ -25,12 +25,16 @@ Reductions = Mapping[str, tuple[str, float]]
 
 
 class Learner:
-    """Attributes:
-    trained: The workers that a checkpoint holds, by name.
+    """Args:
+        is_off_policy: Whether the loss came from `with_correction`.
+
+    Attributes:
+        trained: The workers that a checkpoint holds, by name.
     """
 
-    def __init__(self, config: RunConfig, loss: LossBase, groups: ExitStack) -> None:
+    def __init__(self, config: RunConfig, loss: LossBase, groups: ExitStack, *, is_off_policy: bool = False) -> None:
         self._config, self._loss, self._rollouts = config, loss, 0
+        self._is_off_policy = is_off_policy or config.rollout.max_staleness > 0
         teacher, critic, estimator = config.teacher, config.critic, config.advantage
         for other in (teacher, critic):
             if other and other.path:
@@ -153,7 +157,7 @@ class Learner:
         # A step measures the gap itself, unless it skips every sample or an earlier update has moved the weights.
         unmeasured = config.updates_per_rollout > 1 or all(map(self._loss.adds_no_gradient, samples))
         gap = self._sampler_gap(samples, current) if unmeasured or self._owes_whole_gap() else {}
-        if config.rollout.max_staleness and self._loss.uses_old_logprobs:
+        if self._is_off_policy and self._loss.uses_old_logprobs:
             samples = with_old_logprobs(self._loss, samples, given)
         started = time.perf_counter()
         updates = self._update("actor", samples, self._loss)
