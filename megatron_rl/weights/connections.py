@@ -9,6 +9,7 @@ import torch
 from megatron_rl.bridges.checkpoint import read_json
 from megatron_rl.bridges.served_experts import divided_experts
 from megatron_rl.errors import RolloutError
+from megatron_rl.weights.baseline import Baseline
 from megatron_rl.weights.bucket import EMPTY, Share
 from megatron_rl.weights.export import BUCKET_BYTES
 from megatron_rl.weights.shares import Traffic, has_blocks_of_experts, joined, rank_shares, traffic
@@ -51,6 +52,7 @@ class Connections:
 
     def __init__(self, device: torch.device, history: History, only: str | None = None) -> None:
         self.device, self.history, self._only = device, history, only
+        self.baseline = Baseline()
         self._transports: dict[str, Transport] = {}
         self._servers: dict[str, Endpoint] = {}
 
@@ -72,8 +74,13 @@ class Connections:
             each(servers, transport.forget)
 
     def close(self) -> None:
+        self.baseline = Baseline()
         while self._transports:
             self._transports.popitem()[1].close()
+
+
+def bucket_limit(request: Request, transport: Transport) -> int:
+    return request.options.bucket_bytes or (CPU_BUCKET_BYTES if transport.device.type == "cpu" else BUCKET_BYTES)
 
 
 def push(
@@ -85,7 +92,7 @@ def push(
     lane = source.lane(by_stage=transport.by_stage)
     senders = transport.senders(servers, lane)
     mine = [server for server, sender in zip(servers, senders, strict=True) if sender == source.rank]
-    limit = request.options.bucket_bytes or (CPU_BUCKET_BYTES if transport.device.type == "cpu" else BUCKET_BYTES)
+    limit = bucket_limit(request, transport)
     needs = joined(transport.needs(servers, senders))
     delivery = Delivery(lane, tuple(needs), limit, tuple(needs.values()) if any(needs.values()) else ())
     with source.together():
