@@ -14,7 +14,7 @@ from torch import Tensor
 from megatron_rl.bridges.pieces import Piece
 from megatron_rl.weights.bucket import Bucket, Entry, Layout
 from megatron_rl.weights.exchange import Exchange, Sources
-from megatron_rl.weights.export import plan_buckets
+from megatron_rl.weights.export import Exporter, plan_buckets
 from megatron_rl.weights.source import ShardedSource
 
 
@@ -34,13 +34,7 @@ class Baseline:
 def own_buckets(source: ShardedSource, bucket_bytes: int) -> Iterator[Bucket]:
     """Yield the units that this rank owns, on its device. Every rank must run it to its end."""
     exporter, lane = source.exporter, set(source.lane(by_stage=True))
-    owned: dict[int, dict[str, int]] = defaultdict(dict)
-    load: Counter[int] = Counter()
-    for unit, pieces in exporter.holders.items():
-        if next(iter(pieces.values()))[0] in lane:
-            owner = min((rank for ranks in pieces.values() for rank in ranks if rank in lane), key=load.__getitem__)
-            owned[owner][unit] = exporter.unit_bytes(unit)
-            load[owner] += owned[owner][unit]
+    owned = _owners(exporter, lane)
     sources = {owner: Sources([owner], exporter.nodes) for owner in owned}
     # Every owner gets a bucket before any of them works on it, so that they work at the same time.
     for turn in zip_longest(*(plan_buckets(sizes, bucket_bytes) for sizes in owned.values()), fillvalue=()):
@@ -54,6 +48,23 @@ def own_buckets(source: ShardedSource, bucket_bytes: int) -> Iterator[Bucket]:
                 bucket = _joined(source, exchange.wanted, parts)
         if bucket is not None:
             yield bucket
+
+
+def _owners(exporter: Exporter, lane: set[int]) -> dict[int, dict[str, int]]:
+    """Return each owner's units, with their sizes. The units with the fewest holders choose first."""
+    candidates = {
+        unit: [rank for ranks in pieces.values() for rank in ranks if rank in lane]
+        for unit, pieces in exporter.holders.items()
+        if next(iter(pieces.values()))[0] in lane
+    }
+    sizes = {unit: exporter.unit_bytes(unit) for unit in candidates}
+    owned: dict[int, dict[str, int]] = defaultdict(dict)
+    load: Counter[int] = Counter()
+    for unit in sorted(candidates, key=lambda unit: (len(set(candidates[unit])), -sizes[unit])):
+        owner = min(candidates[unit], key=load.__getitem__)
+        owned[owner][unit] = sizes[unit]
+        load[owner] += sizes[unit]
+    return owned
 
 
 def _joined(source: ShardedSource, pieces: list[Piece], parts: Iterator[tuple[Piece, Tensor]]) -> Bucket:

@@ -32,7 +32,7 @@ def update_engine(
 def _send(workers: Any, engine: WeightLoader | WeightReceiver, adapter_only: bool) -> dict[str, float]:
     if isinstance(engine, WeightReceiver):
         report = run_update(engine, workers._run_sender, adapter_only=adapter_only)
-        return {"sync/bytes": float(report.sent_bytes), "sync/replicas": float(len(report.urls))}
+        return {"sync/bytes": float(report.sent_bytes), "sync/replicas": float(len(report.urls)), **report.metrics}
     with closing(workers.export_weights()) as buckets:
         engine.load_weights(buckets, version=workers.weight_version)
     if workers.config.true_on_policy:

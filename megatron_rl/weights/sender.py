@@ -6,7 +6,7 @@ Control goes one way. The worker calls the engine and the sender, and neither ca
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from torch import Tensor
@@ -27,6 +27,7 @@ class Report:
 
     urls: list[str]
     sent_bytes: int
+    metrics: dict[str, float] = field(default_factory=dict)
 
 
 class WeightSender(Protocol):

@@ -50,10 +50,12 @@ def run_scheduler(*arguments: Any, is_exact: bool, refolds: bool) -> None:
 
     load_plugins()  # the hooks of any installed plugin must not come on top of ours
     reach_own_package()
+    from megatron_rl.compat.sglang import rank_groups
     from megatron_rl.compat.sglang.delta import plugin as deltas
     from megatron_rl.compat.sglang.gemma_router import refold_on_load
 
     deltas.install()
+    rank_groups.install()
     describe = Scheduler.get_init_info
     Scheduler.get_init_info = lambda scheduler: describe(scheduler) | {"megatron_rl_plugin": True}
     if refolds:

@@ -31,9 +31,9 @@ def _ask(server: Server, action: str, names: Sequence[str] = ()) -> list[Any]:
     return [json.loads(answer) for answer in reply["message"].split(" | ")]
 
 
-def holds(baseline: str, server: Server) -> bool:
+def holds(baseline: str | None, server: Server) -> bool:
     """Whether nothing has been loaded or released since the server took these weights."""
-    return {name for names in _ask(server, BASELINE) for name in names} == {baseline}
+    return baseline is not None and {name for names in _ask(server, BASELINE) for name in names} == {baseline}
 
 
 def watch(server: Server) -> None:

@@ -4,20 +4,28 @@ Rank 0 gives the orders, and every rank ends with the same report or the same er
 paused and keep their version, and the next update starts afresh.
 """
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import compress
 from typing import TypeVar
 
 from megatron_rl.bridges.form import Form
 from megatron_rl.bridges.names import HF_OUTPUT_LAYER
 from megatron_rl.errors import InputError, RolloutError, WorkerError
-from megatron_rl.rollout.sglang import checks
+from megatron_rl.rollout.sglang import checks, deltas
 from megatron_rl.rollout.sglang.adapter import check_adapter, load_adapter, unload_adapters
+from megatron_rl.rollout.sglang.changes import Changes
 from megatron_rl.rollout.sglang.server import Server, each_that_answers
-from megatron_rl.weights.connections import Connections, History, push
+from megatron_rl.weights.baseline import Baseline
+from megatron_rl.weights.connections import Connections, History, bucket_limit, push
+from megatron_rl.weights.fp8 import FP8Weights
 from megatron_rl.weights.sender import Report
-from megatron_rl.weights.source import Shapes, WeightSource, check_shapes
+from megatron_rl.weights.shares import Traffic
+from megatron_rl.weights.source import Shapes, ShardedSource, WeightSource, check_shapes
+from megatron_rl.weights.stages import Stage
+from megatron_rl.weights.transports.base import Transport
 from megatron_rl.weights.update import Request, each
 
 T = TypeVar("T")
@@ -45,6 +53,7 @@ class SGLangSender(Request):
     adapter: The name under which the adapter goes alone. None sends all the weights.
     can_score: False while the servers have memory for their weights alone.
     true_on_policy: Whether the servers' log-probs must equal the trainer's, whatever `verify` says.
+        fp8: Quantizes the weights, for servers that hold them in FP8.
     """
 
     servers: Sequence[Server]
@@ -55,6 +64,7 @@ class SGLangSender(Request):
     probe_tokens: list[int]
     can_score: bool
     true_on_policy: bool
+    fp8: FP8Weights | None = None
 
     def send(self, source: WeightSource, connections: Connections, version: int) -> SGLangReport:
         engines, workers = self.history, connections.history
@@ -69,6 +79,7 @@ class SGLangSender(Request):
         loaded = {url: engines.adapters[url] | workers.adapters[url] for url in before}
         urls, is_merged = list(before), bool(source.lora and not self.adapter)
         workers.record(urls, None, self.adapter, is_merged=is_merged)
+        metrics: dict[str, float] = {}
         try:
             order(servers, Server.pause)
             laden = [server for server in servers if loaded[server.url]]
@@ -77,10 +88,13 @@ class SGLangSender(Request):
                 factors = source.lora.factors()
                 [sent, *_] = order(servers, partial(load_adapter, self.adapter, source.lora.peft, factors))
             else:
-                unproven, request = fresh if self.options.verify == "all" else [], replace(self, servers=servers)
-                push_all = partial(push, source, transport, request, again=bool(unproven))
-                checks.push_with_proof(push_all, partial(order, unproven))
-                sent = source.nbytes
+                if self.options.delta and isinstance(source, ShardedSource):
+                    pushes, stale = self._send_changes(source, transport, connections.baseline, servers, fresh)
+                    metrics["sync/full_updates"] = float(len(stale))
+                else:
+                    pushes = [self._send_whole(source, transport, servers, fresh)]
+                sent = sum(traffic.sent for traffic in pushes)
+                metrics["sync/rank_bytes"] = float(_most_on_a_rank(pushes))
             order(servers, Server.flush_cache)
             # A new adapter changes nothing, so its first check would prove little.
             probe = self._probe(source) if fresh or self.adapter else None
@@ -98,8 +112,62 @@ class SGLangSender(Request):
             raise
         workers.record(urls, version, self.adapter, is_merged=is_merged)
         return SGLangReport(
-            urls=urls, sent_bytes=sent, version=version, adapter=self.adapter, is_merged=is_merged, probe=probe
+            urls=urls,
+            sent_bytes=sent,
+            metrics=metrics,
+            version=version,
+            adapter=self.adapter,
+            is_merged=is_merged,
+            probe=probe,
         )
+
+    @property
+    def _stages(self) -> list[Stage]:
+        return [self.fp8] if self.fp8 else []
+
+    def _send_whole(
+        self, source: WeightSource, transport: Transport, servers: Sequence[Server], fresh: Sequence[Server]
+    ) -> Traffic:
+        unproven, request = fresh if self.options.verify == "all" else [], replace(self, servers=servers)
+        pushes: list[Traffic] = []
+        push_all = partial(push, source, transport, request, again=bool(unproven), stages=self._stages)
+        checks.push_with_proof(lambda: pushes.append(push_all()), partial(_order, source, unproven))
+        return pushes[-1]
+
+    def _send_changes(
+        self,
+        source: ShardedSource,
+        transport: Transport,
+        baseline: Baseline,
+        servers: Sequence[Server],
+        fresh: Sequence[Server],
+    ) -> tuple[list[Traffic], list[Server]]:
+        """Send a delta to the servers that hold the baseline. Return too the others, which get a full update."""
+        order, earlier = partial(_order, source), baseline.unreadable
+        known = [server for server in servers if server not in fresh and server.url in earlier]
+        current = list(compress(known, order(known, partial(deltas.holds, baseline.name))))
+        whole = {name for server in current for name in earlier[server.url]} if current else None
+        changes = Changes(source, baseline, self._stages, bucket_limit(self, transport), whole)
+        unproven = partial(deltas.unproven, changes.name, changes.checksums)
+        pushes, unreadable = [], {}
+        if current and changes.is_sparse:
+            pushes.append(push(changes, transport, replace(self, servers=current), again=False))
+        elif current:
+            pushes.append(self._send_whole(source, transport, current, []))
+        for server, names in zip(current, order(current, unproven), strict=True):
+            if not (wrong := names - earlier[server.url]):
+                unreadable[server.url] = earlier[server.url]
+            elif source.rank == 0:
+                deltas.warn_of_failure(server.url, wrong)
+        if stale := [server for server in servers if server.url not in unreadable]:
+            order(stale, deltas.watch)
+            pushes.append(self._send_whole(source, transport, stale, fresh))
+            for server, names in zip(stale, order(stale, unproven), strict=True):
+                unreadable[server.url] = names
+                if source.rank == 0:
+                    deltas.warn_if_useless(server.url, names, changes.sizes)
+        baseline.unreadable = unreadable
+        return pushes, stale
 
     def _check(self, source: WeightSource, merged: set[str]) -> None:
         shapes, peft = source.shapes, source.lora.peft if source.lora else None
@@ -116,6 +184,8 @@ class SGLangSender(Request):
         check_shapes(shapes, self.shapes, whole=True)
         for server in self.servers:
             checks.check_server(server)
+            if self.options.delta and not self.adapter:
+                deltas.check_takes_deltas(server)
             if self.adapter:
                 check_adapter(peft, server, self.shapes)
                 if server.facts["load_format"] == "dummy":
@@ -130,6 +200,13 @@ class SGLangSender(Request):
         return checks.Probe(
             tokens, source.scorer.logprobs(tokens), source.scorer.dtype, self.adapter, self.true_on_policy
         )
+
+
+def _most_on_a_rank(pushes: Sequence[Traffic]) -> int:
+    received: Counter[tuple[str, int]] = Counter()
+    for traffic in pushes:
+        received.update({(url, at): size for url, sizes in traffic.by_rank.items() for at, size in enumerate(sizes)})
+    return max(received.values())
 
 
 def _order(source: WeightSource, servers: Sequence[Server], action: Callable[[Server], T]) -> list[T]:

@@ -1,0 +1,207 @@
+"""After a delta a real server holds, bit for bit, what a full update would leave. Any doubt brings a full update."""
+
+import base64
+import pickle
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from megatron_rl import InputError, MegatronWorker
+from megatron_rl.losses import GRPOLoss
+from megatron_rl.rollout.sglang.checks import checksums, scramble
+from tests.support import servers
+from tests.support.models import make_samples
+from tests.support.ranks import on_ranks
+from tests.support.servers import client, engine, proxy, reporting
+from tests.support.workers import config, sharded, weights
+
+pytestmark = pytest.mark.sglang
+BF16 = {"model": {"dtype": "bfloat16"}, "optimizer": {"lr": 1e-5}}  # a step changes a few elements in a hundred
+
+
+def compared_with_full(worker, url, **options):
+    """Return the metrics of a first update, of a delta after a step and of a full update, each with the checksums."""
+    found = []
+
+    def update(rollout):
+        metrics = worker.update_weights(rollout)
+        found.append((metrics, checksums(client(url)) if dist.get_rank() == 0 else None))
+
+    with engine(url, delta=True, verify="none", **options) as rollout:
+        update(rollout)
+        worker.train_step(make_samples(), GRPOLoss())
+        update(rollout)
+    with engine(url, verify="none", **options) as rollout:
+        update(rollout)
+    return found
+
+
+def check_delta(found, most=0.15):
+    (first, before), (delta, after), (full, wanted) = found
+    assert (first["sync/full_updates"], delta["sync/full_updates"]) == (1, 0)
+    assert first["sync/bytes"] == full["sync/bytes"]
+    assert delta["sync/bytes"] < most * full["sync/bytes"]
+    assert sum(before[name] != after[name] for name in after) > len(after) / 4
+    assert after == wanted
+
+
+@pytest.mark.parametrize(
+    ("name", "parallel", "transports"),
+    [
+        ("qwen3", {"tp": 2}, ["http", "disk"]),
+        ("moe", {"tp": 2, "pp": 2, "ep": 2}, ["process_group", "shared_memory"]),
+    ],
+)
+def test_a_delta_from_a_sharded_trainer_leaves_the_checksums_of_a_full_update(
+    served, tmp_path, name, parallel, transports
+):
+    url, options = served(name).url, config(served(name).model, parallel=parallel, **BF16)
+
+    def run():
+        with MegatronWorker(options) as worker:
+            found = [compared_with_full(worker, url, transport=one, folder=tmp_path) for one in transports]
+            return found, sum(map(len, worker._training.models.outputs._connections.baseline.buckets.values()))
+
+    found, kept = zip(*on_ranks(parallel["tp"] * parallel.get("pp", 1), run, deadline=250), strict=True)
+    for by_transport in found[0]:
+        check_delta(by_transport)
+    assert sum(kept) == found[0][0][0][0]["sync/bytes"]
+    assert max(kept) < 1.2 * min(kept)
+
+
+@pytest.mark.large
+def test_a_delta_from_the_fsdp_backend_reaches_tied_weights(restored):
+    server = restored("llama3-tied")
+    url, options = server.url, sharded(server.model, **BF16)
+
+    def run():
+        with MegatronWorker(options) as worker:
+            return compared_with_full(worker, url)
+
+    check_delta(on_ranks(2, run, deadline=250)[0])
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("transport", ["process_group", "http"])
+def test_deltas_reach_expert_parallel_ranks_and_latent_attention(tiny, transport):
+    """SGLang joins two of MLA's projections as it loads them, and derives two more tensors from a third."""
+    model, samples = tiny("deepseek", intermediate_size=64), make_samples()
+    process = servers.start(model, tp_size=2, ep_size=2)
+    try:
+        url, options = process.wait(240), config(model, parallel={"dp": 2, "ep": 2}, **BF16)
+
+        def run():
+            with MegatronWorker(options) as worker, engine(url, delta=True, transport=transport) as rollout:
+                found, logprobs = compared_with_full(worker, url, transport=transport), []
+                worker.update_weights(rollout)
+                worker.train_step(samples, GRPOLoss())
+                for full_updates in (0, 1):
+                    with engine(url) as other:
+                        metrics = worker.update_weights(other if full_updates else rollout)
+                    assert metrics.get("sync/full_updates", 1) == full_updates
+                    if dist.get_rank() == 0:
+                        logprobs.append(servers.served_logprobs(url, samples))
+                return found, logprobs
+
+        found, (by_delta, by_full) = on_ranks(2, run, deadline=250)[0]
+    finally:
+        process.close()
+    check_delta(found, most=0.2)
+    assert found[1][0]["sync/rank_bytes"] < 0.8 * found[1][0]["sync/bytes"]
+    assert torch.equal(by_delta, by_full)
+
+
+def test_a_server_in_doubt_gets_a_full_update_and_then_deltas_again(served, caplog):
+    server, damaging = served("moe"), []
+    direct = client(server.url)
+
+    def damage(route, body):
+        if damaging and route == "/update_weights_from_tensor":
+            bucket = pickle.loads(base64.b64decode(body["serialized_named_tensors"][1]))
+            bucket["flattened_tensor"] ^= damaging.pop()
+            body["serialized_named_tensors"][1] = base64.b64encode(pickle.dumps(bucket)).decode()
+
+    def load_another_version_under_this_name():
+        direct.call("/update_weights_from_disk", {"model_path": server.model, "flush_cache": False})
+
+    def release():
+        rollout.release_memory()
+        rollout.resume_memory()
+
+    faults = {
+        "a damaged delta on one rank": (lambda: damaging.append(1), True),
+        "another version": (lambda: direct.set_weight_version("default"), False),
+        "other weights": (load_another_version_under_this_name, False),
+        "released memory": (release, False),
+        "noise": (lambda: scramble(direct), True),
+    }
+    with (
+        MegatronWorker(config(server.model, **BF16)) as worker,
+        proxy(server.url, damage) as (url, _),
+        engine(url, delta=True, transport="http", verify="none", bucket_bytes=None) as rollout,
+    ):
+        full, found = worker.update_weights(rollout)["sync/bytes"], []
+        worker.train_step(make_samples(), GRPOLoss())
+        for name, (fault, fails_the_checksum) in faults.items():
+            caplog.clear()
+            fault()
+            metrics = worker.update_weights(rollout)
+            assert (metrics["sync/full_updates"], metrics["sync/bytes"] > full) == (1, fails_the_checksum), name
+            assert ("differ from the trainer's" in caplog.text) == fails_the_checksum, name
+            found.append(checksums(direct))
+            assert worker.update_weights(rollout)["sync/bytes"] < 0.01 * full, name
+        assert rollout.generate([[3]], max_new_tokens=1)[0][0].weight_version == worker.weight_version
+        with engine(server.url, verify="none") as plain:
+            worker.update_weights(plain)
+    assert found == [checksums(direct)] * len(faults)
+
+
+def test_a_dense_change_costs_no_more_bytes_than_a_full_update(served):
+    server = served("qwen3")
+    with (
+        MegatronWorker(config(server.model, optimizer={"lr": 0.01})) as worker,
+        engine(server.url, delta=True, transport="http") as rollout,
+    ):
+        full = worker.update_weights(rollout)["sync/bytes"]
+        worker.train_step(samples := make_samples(), GRPOLoss())
+        metrics = worker.update_weights(rollout)
+        assert (metrics["sync/bytes"], metrics["sync/full_updates"]) == (full, 0)
+        wanted = torch.cat(worker.compute_logps(samples))
+        torch.testing.assert_close(servers.served_logprobs(server.url, samples), wanted, rtol=0, atol=1e-4)
+        rollout.load_weights([weights(worker)], version=7)  # a stream has no baseline
+        assert worker.update_weights(rollout)["sync/full_updates"] == 1
+
+
+@pytest.mark.large
+def test_a_replica_that_has_missed_an_update_alone_gets_a_full_one(served):
+    first, is_down = served("moe"), []
+    process = servers.start(first.model)
+    try:
+        second = process.wait(240)
+        with (
+            MegatronWorker(config(first.model, **BF16)) as worker,
+            proxy(second, lambda route, body: False if is_down else None) as (flaky, _),
+            engine([first.url, flaky], delta=True) as rollout,
+        ):
+            counts = []
+            for is_down[:] in ([], [True], [], []):
+                worker.train_step(make_samples(), GRPOLoss())
+                metrics = worker.update_weights(rollout)
+                counts.append((metrics["sync/replicas"], metrics["sync/full_updates"]))
+            found = [checksums(client(url)) for url in (first.url, second)]
+            with engine([first.url, second]) as other:
+                worker.update_weights(other)
+            assert found == [checksums(client(url)) for url in (first.url, second)]
+    finally:
+        process.close()
+    assert counts == [(2, 2), (1, 0), (2, 1), (2, 0)]
+
+
+@pytest.mark.parametrize(
+    ("facts", "message"), [({"megatron_rl_plugin": None}, "lacks the plugin.*serve.py"), ({"pp_size": 2}, "pp_size")]
+)
+def test_a_server_that_could_take_no_delta_is_refused(served, facts, message):
+    with reporting(served("qwen3").url, **facts) as (url, routes), pytest.raises(InputError, match=message):
+        engine(url, delta=True)
+    assert "/pause_generation" not in routes
