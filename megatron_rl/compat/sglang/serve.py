@@ -50,11 +50,12 @@ def run_scheduler(*arguments: Any, is_exact: bool, refolds: bool) -> None:
 
     load_plugins()  # the hooks of any installed plugin must not come on top of ours
     reach_own_package()
-    from megatron_rl.compat.sglang import rank_groups
+    from megatron_rl.compat.sglang import fp8, rank_groups
     from megatron_rl.compat.sglang.delta import plugin as deltas
     from megatron_rl.compat.sglang.gemma_router import refold_on_load
 
     deltas.install()
+    fp8.install()
     rank_groups.install()
     describe = Scheduler.get_init_info
     Scheduler.get_init_info = lambda scheduler: describe(scheduler) | {"megatron_rl_plugin": True}
@@ -104,8 +105,8 @@ def main() -> None:
     parser.add_argument("--nnodes", type=int, default=1)
     parser.add_argument("--true-on-policy", action="store_true")
     known, arguments = parser.parse_known_args()[0], [word for word in sys.argv[1:] if word != "--true-on-policy"]
+    reach_own_package()
     if known.true_on_policy:
-        reach_own_package()
         from megatron_rl.compat.sglang.true_on_policy.options import FIXED_ENVIRONMENT
 
         os.environ.update(FIXED_ENVIRONMENT)
@@ -126,12 +127,15 @@ def main() -> None:
     gc.disable()  # what the imports make all stays
     options = read_options(known.model_path)
     if known.device == "cpu":
-        reach_own_package()
         from megatron_rl.compat.sglang import on_cpu
 
         arguments = on_cpu.prepare(
             arguments, options.get("model_type", ""), known.tp_size, is_exact=known.true_on_policy
         )
+    else:
+        from megatron_rl.compat.sglang.fp8 import with_reloadable_kernels
+
+        arguments = with_reloadable_kernels(arguments, options)
 
     from sglang.launch_server import run_server
     from sglang.srt.entrypoints import http_server
