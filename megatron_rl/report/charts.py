@@ -10,7 +10,7 @@ from itertools import groupby, pairwise
 from statistics import fmean
 from typing import NamedTuple
 
-from megatron_rl.report.markup import counted, number, text, time_span
+from megatron_rl.report.markup import number, plural, text, time_span
 from megatron_rl.report.run import Step
 
 _MOST_COLUMNS, _MOST_DOTS = 200, 40
@@ -31,25 +31,27 @@ class Columns:
 
     def __init__(self, steps: Sequence[Step]) -> None:
         self._first, self._last = steps[0].number, steps[-1].number
-        self.width = math.ceil((self._last - self._first + 1) / _MOST_COLUMNS)
-        self.count = (self._last - self._first) // self.width + 1
+        # With a round width, each column has as many of the periodic saves and evaluations as the next.
+        self.width = int(_round_gap(max((self._last - self._first) / _MOST_COLUMNS, 1)))
+        self._origin = self._first if self.width == 1 else max(self._first, 1)  # step 0 joins the first column
+        self.count = (self._last - self._origin) // self.width + 1
         self.changes = [new for old, new in pairwise(steps) if old.phase not in (new.phase, "eval")]
 
     def gather(self, values: Mapping[int, float]) -> dict[int, list[float]]:
         columns = defaultdict(list)
         for step, value in values.items():
-            columns[(step - self._first) // self.width].append(value)
+            columns[max(step - self._origin, 0) // self.width].append(value)
         return columns
 
     def place(self, step: float) -> float:
-        return 100 * (step - self._first + 0.5) / (self.count * self.width)
+        return 100 * (step - self._origin + 0.5) / (self.count * self.width)
 
     def middle(self, column: int) -> float:
         return 100 * (column + 0.5) / self.count
 
     def name(self, column: int) -> str:
-        first = self._first + column * self.width
-        last = min(first + self.width - 1, self._last)
+        start = self._origin + column * self.width
+        first, last = start if column else self._first, min(start + self.width - 1, self._last)
         return f"Step {first:,}" if first == last else f"Steps {first:,} to {last:,}"
 
     def ticks(self) -> list[int]:
@@ -81,6 +83,11 @@ def _round_gap(least: float) -> float:
     return next(factor * power for factor in (1, 2, 5, 10) if factor * power >= least)
 
 
+def _tick(value: float) -> str:
+    size, letter = (1e6, "M") if 1e6 <= abs(value) < 1e9 else (1e3, "k") if 1e3 <= abs(value) < 1e6 else (1, "")
+    return number(value / size, 7) + letter
+
+
 def _finite(values: Iterable[float]) -> list[float]:
     return list(filter(math.isfinite, values))
 
@@ -104,7 +111,7 @@ def curves(title: str, series: Sequence[Series], columns: Columns, *, logarithmi
     broken = sorted({step for one in series for step, value in one.values.items() if not math.isfinite(value)})
     plot = _plot(title, shapes, readings, columns, scale)
     if broken:
-        plot += f'<p class="fault">Not finite in {counted(len(broken), "step")}, first in step {broken[0]:,}.</p>'
+        plot += f'<p class="fault">Not finite in {plural(len(broken), "step")}, first in step {broken[0]:,}.</p>'
     return f'<figure><figcaption>{title}</figcaption><ul class="legend">{legend}</ul>{plot}</figure>'
 
 
@@ -155,10 +162,10 @@ def swatch(colour: int) -> str:
 def _plot(title: str, shapes: str, readings: Mapping[int, list[str]], columns: Columns, scale: _Scale) -> str:
     """`readings` has the lines that appear when the pointer is over a column."""
     grid = "".join(f"M0,{scale.place(tick):.2f}H100" for tick in scale.ticks)
-    labels = [f'<span class="y" style="top:{scale.place(y):.2f}%">{number(y, 7)}</span>' for y in scale.ticks]
+    labels = [f'<span class="y" style="top:{scale.place(y):.2f}%">{_tick(y)}</span>' for y in scale.ticks]
     labels += [f'<span class="x" style="left:{columns.place(x):.2f}%">{x:,}</span>' for x in columns.ticks()]
     labels += [
-        f'<span class="change" style="left:{columns.place(step.number - 0.5):.2f}%">{text(step.phase)}</span>'
+        f'<span class="change" style="left:{columns.place(step.number - 0.5):.2f}%">{text(step.phase.upper())}</span>'
         for step in columns.changes
     ]
     tips = (

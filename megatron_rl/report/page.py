@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from megatron_rl.errors import InputError
 from megatron_rl.report.charts import Columns, Series, curves, stacked_seconds, swatch
-from megatron_rl.report.markup import counted, number, text, time_span
+from megatron_rl.report.markup import number, plural, text, time_span
 from megatron_rl.report.phases import PHASES, is_asynchronous, phase_seconds
 from megatron_rl.report.run import Run, read_run
 from megatron_rl.report.style import STYLE
@@ -71,7 +71,7 @@ def write_report(folder: Path, path: Path) -> list[str]:
 def _page(run: Run) -> str:
     columns = Columns(run.steps)
     kinds = Counter(step.phase for step in run.steps if step.phase != "eval")
-    steps = ", ".join(counted(count, _KINDS.get(kind, f"{kind} step")) for kind, count in kinds.items())
+    steps = ", ".join(plural(count, _KINDS.get(kind, f"{kind} step")) for kind, count in kinds.items())
     written = datetime.fromtimestamp(run.written_at).astimezone()
     warnings = "".join(f'<p class="fault">{text(warning)}</p>' for warning in run.warnings)
     means = f"Each point is the mean of {columns.width:,} steps, and the band is their range. " * (columns.width > 1)
@@ -146,7 +146,7 @@ def _samples(run: Run) -> str:
         for line in reversed(run.samples)
     )
     return f"""<section><h2>Samples</h2>
-<p>These are the best and the worst response of {counted(len(run.samples), "step")} from across the run.
+<p>These are the best and the worst response of {plural(len(run.samples), "step")} from across the run.
 samples.jsonl has those of every step.</p>{steps}</section>"""
 
 
@@ -183,4 +183,4 @@ def _excerpt(value: Any) -> str:
     whole, half = _plain(value).replace("\r\n", "\n"), _MOST_CHARACTERS // 2
     if (left_out := len(whole) - _MOST_CHARACTERS) <= 0:
         return text(whole)
-    return f"{text(whole[:half])}<mark>{counted(left_out, 'character')} left out</mark>{text(whole[-half:])}"
+    return f"{text(whole[:half])}<mark>{plural(left_out, 'character')} left out</mark>{text(whole[-half:])}"

@@ -10,7 +10,7 @@ STYLE = """
 .c10 { color: #7fa8e0 } .c11 { color: #9aa1ad }
 
 * { box-sizing: border-box }
-body { max-width: 1240px; margin: 0 auto; padding: 24px clamp(10px, 3vw, 28px) 48px; background: var(--page);
+body { max-width: 1320px; margin: 0 auto; padding: 24px clamp(10px, 3vw, 28px) 48px; background: var(--page);
   color: var(--ink); font: 15px/1.45 system-ui, sans-serif; overflow-wrap: anywhere }
 h1 { margin: 0; font-size: 26px } h2 { margin: 32px 0 0; font-size: 19px } h3 { margin: 0; font-size: 15px }
 h4 { margin: 10px 0 3px; font-size: 12px; color: var(--soft) }
@@ -18,7 +18,7 @@ p { margin: 4px 0 12px; color: var(--soft) } .fault { margin: 4px 0; color: var(
 figure, table, details { margin: 0; min-width: 0; background: var(--card); border: 1px solid var(--rule);
   border-radius: 8px }
 
-.charts { display: grid; gap: 12px; grid-template-columns: repeat(auto-fill, minmax(min(100%, 400px), 1fr)) }
+.charts { display: grid; gap: 12px; grid-template-columns: repeat(auto-fill, minmax(min(100%, 360px), 1fr)) }
 figure { display: flex; flex-direction: column; padding: 12px 14px } figure p { font-size: 13px }
 figcaption { font-weight: 600 }
 .legend { display: flex; flex-wrap: wrap; gap: 0 16px; margin: 2px 0 0; padding: 0; list-style: none; font-size: 13px;
