@@ -137,8 +137,10 @@ def test_a_tiny_moe_on_two_nodes_meets_its_time_limit_is_requeued_and_trains_eac
     assert all(line["grad_norm"] > 0 and line["logprob_gap/max"] < 1e-4 for line in lines)
     assert (tmp_path / "out/model/config.json").exists()
     assert job.log.read_text().count("Ray is up on 2 nodes") == 2
+    assert "Failed to determine local IP" not in job.log.read_text()
     for node in slurm.nodes:
         facts = json.loads((tmp_path / f"rank-on-{node.name}").read_text())
+        facts["listening"].remove("::")  # Ray's own port, which asks for the token
         assert {address.removeprefix("::ffff:") for address in facts["listening"]} == {node.address}
         assert facts["files"] > 1024
     job.wait_until(lambda: [node.commands() for node in slurm.nodes] == before)

@@ -222,9 +222,7 @@ set +m
 await ready
 echo "Ray is up on ${#hosts[@]} nodes, with its head at $address."
 
-if [[ $address == 127.0.0.1:* ]]; then
-    export RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 # or Ray would swap that address for the machine's
-fi
+export RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 # or Ray would guess the machine's address, and swap 127.0.0.1 for it
 (close_pipes && RAY_ADDRESS=$address exec megatron-rl train "$config" "${overrides[@]}") &
 trainer=$!
 if ! wait_for_trainer; then

@@ -16,11 +16,12 @@ _OPEN_FILES = 65536
 
 
 @contextlib.contextmanager
-def _starting(host: str) -> Iterator[None]:
+def _starting() -> Iterator[None]:
     with (
-        environment(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=str(int(host != LOOPBACK))),
-        # Ray swaps 127.0.0.1 for the machine's address unless this is off. It read the variable when it was imported.
-        patched(ray_constants, ENABLE_RAY_CLUSTER=host != LOOPBACK),
+        environment(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"),
+        # Unless this is off, Ray guesses the machine's address from its route to a public one, and swaps 127.0.0.1 for
+        # that guess. Each node is told its address. Ray read the variable when it was imported.
+        patched(ray_constants, ENABLE_RAY_CLUSTER=False),
         # Even with the dashboard and usage stats off, the dashboard's process asks three cloud metadata addresses.
         patched(node.Node, start_api_server=lambda *_, **__: None),
     ):
@@ -51,7 +52,7 @@ def _sigterm_blocked() -> Iterator[None]:
 @contextlib.contextmanager
 def loopback_ray() -> Iterator[None]:
     """Its processes outlast a SIGTERM to the whole job. They end with the block, or with this process."""
-    with _starting(LOOPBACK), _sigterm_blocked(), keeping_sigterm_handler():
+    with _starting(), _sigterm_blocked(), keeping_sigterm_handler():
         ray.init(address="local", include_dashboard=False, _node_ip_address=LOOPBACK, logging_level="warning")
     try:
         yield
@@ -87,7 +88,7 @@ def cluster_node(host: str, head_address: str | None) -> Iterator[Any]:
     options = parameter.RayParams(
         node_ip_address=host, gcs_address=head_address, include_dashboard=False, no_monitor=True
     )
-    with _starting(host):
+    with _starting():
         started = node.Node(options, head=head_address is None, shutdown_at_exit=False, spawn_reaper=True)
     try:
         yield started
