@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# Qwen3.5-397B-A17B on 8 nodes of 8 H200s: a sampler must fit in one node. Takes the options of launch.sh.
+# Qwen3.5-397B-A17B on 8 nodes of 8 GPUs with 80 GB, and 2 TB of host memory. Takes the options of launch.sh.
 #SBATCH --nodes=8 --gpus-per-node=8 --exclusive --mem=0
 #SBATCH --time=24:00:00 --signal=B:USR1@2100 --requeue --open-mode=append
 script=$0 # sbatch runs a copy, and knows where the original is
 [[ -e ${0%.sh}.yaml ]] || script=$(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%o | sed -E 's/\.sh .*/.sh/; q')
-exec "$(dirname "$script")/launch.sh" "${script%.sh}.yaml" --gpu-gib 139 "$@"
+exec "$(dirname "$script")/launch.sh" "${script%.sh}.yaml" "$@"
