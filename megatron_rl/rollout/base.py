@@ -144,8 +144,10 @@ class RolloutEngine(ABC):
     def gap_share(trainer_dtype: str, engine_dtype: str) -> float:
         """Return the mean gap that rounding explains, as a share of the log-probs' own deviation.
 
-        Unrelated weights give about 1.
+        Unrelated weights give about 1. `engine_dtype` is `fp8` for an engine with that `quantization`.
         """
+        if engine_dtype == "fp8":  # benchmarks/fp8_gap.py: right weights give up to 0.33, and wrong scales over 1
+            return 0.6
         return 0.005 if trainer_dtype == engine_dtype == "float32" else 0.25
 
     def _or_default(self, temperature: float | None) -> float:

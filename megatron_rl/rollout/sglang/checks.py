@@ -107,7 +107,7 @@ class Probe(NamedTuple):
             _check_equal(server, "its prefill and the trainer", theirs, self.logprobs)
             self._check_decoding(server)
             return
-        share = RolloutEngine.gap_share(self.dtype, server.facts["dtype"])
+        share = RolloutEngine.gap_share(self.dtype, "fp8" if server.facts.get("fp8") else server.facts["dtype"])
         gap, limit = float((theirs - self.logprobs).abs().mean()), share * float(self.logprobs.std(correction=0)) + 1e-4
         if not gap <= limit:
             raise Refused(

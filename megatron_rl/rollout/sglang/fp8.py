@@ -142,7 +142,7 @@ def _split(flags: Mapping[str, Any], config: Any) -> Split:
         return flags.get(name) or 1
 
     tp, exchanges = size("tp_size"), flags.get("moe_a2a_backend") not in (None, "none")
-    head_size = config.head_dim if hasattr(config, "head_dim") else None
+    head_size = vars(config).get("head_dim")  # if it differs by layer, transformers refuses the attribute
     return Split(
         attention=max(tp // size("attn_dp_size") // size("attn_cp_size"), 1),
         dense=flags.get("moe_dense_tp_size") or tp,
