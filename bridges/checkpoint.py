@@ -87,6 +87,12 @@ def weight_files(path: str, folder: Path) -> list[Path]:
     raise InputError(f"{path} has no {' or '.join(choices)}.")
 
 
+def download(path: str) -> None:
+    """Put a hub name's weights into the cache, where every process that shares the cache then finds them."""
+    if is_hub_name(path) and not os.path.isdir(path):
+        weight_files(path, locate(path, ["config.json", ADAPTER_CONFIG, *WEIGHT_FILES]))
+
+
 class HFCheckpoint:
     """Attributes:
     name: Its hub name, or else its folder, for a reader who has another home or working folder.

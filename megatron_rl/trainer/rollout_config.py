@@ -46,11 +46,15 @@ class RolloutConfig(Section):
     """Stop the run if [the mean gap](trainer.md#the-samplers-gap) between the sampler's and the trainer's log-probs is
     above this. `auto` follows from the precision, and `null` is no limit."""
 
-    def check_engine(self, model: str, timeout: float | None = None, *, true_on_policy: bool = False) -> None:
-        """Refuse servers that could not serve a run. A running one that does not answer raises `RolloutError`."""
-        if self.sglang:  # the embedded engine reads whatever a worker does
-            routes = self.replay_routes is True
-            self.sglang.check_servers(model, routes=routes, true_on_policy=true_on_policy, timeout=timeout)
+    def check_engine(self, model: str, timeout: float | None = None, *, true_on_policy: bool = False) -> str | None:
+        """Refuse servers that could not serve a run, and return `fp8` if they hold their weights in that form.
+
+        A running one that does not answer raises `RolloutError`.
+        """
+        if not self.sglang:  # the embedded engine reads whatever a worker does
+            return None
+        routes = self.replay_routes is True
+        return self.sglang.check_servers(model, routes=routes, true_on_policy=true_on_policy, timeout=timeout)
 
     @property
     def wants_routes(self) -> bool:

@@ -1,13 +1,13 @@
 """A run's options for SGLang, and whether the servers that they describe could serve it."""
 
 from os import PathLike
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from megatron_rl.bridges.checkpoint import locate
-from megatron_rl.errors import InputError
-from megatron_rl.rollout.sglang.checks import check_exact_server, check_server
+from megatron_rl.rollout.sglang.checks import check_exact_server
+from megatron_rl.rollout.sglang.deltas import check_takes_deltas
 from megatron_rl.rollout.sglang.engine import EngineOptions
 from megatron_rl.rollout.sglang.flags import (
     check_flags,
@@ -16,30 +16,21 @@ from megatron_rl.rollout.sglang.flags import (
     check_true_on_policy_flags,
     records_routes,
 )
-from megatron_rl.rollout.sglang.model_flags import with_model_flags
-from megatron_rl.rollout.sglang.quantization import quantized_by_checkpoint, quantized_by_flag, with_quantization
-from megatron_rl.rollout.sglang.replicas import MAX_REPLICAS, ServerURL, connect
+from megatron_rl.rollout.sglang.launch_options import LaunchOptions
+from megatron_rl.rollout.sglang.model_flags import check_launchable
+from megatron_rl.rollout.sglang.replicas import ServerURL, connect
+from megatron_rl.rollout.sglang.served_model import check_running
 from megatron_rl.rollout.sglang.teacher import TeacherOptions, check_teacher_temperature
 
-_FOR_LAUNCHING = ("replicas", "tp", "ep", "attention_dp", "quantization", "colocate", "flags", "python")
+_FOR_LAUNCHING = (*LaunchOptions.model_fields, "colocate", "flags", "python")
 _WITH_ROUTES = {"enable_return_routed_experts": True}
 
 
-class SGLangConfig(EngineOptions):
+class SGLangConfig(LaunchOptions, EngineOptions):
     """The keys are not here, since a run's config is saved: they are `$SGLANG_API_KEY` and `$SGLANG_ADMIN_API_KEY`."""
 
     urls: list[ServerURL] = Field(default_factory=list)
-    """The URLs of running servers. With none, the trainer launches servers by the next eight options."""
-    replicas: int = Field(default=1, gt=0, le=MAX_REPLICAS)
-    """How many servers to launch."""
-    tp: int = Field(default=1, gt=0, le=1024)
-    """The GPUs of each launched server, which is its tensor parallel size."""
-    ep: int = Field(default=1, gt=0, le=1024)
-    """The expert parallel size of each launched server. It divides `tp`."""
-    attention_dp: int = Field(default=1, gt=0, le=1024)
-    """Into how many groups a launched server's GPUs split for attention, each with its own cache. It divides `tp`."""
-    quantization: Literal["fp8"] | None = None
-    """`fp8` launches servers that hold block-FP8 weights. The ranks quantize the weights as they send them."""
+    """The URLs of running servers. With none, the trainer launches servers."""
     colocate: bool = False
     """[Take turns](rollouts.md#sharing-gpus) on the policy's GPUs. Otherwise the servers need GPUs of their own."""
     flags: dict[str, Any] = Field(default_factory=dict)
@@ -62,6 +53,12 @@ class SGLangConfig(EngineOptions):
         for option in _FOR_LAUNCHING if self.urls else ():
             if getattr(self, option) != SGLangConfig.model_fields[option].get_default(call_default_factory=True):
                 raise ValueError(f"{option} has no effect on the running servers in urls. Remove one of the two.")
+        self.with_sizes(self.flags)
+        if self.delta and (self.colocate or self.adapter_only):
+            raise ValueError(
+                "delta cannot help with colocate, whose servers drop their weights at every step, or with "
+                "adapter_only, which sends no weights. Remove one of them."
+            )
         if self.colocate:
             check_memory_saver()
             if self.adapter_only and not self.flags.get("enable_weights_cpu_backup"):
@@ -78,33 +75,29 @@ class SGLangConfig(EngineOptions):
 
     def check_servers(
         self, model: str, *, routes: bool, true_on_policy: bool = False, timeout: float | None = None
-    ) -> None:
-        """Refuse servers that could take no weights. Those in `urls` are asked, and with `routes` must record them."""
+    ) -> str | None:
+        """Refuse servers that could take no weights, and return `fp8` if they hold them in that form.
+
+        Those in `urls` are asked, and with `routes` must record them.
+        """
+        flags = self.with_sizes(self.flags)
         if true_on_policy:
-            check_true_on_policy_flags(self.flags, self.tp)
-        if self.urls:
-            for server in connect(self.urls, None, None, timeout or self.timeout):
-                check_server(with_quantization(server))
-                if true_on_policy:
-                    check_exact_server(server)
-                if routes:
-                    check_records_routes(server.facts, server.url)
-        elif flag := quantized_by_flag(self.flags):
-            raise InputError(
-                f"rollout.sglang.flags has {flag}, but a quantized server takes no weights. Remove that flag."
-            )
-        else:
-            folder = locate(model, ["config.json"])
-            if how := quantized_by_checkpoint(folder, with_model_flags(self.flags, folder)):
-                raise InputError(
-                    f"The sampler would load model.path quantized ({how}), and could then take no weights. Set "
-                    "rollout.sglang.flags.load_format=dummy, so that SGLang starts unquantized and gets its weights "
-                    "from the trainer, or train from a bf16 copy, which save_hf writes."
-                )
-            if self.adapter_only and self.flags.get("load_format") == "dummy":
-                raise InputError(
-                    "With load_format=dummy the servers have no base for adapter_only. Remove one of them."
-                )
+            check_true_on_policy_flags(flags, self.tp)
+        if not self.urls:
+            self.check_model(folder := locate(model, ["config.json"]))
+            flags |= {"tp_size": self.tp, "true_on_policy": true_on_policy}
+            return check_launchable(flags, folder, self.quantization, adapter_only=self.adapter_only)
+        servers = connect(self.urls, None, None, timeout or self.timeout)
+        quantization = check_running(servers)
+        for server in servers:
+            if true_on_policy:
+                check_exact_server(server)
+            if self.delta:
+                check_takes_deltas(server)
+            if routes:
+                check_records_routes(server.facts, server.url)
+            server.check_admin_key()
+        return quantization
 
     def check_interpreter(self, device: str) -> None:
         """Refuse an interpreter that could not run the servers to be launched."""

@@ -9,7 +9,8 @@ from megatron_rl.compat.sglang.true_on_policy.options import check_exact_flags
 from megatron_rl.errors import InputError
 
 _OURS = {
-    **dict.fromkeys(("model", "model_path", "host", "port", "device"), "The launcher sets it."),
+    **dict.fromkeys(("model", "model_path", "host", "port", "device", "node_rank"), "The launcher sets it."),
+    **dict.fromkeys(("dist_init_addr", "nccl_init_addr"), "The launcher sets it."),
     **dict.fromkeys(("tp", "tp_size", "tensor_parallel_size", "pp_size", "nnodes"), "Set tp."),
     **dict.fromkeys(("dp", "dp_size", "data_parallel_size"), "Set replicas."),
     "true_on_policy": "Set the engine's or the run's option of that name.",
@@ -18,6 +19,9 @@ _OURS = {
 }
 # These choose the experts inside their kernel, where SGLang does not record them: the routes stay zero.
 _HIDE_ROUTES = ("flashinfer_trtllm", "experimental_sgl_trtllm", "flashinfer_mxfp4")
+# The user's own way of loading, an adapter's base, and a draft model, which no update fills.
+_READ_WEIGHTS = ["load_format", "model_loader_extra_config", "enable_weights_cpu_backup", "enable_lora", "lora_paths"]
+_READ_WEIGHTS += ["speculative_algorithm"]
 _URL_WITH_SECRET = re.compile(r"://([^\s/]*@|\S*[?&][\w-]*(key|token|sig|pass|secret|auth)[\w-]*=)", re.IGNORECASE)
 
 
@@ -62,6 +66,11 @@ def default_flags(flags: Mapping[str, Any], device: str) -> dict[str, Any]:
     if device == "cuda" and flags.get("enable_return_routed_experts") and is_open:
         return {"moe_runner_backend": "triton"}
     return {}
+
+
+def can_start_empty(flags: Mapping[str, Any]) -> bool:
+    """Whether a full update gives a server all that it would otherwise read from the checkpoint."""
+    return not any(flags.get(name) for name in _READ_WEIGHTS)
 
 
 def records_routes(flags: Mapping[str, Any]) -> bool:

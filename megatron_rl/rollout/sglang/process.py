@@ -13,12 +13,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from megatron_rl.errors import RolloutError
 from megatron_rl.ranks import LOOPBACK
 from megatron_rl.rollout.sglang.interpreter import SCRIPTS, executable, server_environment
 from megatron_rl.rollout.sglang.server import Server
 
 SCRIPT = SCRIPTS / "serve.py"
+# The titles of the children that it cannot do without. Others, such as compilers, come and go.
+_PARTS = ("sglang::scheduler", "sglang::detokenizer", "sglang::data_parallel_controller")
+_EXIT_SECONDS = 20
 
 
 def command_line(flags: Mapping[str, Any]) -> list[str]:
@@ -32,15 +37,24 @@ def command_line(flags: Mapping[str, Any]) -> list[str]:
     return words
 
 
+def family_of(host: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in host else socket.AF_INET
+
+
+def host_and_port(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
 class ServerProcess:
     """Keys go in `environment`, since anyone on the machine can read a command line."""
 
     def __init__(
         self, python: str | None, flags: Mapping[str, Any], environment: Mapping[str, str], host: str = LOOPBACK
     ) -> None:
-        with socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as free:
+        with socket.create_server((host, 0), family=family_of(host)) as free:
             port = free.getsockname()[1]
-        self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        self.url = f"http://{host_and_port(host, port)}"
+        self._parts: list[psutil.Process] | None = None  # known once it is ready
         self._keys = [value for name, value in environment.items() if name.endswith("_KEY")]
         command = [executable(python), str(SCRIPT), *command_line({**flags, "host": host, "port": port})]
         inherited = server_environment(python)
@@ -61,25 +75,50 @@ class ServerProcess:
             except OSError as error:
                 raise RolloutError(f"The interpreter for SGLang, {command[0]}, cannot be run: {error}") from None
 
+    def is_ready(self) -> bool:
+        if self.process.poll() is not None:
+            raise RolloutError(self.with_log("ended while it started"))
+        if self._parts is None:
+            with suppress(RolloutError, psutil.Error):
+                Server(url=self.url, timeout=60).call("/health")
+                family = psutil.Process(self.process.pid).children(recursive=True)
+                self._parts = [one for one in family if "".join(one.cmdline()).startswith(_PARTS)]
+        return self._parts is not None
+
     def wait(self, timeout: float) -> str:
         """Return the URL once the server is ready."""
         deadline = time.monotonic() + timeout
-        while self.process.poll() is None and time.monotonic() < deadline:
-            try:
-                Server(url=self.url, timeout=60).call("/health")
-                return self.url
-            except RolloutError:
-                time.sleep(0.25)
-        what = f"was not ready within {timeout:g} s" if self.process.poll() is None else "ended while it started"
-        text = self.log.read_text(errors="replace")
+        while not self.is_ready():
+            if time.monotonic() > deadline:
+                raise RolloutError(self.with_log(f"was not ready within {timeout:g} s"))
+            time.sleep(0.25)
+        return self.url
+
+    def fault(self) -> str | None:
+        """SGLang itself does not notice the end of every rank."""
+        if self.process.poll() is not None:
+            return self.with_log(f"ended with status {self.process.returncode}")
+        return None if all(map(_runs, self._parts or ())) else self.with_log("has lost one of its processes")
+
+    def with_log(self, what: str) -> str:
+        text = self.log.read_text(errors="replace") if self.log.exists() else ""
         for key in self._keys:  # older releases log them
             text = text.replace(key, "<key>")
-        raise RolloutError(f"SGLang {what}. Its log, {self.log} on {socket.gethostname()}, ends:\n{text[-2000:]}")
+        return f"SGLang {what}. Its log, {self.log} on {socket.gethostname()}, ends:\n{text[-2000:]}"
 
-    def close(self) -> None:
-        """Keep the log only of a server that ended by itself."""
-        if self.process.poll() is None:
+    def close(self, keep_log: bool = False) -> None:
+        """The log of a server that ended by itself is always kept."""
+        if self.process.poll() is None and not keep_log:
             shutil.rmtree(self.log.parent, ignore_errors=True)
         with suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)  # the group that it leads, with its schedulers
         self.process.communicate()
+        deadline = time.monotonic() + _EXIT_SECONDS
+        while any(map(_runs, self._parts or ())) and time.monotonic() < deadline:  # they hold their GPUs until then
+            time.sleep(0.05)
+
+
+def _runs(process: psutil.Process) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+    return False

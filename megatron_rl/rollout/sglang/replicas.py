@@ -9,7 +9,7 @@ import logging
 import os
 import resource
 import threading
-from collections.abc import Callable, Coroutine, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence, Set
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from typing import Annotated, Any, TypeVar
@@ -17,9 +17,11 @@ from typing import Annotated, Any, TypeVar
 import httpx
 from pydantic import AfterValidator, Field
 
+from megatron_rl.background import in_background
 from megatron_rl.config import Section
 from megatron_rl.errors import InputError, RolloutError
 from megatron_rl.rollout.sglang.decoders import Decoders
+from megatron_rl.rollout.sglang.fleet import Fleet
 from megatron_rl.rollout.sglang.link import Interrupted, Link
 from megatron_rl.rollout.sglang.server import Refused, Server
 from megatron_rl.rollout.sglang.slots import Slots
@@ -29,7 +31,7 @@ from megatron_rl.weights.update import each
 T = TypeVar("T")
 Ask = Callable[[Link], Coroutine[Any, Any, T]]
 MAX_REPLICAS = 4096
-_LONGEST_PAUSE = 30.0
+_LONGEST_PAUSE, _POLL_SECONDS = 30.0, 0.25
 _LOG = logging.getLogger(__name__)
 
 
@@ -86,11 +88,16 @@ def describe(url: str | Sequence[str], **access: Any) -> list[Server]:
 class Replicas:
     """Attributes:
     decoders: For the requests to use. They end with the loop.
+    fleet: What keeps the servers alive, if they were launched.
+    waits_for_update: Whether requests wait while `is_stranded`. Otherwise they fail.
     """
 
     def __init__(self, servers: list[Server], options: RequestOptions) -> None:
         self.servers, self._links = servers, {server.url: Link(server) for server in servers}
         self._options, self.decoders = options, Decoders()
+        self.fleet: Fleet | None = None
+        self.waits_for_update = False
+        self._examinations: dict[str, Future[bool]] = {}
         self._slots, self._tickets = Slots(list(self._links), options.max_requests), itertools.count()
         _allow_sockets(2 * options.max_requests * len(servers))  # an interrupted group may go on in two parts
         self._holding, self._is_held = threading.RLock(), False
@@ -110,6 +117,21 @@ class Replicas:
     @usable.setter
     def usable(self, urls: list[str]) -> None:
         self._slots.usable = urls
+
+    @property
+    def lost(self) -> Set[str]:
+        return self.fleet.lost if self.fleet else frozenset()
+
+    @property
+    def is_stranded(self) -> bool:
+        """Whether all the servers that held the weights are lost."""
+        return all(url in self.lost for url in self.usable)
+
+    def exchange(self, at: int, server: Server) -> None:
+        """Put a server in the place of a lost one, inside `held`. It is not yet usable."""
+        link = self._links[server.url] = Link(server)  # the lost one's stays, as its URL may still be in `usable`
+        link.interruptions = self._links[self.servers[at].url].interruptions
+        self.servers[at] = server
 
     def ask_all(self, asks: Sequence[Ask[T]]) -> list[T]:
         """The first request to fail for good ends the others."""
@@ -138,22 +160,48 @@ class Replicas:
     async def _retry(self, ask: Ask[T], affinity: int | None) -> T:
         ticket, attempt, slots = next(self._tickets), 0, self._slots
         while True:
+            await self._await_replica()
             async with slots.take(ticket, affinity) as url:
+                if url in self.lost:
+                    slots.avoid(url)
+                    continue
                 try:
                     return await ask(self._links[url])
                 except Interrupted:
                     continue
                 except RolloutError as error:
-                    hopeless = isinstance(error, Refused) and error.status < 500 and error.status != 429
-                    if hopeless or attempt == self._options.retries:
+                    if isinstance(error, Refused) and error.status < 500 and error.status != 429:
                         raise
-                    if url not in slots.failed:
-                        _LOG.warning("%s Its requests are sent again, to other replicas if there are any.", error)
+                    failure, is_news = error, url not in slots.failed
                     is_last = slots.failed.union([url]).issuperset(slots.usable)
                     slots.avoid(url)
+            if await self._has_died(url):  # this costs no attempt, since a replica has only so many lives
+                continue
+            if attempt == self._options.retries:
+                raise failure
+            if is_news:
+                _LOG.warning("%s Its requests are sent again, to other replicas if there are any.", failure)
             if is_last:
                 await asyncio.sleep(min(0.25 * 2**attempt, _LONGEST_PAUSE))
             attempt += 1
+
+    async def _await_replica(self) -> None:
+        while self.is_stranded:
+            if not self.waits_for_update:
+                raise RolloutError(
+                    "Every replica that held the weights has died. Call update_weights(), which fills a new one."
+                )
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def _has_died(self, url: str) -> bool:
+        if self.fleet is None:
+            return False
+        if url not in self._examinations or self._examinations[url].done():
+            self._examinations[url] = in_background(self.fleet.is_alive, self._links[url].server)
+        examination = self._examinations[url]
+        while not examination.done():  # it may outlast the loop, and so must not call back into it
+            await asyncio.sleep(_POLL_SECONDS)
+        return not examination.result()
 
     @contextmanager
     def held(self, interrupt: bool = False, has_failed: Callable[[], bool] = bool) -> Iterator[None]:
@@ -181,8 +229,10 @@ class Replicas:
         self._entry.clear()
         if self._retry_timer:
             self._retry_timer.cancel()
-        if self._running and not (interrupt or self._slots.is_paused):
-            await asyncio.wait(self._running)
+        while running := [task for task in self._running if not task.done()]:
+            if interrupt or self._slots.is_paused or (self.waits_for_update and self.is_stranded):
+                break
+            await asyncio.wait(running, timeout=_POLL_SECONDS)
         self._slots.is_paused = True
         for link in self._links.values():
             link.is_interrupted = True

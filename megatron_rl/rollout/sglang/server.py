@@ -5,7 +5,8 @@ import json
 import logging
 import ssl
 import time
-from collections.abc import Callable, Sequence
+import uuid
+from collections.abc import Callable, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeVar
@@ -18,6 +19,7 @@ from megatron_rl.weights.update import each
 
 T = TypeVar("T")
 _LOG = logging.getLogger(__name__)
+MEMORY = frozenset({"weights", "kv_cache", "cuda_graph"})
 _BRIEF_SECONDS = 10.0
 _FLUSH_PAUSES = (0.25, 0.5, 1, 2, 4, 8, 16)
 _FACTS = ["tp_size", "pp_size", "dp_size", "device", "dtype", "base_gpu_id", "gpu_id_step", "quantization"]
@@ -25,6 +27,7 @@ _FACTS += ["tokenizer_path", "max_req_input_len", "enable_lora", "enable_return_
 _FACTS += ["model_path", "modelopt_quant", "json_model_override_args", "enable_deterministic_inference"]
 _FACTS += ["true_on_policy", "load_format", "attention_backend", "prefill_attention_backend", "refolds_routers"]
 _FACTS += ["skip_tokenizer_init", "incremental_streaming_output", "nnodes", "attn_dp_size", "attn_cp_size"]
+_FACTS += ["megatron_rl_plugin"]
 # Which experts each rank holds:
 _FACTS += ["ep_size", "moe_dp_size", "dwdp_size", "moe_a2a_backend", "elastic_ep_backend", "enable_eplb"]
 _FACTS += ["ep_num_redundant_experts", "init_expert_location", "ep_dispatch_algorithm", "disable_shared_experts_fusion"]
@@ -159,6 +162,22 @@ class Server:
 
     def end_update(self) -> None:
         self.call("/end_weight_update", {})
+
+    def check_admin_key(self) -> None:
+        """Ask for something that needs the key and changes nothing: the end of a group that does not exist."""
+        try:
+            self.call("/destroy_weights_update_group", {"group_name": f"megatron_rl-{uuid.uuid4().hex}"})
+        except Refused as error:
+            if error.status in (401, 403):
+                raise
+
+    def release(self, tags: Set[str]) -> None:
+        if tags:  # to SGLang, none means all
+            self.call_when_idle("/release_memory_occupation", {"tags": sorted(tags)})
+
+    def resume(self, tags: Set[str]) -> None:
+        if tags:
+            self.call("/resume_memory_occupation", {"tags": sorted(tags)})
 
     def flush_cache(self) -> None:
         self.call_when_idle("/flush_cache", {})
