@@ -94,7 +94,7 @@ def _run(
         stream: RolloutStream | None = None
         if needs_engine(config, loss):
             with interrupts.droppable():
-                host = EngineHost(config, sampler, learner.actor, cleanup, log.say)
+                host = EngineHost(config, sampler, learner.actor, cleanup, log.say, interrupts.protected)
             engine, stream = host.engine, StepStream(sampler, host)
             if events.has_thread:
                 stream = cleanup.enter_context(closing(AsyncStream(config, sampler, host, events)))
