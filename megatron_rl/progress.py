@@ -29,6 +29,7 @@ class _Phase(NamedTuple):
 
 
 _PHASES: list[_Phase] = []
+_COUNTS: list[Callable[[], str]] = []
 _DETAILS: list[Callable[[], str]] = []
 
 
@@ -56,14 +57,14 @@ def timed(what: str, metrics: dict[str, float], name: str) -> Iterator[None]:
 
 
 def detail(describe: Callable[[], str]) -> AbstractContextManager[None]:
-    """Show a text beside the phase. Another thread calls `describe`, a few times a second at most."""
+    """Show a text after the phase and its counts. Another thread calls `describe`, a few times a second at most."""
     return _noted(_DETAILS, describe)
 
 
 def counting(
     what: str, done: Callable[[], int], total: int | None = None, *, in_bytes: bool = False
 ) -> AbstractContextManager[None]:
-    """A `detail` such as "12 of 64 responses", or `in_bytes` "1.5 of 6.0 GiB written"."""
+    """Show a count such as "12 of 64 responses", or "1.5 of 6.0 GiB written". Another thread calls `done`."""
 
     def describe() -> str:
         counts = [done()] if total is None else [done(), total]
@@ -72,12 +73,12 @@ def counting(
         power = min(max(int(math.log(max(*counts, 1), 1024)), 2), 4)
         return f"{' of '.join(f'{count / 1024**power:.1f}' for count in counts)} {'MGT'[power - 2]}iB {what}"
 
-    return detail(describe)
+    return _noted(_COUNTS, describe)
 
 
 def details() -> str:
     found = []
-    for describe in list(_DETAILS):
+    for describe in _COUNTS + _DETAILS:
         with suppress(OSError):  # a file that it measures may just have been renamed
             found.append(describe())
     return " | ".join(filter(None, found))

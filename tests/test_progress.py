@@ -13,6 +13,7 @@ from types import SimpleNamespace
 import pytest
 
 from megatron_rl import progress
+from megatron_rl.dispatch.cluster import Ranks
 from megatron_rl.progress import Display, counting, detail, doing
 
 
@@ -81,3 +82,23 @@ def test_the_thread_shows_a_phase_while_the_work_blocks(monkeypatch, capsys):
         while "Loading the model | " not in capsys.readouterr().err:
             assert time.monotonic() < deadline
             time.sleep(0.02)
+
+
+@pytest.mark.slow
+def test_a_busy_ranks_count_reaches_the_driver_and_goes_again(monkeypatch, tmp_path):
+    def wait_for(condition):
+        deadline = time.monotonic() + 200
+        while not condition():
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+
+    def read():
+        with counting("read", lambda: 3, 4):
+            wait_for((tmp_path / "seen").exists)
+
+    monkeypatch.setattr(progress, "_DETAILS", [])
+    with closing(Ranks(1, "cpu", None, 120)) as ranks, counting("responses", lambda: 7):
+        ranks._actors[0].apply.remote(read)
+        wait_for(lambda: progress.details() == "7 responses | rank 0: 3 of 4 read")
+        (tmp_path / "seen").touch()
+        wait_for(lambda: progress.details() == "7 responses")

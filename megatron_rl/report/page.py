@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from megatron_rl.errors import InputError
 from megatron_rl.report.charts import Columns, Series, curves, stacked_seconds, swatch
 from megatron_rl.report.markup import number, plural, text, time_span
-from megatron_rl.report.phases import PHASES, is_asynchronous, phase_seconds
+from megatron_rl.report.phases import is_asynchronous, phase_seconds
 from megatron_rl.report.run import Run, read_run
 from megatron_rl.report.style import STYLE
 from megatron_rl.terminal import without_passwords
@@ -20,7 +20,9 @@ _START = '<!doctype html>\n<html lang="en"><head><meta charset="utf-8"><meta nam
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _MOST_CHARACTERS = 20_000
 _KINDS = {"sft": "supervised step", "rl": "RL step", "dpo": "preference step"}
-_PHASE_COLOURS = dict(zip(PHASES, (3, 8, 0, 5, 10, 6, 9, 1, 2, 4, 7, 11), strict=True))
+_PHASE_COLOURS = {"Waiting for a replica": 12, "Weight update": 3, "Offloading": 8, "Generation": 0, "Rewards": 5}
+_PHASE_COLOURS |= {"Waiting for rollouts": 10, "Scoring": 6, "Critic": 9, "Training": 1, "Evaluation": 2, "Saving": 4}
+_PHASE_COLOURS |= {"Profile": 7, "Other": 11}
 
 
 class _Chart(NamedTuple):
@@ -81,7 +83,8 @@ def _page(run: Run) -> str:
 <title>{text(run.name)}: megatron-rl report</title><style>{STYLE}</style></head><body>
 <header><h1>{text(run.name)}</h1>
 <p>{text(steps or "An evaluation")}, last logged on {written:%Y-%m-%d at %H:%M %Z}.</p>{warnings}</header>
-<section><h2>Curves</h2><p>{means}The legends give the latest values. Point at a chart to read the others.</p>
+<section><h2>Curves</h2><p>Every chart is over the steps, and its legend gives the latest values.
+{means}Point at a chart to read the others.</p>
 {_charts(_LEARNING, run, columns)}</section>
 {_time(run, columns)}
 {_samples(run)}
@@ -109,7 +112,7 @@ def _charts(charts: tuple[_Chart, ...], run: Run, columns: Columns) -> str:
 
 def _time(run: Run, columns: Columns) -> str:
     steps = {step.number: phase_seconds(step) for step in run.steps}
-    every = (Series(name, _PHASE_COLOURS[name], {at: own[name] for at, own in steps.items()}) for name in PHASES)
+    every = (Series(name, _PHASE_COLOURS[name], {at: own[name] for at, own in steps.items()}) for name in steps[run.steps[0].number])
     if not (series := [one for one in every if any(one.values.values())]):
         return ""
     totals = [sum(one.values.values()) for one in series]
@@ -141,7 +144,7 @@ def _samples(run: Run) -> str:
         return ""
     steps = "".join(
         f"<details{' open' * (line is run.samples[-1])}><summary><b>Step {line['step']:,}</b> "
-        f"<span>best {_reward(line['best'])}, worst {_reward(line['worst'])}</span></summary>"
+        f"<span>rewards from {_reward(line['worst'])} to {_reward(line['best'])}</span></summary>"
         f'<div class="pair">{_sample("Best", line["best"])}{_sample("Worst", line["worst"])}</div></details>\n'
         for line in reversed(run.samples)
     )

@@ -4,11 +4,6 @@ import math
 
 from megatron_rl.report.run import Step
 
-PHASES = (
-    *("Weight update", "Offloading", "Generation", "Rewards", "Waiting for rollouts", "Scoring", "Critic", "Training"),
-    *("Evaluation", "Saving", "Profile", "Other"),
-)
-
 
 def is_asynchronous(step: Step) -> bool:
     return "time/wait" in step.metrics
@@ -21,6 +16,7 @@ def phase_seconds(step: Step) -> dict[str, float]:
     in_turn = not is_asynchronous(step)  # or generation and rewards run beside all the other phases
     scoring, critic = seconds("time/train/scoring"), seconds("time/train/critic")
     found = {
+        "Waiting for a replica": seconds("time/relaunch"),
         "Weight update": seconds("time/sync") or seconds("sync/seconds"),  # earlier releases logged only the second
         "Offloading": seconds("time/offload"),
         "Generation": seconds("time/generate") * in_turn,

@@ -86,7 +86,7 @@ def _read_steps(path: Path, run: Run) -> None:
                 repeated.append(at)
             steps[number] = Step(number, phase, metrics)
     if not steps:
-        raise InputError(f"{path} has no whole line of metrics, which is a JSON object with a step, in UTF-8.")
+        raise InputError(f"{path} has no whole line of metrics: a JSON object in UTF-8 with an integer step.")
     run.steps = [steps[number] for number in sorted(steps)]
     if damaged:
         run.warnings.append(f"{path.name}, {_lines(damaged)}: not a line of metrics, and left out.")
@@ -102,7 +102,7 @@ def _read_samples(path: Path, run: Run) -> None:
     """Read the lines at evenly spaced bytes, and nothing else of a file that may have gigabytes."""
     found: dict[int, dict[str, Any] | None] = {}
     with path.open("rb") as file:
-        end = file.seek(0, os.SEEK_END)
+        end = size = file.seek(0, os.SEEK_END)
         file.seek(last := _line_start(file, end))
         if _parse(file.readline(), path) is None:  # it is being written, or the run was killed in it
             end = last
@@ -112,7 +112,7 @@ def _read_samples(path: Path, run: Run) -> None:
                 found[start] = _parse(text, path)
     usable = [one for one in found.values() if one and all(type(one.get(key)) is dict for key in ("best", "worst"))]
     run.samples = sorted(usable, key=lambda line: line["step"])
-    if len(usable) < len(found):
+    if len(usable) < len(found) or (size and not end):
         run.warnings.append(f"{path.name} has lines that are not samples, and those are left out.")
 
 

@@ -1,4 +1,4 @@
-"""The page's style sheet. The classes c0 to c11 are the colours of curves and phases."""
+"""The page's style sheet. The classes c0 to c12 are the colours of curves and phases."""
 
 STYLE = """
 :root { color-scheme: light dark; --page: #f6f7f9; --card: #fff; --ink: #1c2330; --soft: #5b6575; --rule: #e1e4ea;
@@ -6,8 +6,8 @@ STYLE = """
 @media (prefers-color-scheme: dark) {
   :root { --page: #12151b; --card: #1b2029; --ink: #e6e9ef; --soft: #9ba5b5; --rule: #303846; --fault: #ff7b72 } }
 .c0 { color: #2f7ed8 } .c1 { color: #e8862a } .c2 { color: #2ba272 } .c3 { color: #8f63d2 } .c4 { color: #d9485f }
-.c5 { color: #5cc8dd } .c6 { color: #e6c229 } .c7 { color: #8a9a2b } .c8 { color: #e79ac8 } .c9 { color: #99623a }
-.c10 { color: #7fa8e0 } .c11 { color: #9aa1ad }
+.c5 { color: #5cc8dd } .c6 { color: #e6c229 } .c7 { color: #4d5fa8 } .c8 { color: #e79ac8 } .c9 { color: #99623a }
+.c10 { color: #7fa8e0 } .c11 { color: #9aa1ad } .c12 { color: #8c1d40 }
 
 * { box-sizing: border-box }
 body { max-width: 1320px; margin: 0 auto; padding: 24px clamp(10px, 3vw, 28px) 48px; background: var(--page);
@@ -18,7 +18,7 @@ p { margin: 4px 0 12px; color: var(--soft) } .fault { margin: 4px 0; color: var(
 figure, table, details { margin: 0; min-width: 0; background: var(--card); border: 1px solid var(--rule);
   border-radius: 8px }
 
-.charts { display: grid; gap: 12px; grid-template-columns: repeat(auto-fill, minmax(min(100%, 360px), 1fr)) }
+.charts { display: flex; flex-wrap: wrap; gap: 12px } .charts figure { flex: 1 1 360px }
 figure { display: flex; flex-direction: column; padding: 12px 14px } figure p { font-size: 13px }
 figcaption { font-weight: 600 }
 .legend { display: flex; flex-wrap: wrap; gap: 0 16px; margin: 2px 0 0; padding: 0; list-style: none; font-size: 13px;
@@ -48,6 +48,7 @@ table { border-spacing: 0; padding: 8px 6px; font-size: 13px; font-variant-numer
   overflow-wrap: normal }
 th, td { padding: 4px clamp(4px, 1vw, 10px); text-align: right; font-weight: 400 } td { white-space: nowrap }
 th:first-child { text-align: left } thead th { color: var(--soft) }
+@media (max-width: 480px) { tr > :nth-child(3) { display: none } }
 tfoot th, tfoot td { border-top: 1px solid var(--rule); font-weight: 600 }
 
 details { margin-bottom: 6px } summary { padding: 8px 14px; cursor: pointer }

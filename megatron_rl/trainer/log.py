@@ -17,7 +17,7 @@ from ruamel.yaml import YAML
 
 from megatron_rl.disk import locked
 from megatron_rl.errors import InputError
-from megatron_rl.progress import Display
+from megatron_rl.progress import Display, duration
 from megatron_rl.terminal import printable, without_passwords
 from megatron_rl.trainer.batch import Batch
 from megatron_rl.trainer.config import RunConfig
@@ -164,7 +164,7 @@ class RunLog:
         if metrics.get("skipped_step"):
             parts.append("SKIPPED: the gradient is not finite")
         if done := step - self._first_step:
-            parts.append(f"{elapsed:.0f} s, about {elapsed / done * (steps - step):.0f} s left")
+            parts.append(f"{duration(elapsed)}, about {duration(elapsed / done * (steps - step))} left")
         self.say(" | ".join(parts))
 
     def write_samples(self, batch: Batch) -> None:

@@ -1,6 +1,6 @@
 """The torch profile of `log.profile_step`. A profile that cannot be written does not cost the run its step."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from megatron_rl import InputError, WorkerGroup
@@ -17,12 +17,17 @@ def profiling(step: int, options: LogConfig, actor: WorkerGroup, log: RunLog) ->
         yield times
         return
     folder = log.folder / "profile" / f"step-{step:06}"
-    with timed("Starting the profile", times, "time/profile"):
-        actor.start_profile(folder, ranks=options.profile_ranks)
+
+    def succeeds(what: str, call: Callable[[], None]) -> bool:
+        with timed(what, times, "time/profile"):
+            try:
+                call()
+            except InputError as error:
+                log.say(f"Warning: {error}")
+                return False
+        return True
+
+    records = succeeds("Starting the profile", lambda: actor.start_profile(folder, ranks=options.profile_ranks))
     yield times
-    try:
-        with timed("Writing the profile", times, "time/profile"):
-            actor.stop_profile()
+    if records and succeeds("Writing the profile", actor.stop_profile):
         log.say(f"Saved the profile of step {step} in {folder}.")
-    except InputError as error:
-        log.say(f"Warning: {error}")

@@ -1,10 +1,10 @@
 """Real runs: what they say that they are doing, where their time goes, and the profile of a step."""
 
 import time
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file
 
 from megatron_rl import InputError, MegatronWorker, progress
 from megatron_rl.report.page import write_report
@@ -12,10 +12,24 @@ from megatron_rl.report.phases import phase_seconds
 from megatron_rl.report.run import read_run
 from megatron_rl.rollout import EmbeddedEngine
 from megatron_rl.trainer.grading import Grading
+from tests.support.progress import last_lines
 from tests.support.runs import in_this_process, make_run_folder, train_here, untimed
 
 REWARD = ["reward.name=tests.support.rewards:small_numbers", "reward.timeout=null"]
 HOUR = 3600
+SECOND_WAITS = """\
+import asyncio, itertools
+from megatron_rl import progress
+
+numbers = itertools.count()
+
+async def play(episode, task):
+    number = next(numbers)
+    await episode.generate()
+    while progress.details() != f"{number} of 2 episodes":
+        await asyncio.sleep(0.01)
+    return episode.sample(reward=number)
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -76,24 +90,24 @@ def test_generation_that_overlaps_is_not_counted_twice(takes):
     assert hours_of_last_step() == {"Weight update": 1, "Training": 2}
 
 
-def test_each_phase_counts_up_to_its_total(monkeypatch):
-    lines, noted = [], progress._noted
-
-    @contextmanager
-    def showing_the_end(notes, note):
-        with noted(notes, note):
-            yield
-            lines.append(f"{progress._PHASES[-1].what} | {progress.details()}")
-
-    monkeypatch.setattr(progress, "_noted", showing_the_end)
-    [line] = train_here(*REWARD, "steps=1")
+def test_each_phase_counts_up_to_its_total():
+    with last_lines() as lines:
+        [line] = train_here(*REWARD, "steps=1")
+    size = sum(weight.nbytes for weight in load_file("model/model.safetensors").values()) / 2**20
     assert {
-        "Loading the model | 0.2 of 0.2 MiB of weights read",
+        f"Loading the model | {size:.1f} of {size:.1f} MiB of weights read",
         f"Generating | 16 of 16 responses | {line['tokens/generated']} tokens",
         "Grading | 16 of 16 responses",
         "Training | ",
     } <= set(lines)
-    assert any(one.startswith("Saving the model | ") and "written" in one for one in lines)
+    assert any(one.startswith("Saving the model | ") and "exported" in one for one in lines)
+
+
+def test_episodes_are_counted_as_they_end():
+    Path("second_waits.py").write_text(SECOND_WAITS)
+    sizes = "rollout={function: 'second_waits:play', prompts_per_step: 1, samples_per_prompt: 2, max_new_tokens: 2}"
+    [line] = train_here(sizes, "reward.name=none", "steps=1")
+    assert line["reward/mean"] == 0.5
 
 
 def test_a_profile_changes_no_result_and_a_full_disk_costs_only_the_profile(monkeypatch, capsys):
