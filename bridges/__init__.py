@@ -1,5 +1,6 @@
 """Hugging Face checkpoints as Megatron models. Importing this package does not import Megatron. Provisional."""
 
+from megatron_rl.bridges.checkpoint import download_model
 from megatron_rl.bridges.family import Family, MoEFamily, Multipliers
 from megatron_rl.bridges.form import Form
 from megatron_rl.bridges.layer_specs import LayerSpec
@@ -14,6 +15,7 @@ __all__ = [
     "MoEFamily",
     "Multipliers",
     "WeightRule",
+    "download_model",
     "load_tokenizer",
     "read_family",
     "register_family",

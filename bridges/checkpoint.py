@@ -11,6 +11,7 @@ from megatron_rl.bridges.inputs import Inputs
 from megatron_rl.bridges.quantized import Scheme, read_scheme
 from megatron_rl.bridges.reader import CheckpointReader, Stored
 from megatron_rl.errors import InputError
+from megatron_rl.progress import doing
 
 INDEX_FILE = "model.safetensors.index.json"
 WEIGHT_FILES = ("model*.safetensors", INDEX_FILE)
@@ -87,10 +88,11 @@ def weight_files(path: str, folder: Path) -> list[Path]:
     raise InputError(f"{path} has no {' or '.join(choices)}.")
 
 
-def download(path: str) -> None:
+def download_model(path: str) -> None:
     """Put a hub name's weights into the cache, where every process that shares the cache then finds them."""
     if is_hub_name(path) and not os.path.isdir(path):
-        weight_files(path, locate(path, ["config.json", ADAPTER_CONFIG, *WEIGHT_FILES]))
+        with doing(f"Downloading {path}"):
+            weight_files(path, locate(path, ["config.json", ADAPTER_CONFIG, *WEIGHT_FILES]))
 
 
 class HFCheckpoint:

@@ -9,7 +9,7 @@ from typing import Any
 
 import ray
 
-from megatron_rl.bridges.checkpoint import download, locate
+from megatron_rl.bridges.checkpoint import download_model, locate
 from megatron_rl.device import resolve
 from megatron_rl.dispatch.cluster import OnRanks, connected
 from megatron_rl.rollout.sglang.flags import (
@@ -58,7 +58,7 @@ class Launch:
         later = flags | _EMPTY if self.is_verified and can_start_empty(flags) else flags
         first = later if self.released else flags
         if not first.keys() & _OWN_SOURCE:  # or else every replica would fetch it, against its time limit
-            download(self.model)
+            download_model(self.model)
         api_key = find_key("api_key", self.api_key, "SGLANG_API_KEY") or secrets.token_hex(32)
         access = {"api_key": api_key, "admin_api_key": secrets.token_hex(32), "timeout": self.timeout}
         python = anchored(self.python)
