@@ -24,7 +24,7 @@ from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
 from megatron_rl.checkpoint.boxes import Box
-from megatron_rl.checkpoint.stamps import Stamps, stamped_file, write_file
+from megatron_rl.checkpoint.stamps import StampedStream, Stamps, stamped_file, write_file
 from megatron_rl.errors import InputError
 from megatron_rl.progress import counting
 
@@ -69,6 +69,13 @@ def _state_dict(boxes: Iterable[Box]) -> dict[str, Any]:
     return mcore_to_pyt_state_dict(tensors)
 
 
+def _append(stream: StampedStream, chunk: torch.Tensor) -> None:
+    data = chunk.detach().cpu()
+    if data.untyped_storage().nbytes() != data.nbytes:  # torch.save writes all of a view's storage
+        data = data.clone()
+    torch.save(data, cast(IO[bytes], stream))
+
+
 class _Writer(dcp.FileSystemWriter):
     """Writes the bytes that torch's would. That one keeps a host copy of every chunk until its file is closed."""
 
@@ -86,10 +93,7 @@ class _Writer(dcp.FileSystemWriter):
         ):
             for item in plan.items:
                 start = stream.size
-                data = self.unwritten.pop((item.index.fqn, tuple(item.index.offset or ()))).detach().cpu()
-                if data.untyped_storage().nbytes() != data.nbytes:  # torch.save writes all of a view's storage
-                    data = data.clone()
-                torch.save(data, cast(IO[bytes], stream))
+                _append(stream, self.unwritten.pop((item.index.fqn, tuple(item.index.offset or ()))))
                 stream.check()
                 length = stream.size - start
                 results.append(WriteResult(item.index, length, _StorageInfo(name, start, length)))
