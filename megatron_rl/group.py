@@ -13,6 +13,7 @@ from typing import Any, Self
 from torch import Tensor
 
 from megatron_rl.backend.choice import backend_device
+from megatron_rl.bridges.checkpoint import download_model
 from megatron_rl.bridges.family import Family
 from megatron_rl.bridges.layout import check_layout
 from megatron_rl.bridges.registry import FAMILIES, read_family, register_family
@@ -117,6 +118,7 @@ class WorkerGroup:
         _check_overrides(worker_cls, type(self))
         config = WorkerConfig.model_validate(config)
         check_layout(config.parallel, read_family(config.model.path, config.model.head, config.backend))
+        download_model(config.model.path)  # or else every rank would, while it holds a GPU and the others wait
         self.config, self._worker_cls, self._timeout = config, worker_cls, timeout
         self._pending: deque[Pending] = deque()
         self._exit_error: BaseException | None = None
