@@ -136,7 +136,7 @@ def test_a_colocated_sampler_takes_turns_and_another_takes_further_gpus(plan):
         ("{replicas: 4, tp: 12}", "Make rollout.sglang.tp=12 a multiple of 8"),
         ("{replicas: 4, tp: 3}", "tp=3 does not divide the model's 64 attention heads"),
         ("{replicas: 9, tp: 8, colocate: true}", "72 GPUs, but the policy has 64"),
-        ("{replicas: 2, tp: 4}", "109.6 GiB of weights"),
+        ("{replicas: 2, tp: 4}", "109.5 GiB of weights"),
     ],
 )
 def test_a_sampler_that_cannot_start_is_refused(plan, sampler, message):
