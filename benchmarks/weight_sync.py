@@ -1,4 +1,4 @@
-"""Time `update_weights` from two ranks to a real SGLang server, and measure the memory that it takes.
+"""Time `update_weights` from two ranks to a real SGLang server, and measure its memory and the size of a delta.
 
 The variants take turns. No time is reported unless the server ends with the trainer's log-probs.
 """
@@ -17,6 +17,7 @@ import torch.distributed as dist
 import torch.multiprocessing
 import transformers
 
+from benchmarks import delta_sync
 from benchmarks import sync_baselines as baselines
 from benchmarks.isolated import peak_bytes, reset_peak
 from megatron_rl import MegatronWorker, Sample, WorkerConfig
@@ -112,18 +113,29 @@ def main() -> None:
     parser.add_argument("--python", required=True, help="the interpreter that has SGLang")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--repeats", type=int, default=9)
+    parser.add_argument("--only", choices=["full", "deltas"], help="the kind of update to measure")
     options = parser.parse_args()
     os.environ.update(SGLANG_ADMIN_API_KEY=secrets.token_hex(), GLOO_SOCKET_IFNAME=loopback_interface())
     os.environ.update(OMP_NUM_THREADS="1")
     transformers.logging.disable_progress_bar()
 
-    measure(options.python, f"{options.model}, pp=2", options.model, {"parallel": {"pp": 2}}, options.repeats)
+    sections: dict[str, Any] = {"parallel": {"pp": 2}}
+    title = f"{options.model}, pp=2"
+    if options.only != "deltas":
+        measure(options.python, title, options.model, sections, options.repeats)
+    if options.only != "full":
+        delta_sync.measure(options.python, title, options.model, sections, tp=1)  # 2 does not divide SmolLM2's heads
     sections = {"parallel": {"dp": 2, "ep": 2}, "moe": {"experts": "sequential"}}  # mbridge reads no other experts
     for layers, repeats in ((1, [0]), (14, [0, options.repeats])):
         with tempfile.TemporaryDirectory() as folder:
+            torch.manual_seed(0)
             shape = transformers.Qwen3MoeConfig(**MOE, num_hidden_layers=layers)
             transformers.Qwen3MoeForCausalLM(shape).save_pretrained(folder)
-            measure(options.python, f"Qwen3-MoE, {layers} layers of 128 experts, ep=2", folder, sections, *repeats)
+            title = f"Qwen3-MoE, {layers} layers of 128 experts, ep=2"
+            if options.only != "deltas":
+                measure(options.python, title, folder, sections, *repeats)
+            if options.only != "full" and layers > 1:
+                delta_sync.measure(options.python, title, folder, {"parallel": sections["parallel"]}, tp=2)
 
 
 if __name__ == "__main__":
