@@ -28,7 +28,7 @@ class SyncOptions(Section):
     verify: Literal["all", "logprobs", "none"] = "all"
     """[The checks](rollouts.md#checks) of a server's first weight update."""
     timeout: Seconds = 1200.0
-    """Seconds that a server may [be silent](rollouts.md#generating), or that a launched server may take to start."""
+    """Seconds that a server may [be silent](rollouts.md#generating)."""
 
 
 class Endpoint(Protocol):
