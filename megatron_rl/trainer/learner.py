@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from megatron_rl import InputError, Sample, WorkerError, WorkerGroup, check_tokenizers
-from megatron_rl.bridges import read_family
+from megatron_rl.bridges import download_model, read_family
 from megatron_rl.losses import LossBase, SFTLoss, ValueLoss
 from megatron_rl.progress import doing
 from megatron_rl.rollout import SGLangTeacher
@@ -50,6 +50,8 @@ class Learner:
             options = teacher.sglang.model_dump()
             self._served = groups.enter_context(SGLangTeacher(options.pop("urls"), model=teacher.path, **options))
             check_tokenizers(config.model.path, self._served.model_path)
+        elif teacher and teacher.path:
+            download_model(teacher.path)
         with doing("Loading the model"):
             self.actor = self._teacher = groups.enter_context(WorkerGroup(config.worker_config()))
         with doing("Loading the teacher"):
