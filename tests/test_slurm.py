@@ -1,17 +1,15 @@
 """The shipped launchers under a real Slurm, whose nodes are in separate network namespaces."""
 
 import json
-import shutil
 
 import pytest
 
-from tests.support.launchers import LAUNCHERS, NODE, path_with
+from tests.support.launchers import LAUNCHERS, NODE
 from tests.support.models import save_model
 from tests.support.runs import make_run_folder, read_metrics, save_tokenizer
-from tests.support.slurm import slurm_cluster
+from tests.support.slurm import SCRIPT, Job, slurm_cluster
 
 pytestmark = pytest.mark.slow
-SCRIPT = "qwen3-30b-a3b-64gpu.sh"
 TINY = """\
 model: {path: moe, dtype: float32}
 device: cpu
@@ -66,38 +64,6 @@ def cluster(tmp_path_factory):
         yield started
 
 
-class Job:
-    """A copy of a shipped script, submitted for two nodes from another folder than its own."""
-
-    def __init__(self, slurm, folder, *options, variables=(), arguments=(), **scripts):
-        self.slurm, self.folder, self.log = slurm, folder, folder / "slurm.out"
-        script = shutil.copytree(LAUNCHERS, folder / "my launchers") / SCRIPT
-        script.with_suffix(".yaml").write_text(TINY)
-        submit = [f"PATH={path_with(folder, **scripts)}", *variables, "prlimit", "--nofile=1024:", "sbatch"]
-        submit += ["--parsable", "--nodes=2", f"--output={self.log}", *options, script.relative_to(folder)]
-        self.id = slurm.run(*submit, *arguments, cwd=folder)
-
-    def __getitem__(self, name):
-        return self.slurm.field(self.id, name)
-
-    def wait_until(self, condition, seconds=120):
-        self.slurm.wait_until(condition, self.log, seconds=seconds)
-
-    def wait_for(self, name, seconds=120):
-        self.wait_until(lambda: (self.folder / name).exists() or self.has_ended(), seconds)
-        assert (self.folder / name).exists(), self.log.read_text()
-
-    def has_ended(self):
-        return self["JobState"] not in ("PENDING", "RUNNING", "COMPLETING")
-
-    def outcome(self, seconds=120):
-        self.wait_until(self.has_ended, seconds)
-        return self["JobState"], self["ExitCode"], self["Restarts"]
-
-    def warn(self):
-        self.slurm.run("scancel", "--batch", "--signal=USR1", self.id)
-
-
 @pytest.fixture
 def slurm(cluster):
     yield cluster
@@ -116,7 +82,7 @@ def test_a_tiny_moe_on_two_nodes_meets_its_time_limit_is_requeued_and_trains_eac
     save_tokenizer(save_model(make_run_folder(tmp_path) / "moe", "moe"))
     (tmp_path / "plugin.py").write_text(PLUGIN)
     before = [node.commands() for node in slurm.nodes]
-    job = Job(slurm, tmp_path, variables=['RAY_OVERRIDE_RESOURCES={"CPU": 1}'], arguments=["seed=3"])
+    job = Job(slurm, tmp_path, config=TINY, variables=['RAY_OVERRIDE_RESOURCES={"CPU": 1}'], arguments=["seed=3"])
     job.wait_for("stuck", 500)  # in the third step's rollout, which never ends
 
     # The limit is brought forward only now, so that the machine's speed does not decide which step it meets. The

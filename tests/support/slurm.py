@@ -2,11 +2,14 @@
 
 import re
 import secrets
+import shutil
 import time
 from contextlib import contextmanager
 
 from tests.support.hosts import hosts, require
+from tests.support.launchers import LAUNCHERS, path_with
 
+SCRIPT = "qwen3-30b-a3b-64gpu.sh"
 CONFIG = """\
 ClusterName=tests
 SlurmctldHost=login({controller})
@@ -59,6 +62,38 @@ class Slurm:
             files = [*self.folder.glob("*.log"), *logs]
             assert time.monotonic() < deadline, "\n".join(file.read_text() for file in files if file.exists())
             time.sleep(0.25)
+
+
+class Job:
+    """A copy of a shipped script, submitted for two nodes from another folder than its own."""
+
+    def __init__(self, slurm, folder, *options, config="", variables=(), arguments=(), **scripts):
+        self.slurm, self.folder, self.log = slurm, folder, folder / "slurm.out"
+        script = shutil.copytree(LAUNCHERS, folder / "my launchers") / SCRIPT
+        script.with_suffix(".yaml").write_text(config)
+        submit = [f"PATH={path_with(folder, **scripts)}", *variables, "prlimit", "--nofile=1024:", "sbatch"]
+        submit += ["--parsable", "--nodes=2", f"--output={self.log}", *options, script.relative_to(folder)]
+        self.id = slurm.run(*submit, *arguments, cwd=folder)
+
+    def __getitem__(self, name):
+        return self.slurm.field(self.id, name)
+
+    def wait_until(self, condition, seconds=120):
+        self.slurm.wait_until(condition, self.log, seconds=seconds)
+
+    def wait_for(self, name, seconds=120):
+        self.wait_until(lambda: (self.folder / name).exists() or self.has_ended(), seconds)
+        assert (self.folder / name).exists(), self.log.read_text()
+
+    def has_ended(self):
+        return self["JobState"] not in ("PENDING", "RUNNING", "COMPLETING")
+
+    def outcome(self, seconds=120):
+        self.wait_until(self.has_ended, seconds)
+        return self["JobState"], self["ExitCode"], self["Restarts"]
+
+    def warn(self):
+        self.slurm.run("scancel", "--batch", "--signal=USR1", self.id)
 
 
 @contextmanager
