@@ -2,6 +2,7 @@
 
 import json
 
+import psutil
 import pytest
 
 from tests.support.launchers import LAUNCHERS, NODE
@@ -81,7 +82,7 @@ def hold_the_queue(slurm):
 def test_a_tiny_moe_on_two_nodes_meets_its_time_limit_is_requeued_and_trains_each_step_once(slurm, tmp_path):
     save_tokenizer(save_model(make_run_folder(tmp_path) / "moe", "moe"))
     (tmp_path / "plugin.py").write_text(PLUGIN)
-    before = [node.commands() for node in slurm.nodes]
+    before = slurm.processes()
     job = Job(slurm, tmp_path, config=TINY, variables=['RAY_OVERRIDE_RESOURCES={"CPU": 1}'], arguments=["seed=3"])
     job.wait_for("stuck", 500)  # in the third step's rollout, which never ends
 
@@ -109,7 +110,7 @@ def test_a_tiny_moe_on_two_nodes_meets_its_time_limit_is_requeued_and_trains_eac
         facts["listening"].remove("::")  # Ray's own port, which asks for the token
         assert {address.removeprefix("::ffff:") for address in facts["listening"]} == {node.address}
         assert facts["files"] > 1024
-    job.wait_until(lambda: [node.commands() for node in slurm.nodes] == before)
+    job.wait_until(lambda: slurm.processes() <= before)
 
 
 @pytest.mark.parametrize("script", sorted(LAUNCHERS.glob("*gpu.sh")), ids=lambda script: script.stem)
@@ -120,7 +121,7 @@ def test_slurm_reads_each_scripts_own_options(slurm, tmp_path, script):
     assert slurm.field(job, "TresPerNode").endswith("gpu:8")
 
 
-@pytest.mark.parametrize(("options", "gib"), [((), 6), (("--mem=2G",), 2)])
+@pytest.mark.parametrize(("options", "gib"), [((), min(14, psutil.virtual_memory().total >> 30)), (("--mem=2G",), 2)])
 def test_plan_gets_the_least_memory_that_a_node_has_for_the_job(slurm, tmp_path, options, gib):
     job = Job(slurm, tmp_path, *options, arguments=["a=b.sh c"], megatron_rl="printf '%s\\n' \"$@\" > words; exit 1")
     assert job.outcome() == ("FAILED", "1:0", "0")

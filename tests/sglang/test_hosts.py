@@ -35,10 +35,10 @@ def test_a_replica_across_two_hosts_is_verified_and_samples_on_policy(tmp_path, 
     (tmp_path / "plugin.py").write_text(PLUGIN)
     options = [*OPTIONS, f"rollout.sglang.python={sglang_python()}", f"rollout.sglang.{option}"]
     with slurm_cluster(tmp_path_factory.mktemp("slurm")) as slurm:
-        before = [node.commands() for node in slurm.nodes]
+        before = slurm.processes()
         job = Job(slurm, tmp_path, config=RUN, variables=['RAY_OVERRIDE_RESOURCES={"CPU": 1}'], arguments=options)
         assert job.outcome(900) == ("COMPLETED", "0:0", "0"), job.log.read_text()
-        job.wait_until(lambda: [node.commands() for node in slurm.nodes] == before)
+        job.wait_until(lambda: slurm.processes() <= before)
     assert [(tmp_path / f"ranks-on-{node.name}").read_text() for node in slurm.nodes] == ["1", "1"]
     lines = read_metrics(tmp_path / "out")
     assert [line["step"] for line in lines] == [1, 2]

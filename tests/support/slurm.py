@@ -41,8 +41,7 @@ PartitionName=all Nodes=ALL Default=YES GraceTime=600
 PartitionName=urgent Nodes=ALL PriorityTier=2
 """
 NODE = "NodeName={node.name} NodeAddr={node.address} Features={node.name} CPUs=2 RealMemory={memory} Gres=gpu:8\n"
-# In MiB. They differ, and are less than any machine that runs these tests has.
-MEMORY = {"node1": 7168, "node2": 6144}
+MEMORY = {"node1": 15 * 1024, "node2": 14 * 1024}  # in MiB
 
 
 class Slurm:
@@ -55,6 +54,9 @@ class Slurm:
 
     def field(self, job, name):
         return re.search(rf"\b{name}=(\S*)", self.run("scontrol", "show", "job", job))[1]
+
+    def processes(self):
+        return {(node.name, command) for node in self.nodes for command in node.commands()}
 
     def wait_until(self, condition, *logs, seconds=120):
         deadline = time.monotonic() + seconds
