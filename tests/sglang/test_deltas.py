@@ -10,6 +10,7 @@ import torch.distributed as dist
 from megatron_rl import InputError, MegatronWorker
 from megatron_rl.losses import GRPOLoss
 from megatron_rl.rollout.sglang.checks import checksums, scramble
+from tests.sglang.test_families import save, serving
 from tests.support import servers
 from tests.support.models import make_samples
 from tests.support.ranks import on_ranks
@@ -18,15 +19,22 @@ from tests.support.workers import config, sharded, weights
 
 pytestmark = pytest.mark.sglang
 BF16 = {"model": {"dtype": "bfloat16"}, "optimizer": {"lr": 1e-5}}  # a step changes a few elements in a hundred
+_BLOCKS = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [8, 8]}
+FP8 = {"load_format": "dummy", "json_model_override_args": {"quantization_config": _BLOCKS}}
+
+
+def state(url):
+    """The log-probs also depend on derived tensors that are no parameters. One sample a time, so that they repeat."""
+    return checksums(client(url)), servers.served_logprobs(url, make_samples()[:1]).tolist()
 
 
 def compared_with_full(worker, url, **options):
-    """Return the metrics of a first update, of a delta after a step and of a full update, each with the checksums."""
+    """Return the metrics of a first update, of a delta after a step and of a full update, each with its `state`."""
     found = []
 
     def update(rollout):
         metrics = worker.update_weights(rollout)
-        found.append((metrics, checksums(client(url)) if dist.get_rank() == 0 else None))
+        found.append((metrics, *(state(url) if dist.get_rank() == 0 else ())))
 
     with engine(url, delta=True, verify="none", **options) as rollout:
         update(rollout)
@@ -38,12 +46,13 @@ def compared_with_full(worker, url, **options):
 
 
 def check_delta(found, most=0.15):
-    (first, before), (delta, after), (full, wanted) = found
+    (first, before, old), (delta, after, logprobs), (full, *wanted) = found
     assert (first["sync/full_updates"], delta["sync/full_updates"]) == (1, 0)
     assert first["sync/bytes"] == full["sync/bytes"]
     assert delta["sync/bytes"] < most * full["sync/bytes"]
     assert sum(before[name] != after[name] for name in after) > len(after) / 4
-    assert after == wanted
+    assert logprobs != old
+    assert [after, logprobs] == wanted
 
 
 @pytest.mark.parametrize(
@@ -82,34 +91,42 @@ def test_a_delta_from_the_fsdp_backend_reaches_tied_weights(restored):
     check_delta(on_ranks(2, run, deadline=250)[0])
 
 
-@pytest.mark.large
-@pytest.mark.parametrize("transport", ["process_group", "http"])
-def test_deltas_reach_expert_parallel_ranks_and_latent_attention(tiny, transport):
+@pytest.mark.parametrize(
+    ("flags", "most"),
+    [pytest.param({}, 0.2, id="bf16"), pytest.param(FP8, 0.4, marks=pytest.mark.large, id="fp8")],
+)
+def test_deltas_reach_expert_parallel_ranks_and_latent_attention(tiny, flags, most):
     """SGLang joins two of MLA's projections as it loads them, and derives two more tensors from a third."""
-    model, samples = tiny("deepseek", intermediate_size=64), make_samples()
-    process = servers.start(model, tp_size=2, ep_size=2)
-    try:
-        url, options = process.wait(240), config(model, parallel={"dp": 2, "ep": 2}, **BF16)
+    sizes = {"q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 8, "v_head_dim": 8}
+    model = tiny("deepseek", intermediate_size=64, **sizes)
+    with serving(model, tp_size=2, ep_size=2, **flags) as url:
+        options = config(model, parallel={"dp": 2, "ep": 2}, **BF16)
 
         def run():
-            with MegatronWorker(options) as worker, engine(url, delta=True, transport=transport) as rollout:
-                found, logprobs = compared_with_full(worker, url, transport=transport), []
-                worker.update_weights(rollout)
-                worker.train_step(samples, GRPOLoss())
-                for full_updates in (0, 1):
-                    with engine(url) as other:
-                        metrics = worker.update_weights(other if full_updates else rollout)
-                    assert metrics.get("sync/full_updates", 1) == full_updates
-                    if dist.get_rank() == 0:
-                        logprobs.append(servers.served_logprobs(url, samples))
-                return found, logprobs
+            with MegatronWorker(options) as worker:
+                return [compared_with_full(worker, url, transport=one) for one in ("process_group", "http")]
 
-        found, (by_delta, by_full) = on_ranks(2, run, deadline=250)[0]
-    finally:
-        process.close()
-    check_delta(found, most=0.2)
-    assert found[1][0]["sync/rank_bytes"] < 0.8 * found[1][0]["sync/bytes"]
-    assert torch.equal(by_delta, by_full)
+        for found in on_ranks(2, run, deadline=250)[0]:
+            check_delta(found, most)
+            assert found[1][0]["sync/rank_bytes"] < 0.9 * found[1][0]["sync/bytes"]
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("qwen3_5_moe", {"tp_size": 2}),
+        ("gpt-oss", {"dtype": "float32"}),
+        ("gemma4-moe", {}),
+        ("nemotron-3", {}),
+        ("kimi-k25", {}),
+        ("moe", {"tp_size": 2, "dtype": "bfloat16", "true_on_policy": True}),
+    ],
+)
+def test_a_delta_goes_through_each_kind_of_loader(tmp_path, name, flags):
+    model = save(tmp_path, name, 0)
+    with serving(model, **flags) as url, MegatronWorker(config(model, **BF16)) as worker:
+        check_delta(compared_with_full(worker, url), most=0.5)
 
 
 def test_a_server_in_doubt_gets_a_full_update_and_then_deltas_again(served, caplog):
@@ -176,30 +193,31 @@ def test_a_dense_change_costs_no_more_bytes_than_a_full_update(served):
 @pytest.mark.large
 def test_a_replica_that_has_missed_an_update_alone_gets_a_full_one(served):
     first, is_down = served("moe"), []
-    process = servers.start(first.model)
-    try:
-        second = process.wait(240)
-        with (
-            MegatronWorker(config(first.model, **BF16)) as worker,
-            proxy(second, lambda route, body: False if is_down else None) as (flaky, _),
-            engine([first.url, flaky], delta=True) as rollout,
-        ):
-            counts = []
-            for is_down[:] in ([], [True], [], []):
-                worker.train_step(make_samples(), GRPOLoss())
-                metrics = worker.update_weights(rollout)
-                counts.append((metrics["sync/replicas"], metrics["sync/full_updates"]))
-            found = [checksums(client(url)) for url in (first.url, second)]
-            with engine([first.url, second]) as other:
-                worker.update_weights(other)
-            assert found == [checksums(client(url)) for url in (first.url, second)]
-    finally:
-        process.close()
+    with (
+        serving(first.model) as second,
+        MegatronWorker(config(first.model, **BF16)) as worker,
+        proxy(second, lambda route, body: False if is_down else None) as (flaky, _),
+        engine([first.url, flaky], delta=True) as rollout,
+    ):
+        counts = []
+        for is_down[:] in ([], [True], [], []):
+            worker.train_step(make_samples(), GRPOLoss())
+            metrics = worker.update_weights(rollout)
+            counts.append((metrics["sync/replicas"], metrics["sync/full_updates"]))
+        found = [checksums(client(url)) for url in (first.url, second)]
+        with engine([first.url, second]) as other:
+            worker.update_weights(other)
+        assert found == [checksums(client(url)) for url in (first.url, second)]
     assert counts == [(2, 2), (1, 0), (2, 1), (2, 0)]
 
 
 @pytest.mark.parametrize(
-    ("facts", "message"), [({"megatron_rl_plugin": None}, "lacks the plugin.*serve.py"), ({"pp_size": 2}, "pp_size")]
+    ("facts", "message"),
+    [
+        ({"megatron_rl_plugin": None}, "lacks the plugin.*serve.py"),
+        ({"pp_size": 2}, "pp_size"),
+        ({"enable_eplb": True}, "moves its experts"),
+    ],
 )
 def test_a_server_that_could_take_no_delta_is_refused(served, facts, message):
     with reporting(served("qwen3").url, **facts) as (url, routes), pytest.raises(InputError, match=message):

@@ -23,6 +23,11 @@ def check_takes_deltas(server: Server) -> None:
             f"{server.url} has pp_size above 1, so only one of its stages could prove that it took a delta. "
             "Set delta to false."
         )
+    if server.facts["enable_eplb"] or server.facts["elastic_ep_backend"]:
+        raise InputError(
+            f"{server.url} moves its experts as it runs (enable_eplb or elastic_ep_backend), so a delta would not "
+            "find them. Set delta to false."
+        )
 
 
 def _ask(server: Server, action: str, names: Sequence[str] = ()) -> list[Any]:
