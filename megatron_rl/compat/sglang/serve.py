@@ -102,6 +102,7 @@ def main() -> None:
     parser.add_argument("--model-path", "--model")
     parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--tp-size", "--tp", type=int, default=1)
+    parser.add_argument("--pp-size", "--pp", type=int, default=1)
     parser.add_argument("--nnodes", type=int, default=1)
     parser.add_argument("--true-on-policy", action="store_true")
     known, arguments = parser.parse_known_args()[0], [word for word in sys.argv[1:] if word != "--true-on-policy"]
@@ -130,7 +131,7 @@ def main() -> None:
         from megatron_rl.compat.sglang import on_cpu
 
         arguments = on_cpu.prepare(
-            arguments, options.get("model_type", ""), known.tp_size, is_exact=known.true_on_policy
+            arguments, options.get("model_type", ""), known.tp_size * known.pp_size, is_exact=known.true_on_policy
         )
     else:
         from megatron_rl.compat.sglang.fp8 import with_reloadable_kernels
