@@ -85,6 +85,7 @@ def test_the_thread_shows_a_phase_while_the_work_blocks(monkeypatch, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.large
 def test_a_busy_ranks_count_reaches_the_driver_and_goes_again(monkeypatch, tmp_path):
     def wait_for(condition):
         deadline = time.monotonic() + 200

@@ -112,7 +112,10 @@ def _charts(charts: tuple[_Chart, ...], run: Run, columns: Columns) -> str:
 
 def _time(run: Run, columns: Columns) -> str:
     steps = {step.number: phase_seconds(step) for step in run.steps}
-    every = (Series(name, _PHASE_COLOURS[name], {at: own[name] for at, own in steps.items()}) for name in steps[run.steps[0].number])
+    every = (
+        Series(name, _PHASE_COLOURS[name], {at: own[name] for at, own in steps.items()})
+        for name in steps[run.steps[0].number]
+    )
     if not (series := [one for one in every if any(one.values.values())]):
         return ""
     totals = [sum(one.values.values()) for one in series]

@@ -1,5 +1,6 @@
 """Real runs: what they say that they are doing, where their time goes, and the profile of a step."""
 
+import json
 import time
 from pathlib import Path
 
@@ -88,6 +89,24 @@ def test_every_hour_of_a_step_is_in_its_own_phase(takes):
 def test_generation_that_overlaps_is_not_counted_twice(takes):
     train_here(*REWARD, "rollout.max_staleness=1", "steps=3")
     assert hours_of_last_step() == {"Weight update": 1, "Training": 2}
+
+
+@pytest.mark.parametrize(
+    ("options", "shown"),
+    [
+        (["sft={steps: 1, batch_size: 2}", "loss.name=gkd", "teacher.path=model"], "Divergence from the teacher"),
+        (["loss.name=dpo", "eval.data.path=held_out.jsonl"], "held-out"),
+    ],
+    ids=["sft-then-distillation", "dpo"],
+)
+def test_a_run_without_rewards_gets_its_own_curves(options, shown):
+    texts = {"chosen": "1", "rejected": "2"} if "loss.name=dpo" in options else {"response": "1"}
+    for name, prompt in (("prompts.jsonl", "say 1"), ("held_out.jsonl", "say 2")):
+        Path(name).write_text(json.dumps({"prompt": prompt, **texts}) + "\n")
+    train_here(*options, "steps=1")
+    assert write_report(Path("out"), path := Path("report.html")) == []
+    page = path.read_text(encoding="utf-8")
+    assert (shown in page, ">Loss<" in page, ">Training<" in page, ">Reward<" in page) == (True, True, True, False)
 
 
 def test_each_phase_counts_up_to_its_total():
