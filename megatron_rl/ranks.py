@@ -69,12 +69,6 @@ def control_group(timeout: timedelta) -> Iterator[None]:
         _Control.of_peers.clear()
 
 
-def main_group() -> dist.ProcessGroup:
-    """Return the control group, for a library that sends its own messages."""
-    assert _Control.group is not None
-    return _Control.group
-
-
 def saving_group() -> dist.ProcessGroup:
     """Return a second gloo group, for the thread that writes a checkpoint."""
     assert _Control.for_saving is not None
@@ -105,6 +99,16 @@ def gather(value: T, group: dist.ProcessGroup | None = None) -> list[T]:
     lockstep.check(group)
     values: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(values, value, group or _Control.group)
+    return values
+
+
+def gather_on_first_rank(value: T, group: dist.ProcessGroup | None = None) -> list[T]:
+    """Like `gather` on rank 0. The others get an empty list."""
+    if dist.get_world_size() == 1:
+        return [value]
+    lockstep.check(group)
+    values: list[Any] = [None] * dist.get_world_size() if dist.get_rank() == 0 else []
+    dist.gather_object(value, values or None, 0, group or _Control.group)
     return values
 
 

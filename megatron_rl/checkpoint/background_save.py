@@ -40,7 +40,7 @@ class BackgroundSave:
 
     def _write(self, snapshot: Snapshot, folder: StagedFolder) -> None:
         try:
-            snapshot.write(folder, saving_group())
+            folder.publish(snapshot.files, snapshot.chunks, saving_group())
         except InputError as error:
             self._failure = str(error)
         except BaseException as error:

@@ -5,16 +5,19 @@ Writing and verifying are collectives, which fail on all ranks or none. The rank
 
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import torch.distributed as dist
 
+from megatron_rl.checkpoint.boxes import Box
 from megatron_rl.checkpoint.stamps import Stamps, read_stamp, write_file
+from megatron_rl.checkpoint.torch_dist import Stored, chunks_file, index_of, write_chunks
 from megatron_rl.disk import atomic_folder
 from megatron_rl.errors import DamagedError, InputError
-from megatron_rl.ranks import broadcast, gather, together
+from megatron_rl.garbage import without_collections
+from megatron_rl.ranks import broadcast, gather, gather_on_first_rank, together
 
 FORMAT = 1
 FACTS, _MANIFEST = "worker.json", "manifest.json"
@@ -40,19 +43,24 @@ class StagedFolder:
             self._rename = rename.pop_all()
 
     def publish(
-        self, small_files: Mapping[str, bytes], write_tensors: Callable[[Path], Stamps], group: dist.ProcessGroup
+        self, small_files: Mapping[str, bytes], chunks: list[Box], group: dist.ProcessGroup | None = None
     ) -> None:
-        """Make `path` from rank 0's `small_files`, and from the files whose stamps `write_tensors` returns."""
+        """Make `path` from rank 0's `small_files` and every rank's `chunks`, a list that this empties."""
         with self._rename:
             with together(group), saving(self.path):
                 stamps = {name: write_file(self._staging / name, content) for name, content in small_files.items()}
-            with saving(self.path):
-                stamps |= write_tensors(self._staging)
-            files = {name: stamp for theirs in gather(stamps, group) for name, stamp in theirs.items()}
-            with together(group), saving(self.path), self._rename.pop_all():
-                if dist.get_rank() == 0:
-                    manifest = json.dumps({"format": FORMAT, "files": files}, indent=1)
-                    write_file(self._staging / _MANIFEST, manifest.encode())
+                own = chunks_file(dist.get_rank())
+                stamps[own], stored = write_chunks(self._staging / own, chunks)
+            with without_collections():
+                written = gather_on_first_rank((stamps, stored), group)
+                with together(group), saving(self.path), self._rename.pop_all():
+                    if written:
+                        self._complete(written)
+
+    def _complete(self, written: list[tuple[Stamps, list[Stored]]]) -> None:
+        files = {name: stamp for stamps, _ in written for name, stamp in stamps.items()}
+        files[".metadata"] = write_file(self._staging / ".metadata", index_of([stored for _, stored in written]))
+        write_file(self._staging / _MANIFEST, json.dumps({"format": FORMAT, "files": files}, indent=1).encode())
 
     def discard(self) -> None:
         with suppress(InterruptedError), self._rename:

@@ -12,9 +12,9 @@ import torch.distributed as dist
 
 from megatron_rl.checkpoint.boxes import Box
 from megatron_rl.checkpoint.folder import FACTS, StagedFolder, reading, verify_folder
-from megatron_rl.checkpoint.torch_dist import TensorReader, read_common, small_files, write_tensors
+from megatron_rl.checkpoint.torch_dist import TensorReader, read_common, small_files
 from megatron_rl.garbage import without_collections
-from megatron_rl.ranks import gather, main_group, together
+from megatron_rl.ranks import gather, together
 
 
 class Snapshot(NamedTuple):
@@ -25,9 +25,6 @@ class Snapshot(NamedTuple):
 
     chunks: list[Box]
     files: dict[str, bytes]
-
-    def write(self, folder: StagedFolder, group: dist.ProcessGroup) -> None:
-        folder.publish(self.files, lambda staging: write_tensors(staging, self.chunks, group), group)
 
 
 class Opened(NamedTuple):
@@ -61,7 +58,7 @@ def _own_share(chunks: list[Box]) -> list[Box]:
 
 def write(snapshot: Snapshot, path: Path) -> None:
     """Block until `path` is whole. The host holds one chunk at a time."""
-    snapshot.write(StagedFolder(path), main_group())
+    StagedFolder(path).publish(snapshot.files, snapshot.chunks)
 
 
 def open_checkpoint(path: Path) -> Opened:

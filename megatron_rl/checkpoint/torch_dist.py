@@ -1,30 +1,30 @@
 """Write and read boxes in Megatron's `torch_dist` format. Each rank writes one file.
 
 `dist_checkpointing.save` is not called: it starts helper processes that outlive it, and an error on one rank can leave
-the others waiting. Nor is `load`, which unpickles whatever the folder holds. torch's writer and reader, on which both
-are built, get Megatron's description of the tensors directly.
+the others waiting. Nor is torch's `save`, on which it is built. That keeps a host copy of every chunk until its file is
+closed, and spends long on its messages with the GIL, which stops training. Megatron's `load` unpickles whatever the
+folder holds, so torch's reader gets Megatron's description of the tensors directly.
 """
 
 import io
 import pickle
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable
-from functools import partial
+from collections.abc import Iterable, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import IO, Any, cast
 
 import torch
-import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.core.dist_checkpointing.strategies.torch import mcore_to_pyt_state_dict
 from torch.distributed.checkpoint.filesystem import _StorageInfo
-from torch.distributed.checkpoint.storage import WriteResult
-from torch.futures import Future
+from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
 from megatron_rl.checkpoint.boxes import Box
-from megatron_rl.checkpoint.stamps import StampedStream, Stamps, stamped_file, write_file
+from megatron_rl.checkpoint.stamps import Stamp, StampedStream, stamped_file
 from megatron_rl.errors import InputError
 from megatron_rl.progress import counting
 
@@ -69,68 +69,59 @@ def _state_dict(boxes: Iterable[Box]) -> dict[str, Any]:
     return mcore_to_pyt_state_dict(tensors)
 
 
-def _append(stream: StampedStream, chunk: torch.Tensor) -> None:
-    data = chunk.detach().cpu()
+# A chunk in its file: its key, whole shape, offset, shape and dtype, and its first byte and length. Every rank's go to
+# rank 0, and plain tuples are many times faster to pickle than torch's classes.
+Stored = tuple[str, tuple[int, ...], tuple[int, ...], tuple[int, ...], torch.dtype, int, int]
+
+
+def chunks_file(rank: int) -> str:
+    return f"__{rank}_0.distcp"
+
+
+def write_chunks(file: Path, boxes: list[Box]) -> tuple[Stamp, list[Stored]]:
+    """Write the boxes in order. Each leaves the list as it is written, so that its memory can be freed."""
+    stored, total = [], sum(box.data.nbytes for box in boxes)
+    boxes.reverse()
+    with (
+        stamped_file(file) as stream,
+        counting("of one rank's checkpoint written", lambda: min(stream.size, total), total, in_bytes=True),
+    ):
+        while boxes:
+            stored.append(_append(stream, boxes.pop()))
+            stream.check()
+    return stream.stamp, stored
+
+
+def _append(stream: StampedStream, box: Box) -> Stored:
+    start, data = stream.size, box.data.detach().cpu()
     if data.untyped_storage().nbytes() != data.nbytes:  # torch.save writes all of a view's storage
         data = data.clone()
     torch.save(data, cast(IO[bytes], stream))
+    return box.key, box.whole, box.offset, tuple(data.shape), data.dtype, start, stream.size - start
 
 
-class _Writer(dcp.FileSystemWriter):
-    """Writes the bytes that torch's would. That one keeps a host copy of every chunk until its file is closed."""
-
-    def __init__(self, folder: Path, boxes: list[Box]) -> None:
-        super().__init__(folder)
-        self.unwritten = {(box.key, box.offset): box.data for box in boxes}
-        self.stamps: Stamps = {}
-
-    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
-        name, results = f"__{dist.get_rank()}_0.distcp", []
-        total = sum(data.nbytes for data in self.unwritten.values())
-        with (
-            stamped_file(Path(self.path, name)) as stream,
-            counting("of one rank's checkpoint written", lambda: min(stream.size, total), total, in_bytes=True),
-        ):
-            for item in plan.items:
-                start = stream.size
-                _append(stream, self.unwritten.pop((item.index.fqn, tuple(item.index.offset or ()))))
-                stream.check()
-                length = stream.size - start
-                results.append(WriteResult(item.index, length, _StorageInfo(name, start, length)))
-        self.stamps[name] = stream.stamp
-        written: Future[list[WriteResult]] = Future()
-        written.set_result(results)
-        return written
-
-    def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:
-        """Pickle five properties of each tensor. torch 2.15 adds a sixth, the strides, which torch 2.13 cannot read."""
-        for tensor in metadata.state_dict_metadata.values():
-            if isinstance(tensor, dcp.TensorStorageMetadata):
-                state = tensor.properties.__getstate__()[:5]
-                vars(tensor.properties)["__getstate__"] = partial(tuple, state)
-        metadata.version = _METADATA_VERSION
-        metadata.storage_data = {result.index: result.storage_data for theirs in results for result in theirs}
-        content = pickle.dumps(metadata)
-        # A torch that writes what we would refuse to read must fail now, and not at a resume.
-        _MetadataUnpickler(io.BytesIO(content)).load()
-        self.stamps[".metadata"] = write_file(Path(self.path, ".metadata"), content)
-
-
-def write_tensors(folder: Path, boxes: list[Box], group: dist.ProcessGroup) -> Stamps:
-    """A collective, which fails on all ranks or none. It empties `boxes`, and lets go of each once it is written."""
+def index_of(stored: Sequence[Sequence[Stored]]) -> bytes:
+    """Return `.metadata` for every rank's chunks. torch's planner refuses chunks that overlap or leave a gap."""
+    properties, places, plans = cache(TensorProperties), {}, []
+    for rank, theirs in enumerate(stored):
+        items, file = [], chunks_file(rank)
+        for key, whole, offset, shape, dtype, start, length in theirs:
+            chunk = dcp.ChunkStorageMetadata(torch.Size(offset), torch.Size(shape))
+            index, data = MetadataIndex(key, offset), TensorWriteData(chunk, properties(dtype), torch.Size(whole))
+            items.append(WriteItem(index, WriteItemType.SHARD, tensor_data=data))
+            places[index] = _StorageInfo(file, start, length)
+        plans.append(dcp.SavePlan(items))
     planner = dcp.DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
-    shapes = _state_dict(box._replace(data=box.data.to("meta")) for box in boxes)
-    writer = _Writer(folder, boxes)
-    boxes.clear()
-    try:
-        dcp.save(shapes, storage_writer=writer, planner=planner, process_group=group)
-    except dcp.CheckpointException as error:
-        rank, (cause, _) = min(error.failures.items())
-        # torch also wraps an interrupt, which must not pass for a fault of the disk.
-        raise (OSError(f"rank {rank}: {cause!r}") if isinstance(cause, Exception) else cause) from None
-    finally:
-        writer.unwritten.clear()
-    return writer.stamps
+    _, metadata = planner.create_global_plan(plans)
+    metadata.storage_data, metadata.version = places, _METADATA_VERSION
+    # Pickle five properties of each tensor. torch 2.15 adds a sixth, the strides, which torch 2.13 cannot read.
+    for tensor in metadata.state_dict_metadata.values():
+        if isinstance(tensor, dcp.TensorStorageMetadata):
+            vars(tensor.properties)["__getstate__"] = partial(tuple, tensor.properties.__getstate__()[:5])
+    content = pickle.dumps(metadata)
+    # A torch that writes what we would refuse to read must fail now, and not at a resume.
+    _MetadataUnpickler(io.BytesIO(content)).load()
+    return content
 
 
 class _MetadataUnpickler(pickle.Unpickler):

@@ -20,8 +20,9 @@ import torch
 import torch.distributed as dist
 
 from megatron_rl import InputError, MegatronWorker, WorkerGroup, ranks
+from megatron_rl.checkpoint import folder as staged
 from megatron_rl.checkpoint import host_copy
-from megatron_rl.checkpoint.torch_dist import _Writer
+from megatron_rl.checkpoint.torch_dist import index_of
 from megatron_rl.dispatch import dispatch_collect
 from megatron_rl.losses import GRPOLoss
 from tests.support.models import make_samples
@@ -39,13 +40,13 @@ def options(tiny, dp=2, **sections):
 @contextmanager
 def held(only=None):
     """Keep the writers, or that of one rank, from their first tensor until the block ends or the event is set."""
-    real, go = _Writer.write_data, threading.Event()
+    real, go = staged.write_chunks, threading.Event()
 
-    def write_data(*args):
+    def write_chunks(*args):
         assert only not in (None, dist.get_rank()) or go.wait(100)
         return real(*args)
 
-    with mock.patch.object(_Writer, "write_data", write_data):
+    with mock.patch.object(staged, "write_chunks", write_chunks):
         try:
             yield go
         finally:
@@ -153,7 +154,7 @@ def test_a_failure_is_raised_by_all_ranks_at_the_next_call_and_training_goes_on(
                 with full_disk(rank=steps % 2):
                     worker.save_checkpoint(tmp_path / "lost", wait=False)
                 assert (os.listdir(tmp_path), copied()) == ([], 0)
-                with pytest.raises(InputError, match=f"lost could not be written: rank {steps % 2}.*large") as raised:
+                with pytest.raises(InputError, match=f"rank {steps % 2}: .*lost could not.*large") as raised:
                     call()
                 messages.append(str(raised.value))
                 assert (worker.weight_version, engine.mock_calls, worker.is_saving()) == (steps, [], False)
@@ -208,17 +209,13 @@ def test_a_slow_writer_is_waited_for_and_is_no_reason_to_think_the_ranks_out_of_
                 with pytest.raises(InputError, match="already exists"):
                     worker.save_checkpoint(tmp_path / "second", wait=False)
 
-            sent = ranks.saving_group()._get_sequence_number_for_group
-            with mock.patch.object(_Writer, "write_data", autospec=True, side_effect=_Writer.write_data) as writes:  # noqa: SIM117
-                with held(only=1):
-                    worker.save_checkpoint(tmp_path / "third", wait=False)
-                    while True:  # until rank 0 has written its file, and is a message ahead
-                        counts = ranks.gather((writes.called, sent()))
-                        if counts[0][0] and counts[0][1] > counts[1][1]:
-                            break
-                    with pytest.raises(KeyError):
-                        worker.fail()
-                    assert worker.is_saving()
+            with held(only=1):
+                worker.save_checkpoint(tmp_path / "third", wait=False)
+                while len(set(ranks.gather(ranks.saving_group()._get_sequence_number_for_group()))) == 1:
+                    pass  # until rank 0 has written its file, and is a message ahead
+                with pytest.raises(KeyError):
+                    worker.fail()
+                assert worker.is_saving()
             worker.wait_for_checkpoint()
 
     on_ranks(2, run, deadline=120)
@@ -263,14 +260,14 @@ def test_the_ranks_copy_each_value_once_and_only_if_the_node_has_room(tiny, tmp_
 class Slow(MegatronWorker):
     @dispatch_collect("broadcast", "first")
     def write_after(self, seconds, failure=None):
-        def write_data(*args):
+        def write_chunks(*args):
             time.sleep(seconds)
             if failure:
                 raise failure
             return real(*args)
 
-        real = vars(self).setdefault("real", _Writer.write_data)
-        _Writer.write_data = write_data
+        real = vars(self).setdefault("real", staged.write_chunks)
+        staged.write_chunks = write_chunks
 
 
 @pytest.mark.slow
@@ -296,3 +293,13 @@ def test_a_group_raises_the_failure_and_finishes_a_save_that_outlasts_a_hurried_
     assert os.listdir(tmp_path) == ["whole"]
     with MegatronWorker(options(tiny, dp=1)) as worker:
         assert (worker.load_checkpoint(tmp_path / "whole"), worker.weight_version) == (7, 1)
+
+
+@pytest.mark.parametrize("offset", [1, 3], ids=["overlap", "gap"])
+def test_chunks_that_do_not_tile_their_tensor_get_no_index(offset):
+    def halves(second):
+        return [[("weights/w", (4,), (start,), (min(2, 4 - start),), torch.float32, 0, 8)] for start in (0, second)]
+
+    assert index_of(halves(2))
+    with pytest.raises(ValueError, match=r"(?i)failed to validate"):
+        index_of(halves(offset))

@@ -20,7 +20,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 from megatron_rl import InputError, MegatronWorker, WorkerError
-from megatron_rl.checkpoint.torch_dist import _Writer
+from megatron_rl.checkpoint import folder as staged
 from megatron_rl.errors import DamagedError
 from megatron_rl.losses import GRPOLoss
 from megatron_rl.trainer.checkpoints import Checkpoints
@@ -76,7 +76,7 @@ def test_a_kill_in_mid_save_leaves_the_earlier_checkpoint_as_the_latest(tiny, tm
             for step in (1, 2):
                 worker.train_step(SAMPLES, GRPOLoss())
                 checkpoints.save(step, {"actor": worker}, {"row": step})
-                _Writer.finish = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)
+                staged.index_of = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)
 
     with pytest.raises(EOFError):
         on_ranks(1, run)

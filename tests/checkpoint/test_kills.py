@@ -33,9 +33,9 @@ PHASES = {  # by the function whose call begins it
     "StagedFolder.__init__": "staging",
     "copy_to_host": "copy",
     "StagedFolder.publish": "small files",
-    "write_tensors": "plan",
-    "_Writer.write_data": "tensors",
-    "_Writer.finish": "index",
+    "write_chunks": "tensors",
+    "gather_on_first_rank": "gather",
+    "index_of": "index",
 }
 LAST_PHASES = ["manifest", "rename", "renamed"]
 STATES = ["nothing", "an empty folder", "small files", "tensors", "the index", "the manifest", "the checkpoint"]
@@ -50,10 +50,8 @@ def tracing(on_call):
         name, phase = frame.f_code.co_qualname, getattr(here, "phase", None)
         if event == "call" and name in PHASES:
             phase = PHASES[name]
-        elif event == "return" and name == "_Writer.finish":
-            phase = "manifest"
-        elif event == "return" and name == "write_file" and phase == "manifest":
-            phase = "rename"
+        elif event == "return" and name == "write_file" and phase in ("index", "manifest"):
+            phase = "manifest" if phase == "index" else "rename"
         elif event == "c_return" and function is os.rename:
             phase = "renamed"
         elif event == "return" and name in ("copy_to_host", "StagedFolder.publish"):
@@ -149,13 +147,13 @@ def at_second(seconds, kill):
 
 
 def left_on_disk(new):
-    """Tell how far a save came from its files alone."""
+    """Tell how far rank 0 came from its files alone."""
     if not new:
         return "nothing"
     [folder] = new
     if not folder.name.startswith("."):
         return "the checkpoint"
-    marks = {"manifest.json": "the manifest", ".metadata": "the index", "__*": "tensors", "*": "small files"}
+    marks = {"manifest.json": "the manifest", ".metadata": "the index", "__0_*": "tensors", "[!_]*": "small files"}
     return next((state for pattern, state in marks.items() if any(folder.glob(pattern))), "an empty folder")
 
 
