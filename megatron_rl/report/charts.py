@@ -163,7 +163,7 @@ def _plot(title: str, shapes: str, readings: Mapping[int, list[str]], columns: C
     """`readings` has the lines that appear when the pointer is over a column."""
     grid = "".join(f"M0,{scale.place(tick):.2f}H100" for tick in scale.ticks)
     labels = [f'<span class="y" style="top:{scale.place(y):.2f}%">{_tick(y)}</span>' for y in scale.ticks]
-    labels += [f'<span class="x" style="left:{columns.place(x):.2f}%">{x:,}</span>' for x in columns.ticks()]
+    labels += [f'<span class="x" style="left:{columns.place(x):.2f}%">{_tick(x)}</span>' for x in columns.ticks()]
     labels += [
         f'<span class="change" style="left:{columns.place(step.number - 0.5):.2f}%">{text(step.phase.upper())}</span>'
         for step in columns.changes

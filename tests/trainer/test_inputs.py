@@ -263,7 +263,7 @@ def noted(error):
     ids=lambda value: type(value).__name__,
 )
 def test_an_expected_failure_is_a_short_message_and_never_status_0(tmp_path, monkeypatch, error, status, shown):
-    def fail(config, source):
+    def fail(config, source, has_room):
         raise error
 
     (tmp_path / "run.yaml").write_text(RUN)
@@ -274,7 +274,7 @@ def test_an_expected_failure_is_a_short_message_and_never_status_0(tmp_path, mon
 
 
 def test_a_warning_and_a_traceback_are_shown_as_text(tmp_path, monkeypatch):
-    def fail(config, source):
+    def fail(config, source, has_room):
         sys.stderr.write(warnings.formatwarning("first \x1b[2J", UserWarning, "file.py", 1))
         raise RuntimeError("second \x1b[2J")
 
