@@ -18,13 +18,14 @@ steps: 1
 output_dir: out
 """
 FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+MXFP4 = {"quantization_config": {"quant_method": "mxfp4"}}
 WINDOWED = {"use_sliding_window": True, "sliding_window": 64}
 
 
 @pytest.fixture
 def command(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name, changes in (("bf16", {}), ("fp8", FP8), ("windowed", WINDOWED)):
+    for name, changes in (("bf16", {}), ("fp8", FP8), ("mxfp4", MXFP4), ("windowed", WINDOWED)):
         Path(name).mkdir()
         Path(name, "config.json").write_text(json.dumps(ARCHITECTURES["Qwen/Qwen3-30B-A3B"] | changes))
     Path("run.yaml").write_text(RUN)
@@ -36,8 +37,8 @@ def command(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        (["rollout.sglang={tp: 2}"], "quantized (fp8, by the quantization_config of"),
-        (["rollout.sglang={flags: {quantization: unquant}}"], "quantized (fp8, by the quantization_config of"),
+        (["model.path=mxfp4", "rollout.sglang={tp: 2}"], "quantized (mxfp4, by the quantization_config of"),
+        (["model.path=mxfp4", "rollout.sglang={flags: {quantization: unquant}}"], "quantized (mxfp4, by the"),
         (["model.path=bf16", "rollout.sglang={flags: {quantization: fp8}}"], "flags has quantization=fp8"),
         (["model.path=bf16", "rollout.sglang={flags: {modelopt-quant: fp8}}"], "flags has modelopt_quant=fp8"),
     ],
@@ -52,12 +53,13 @@ def test_a_sampler_that_would_be_quantized_is_refused(command, name, overrides, 
     "overrides",
     [
         ["model.path=bf16", "rollout.sglang={tp: 2}"],
+        ["rollout.sglang={tp: 2}"],
         ["steps=0", "sft={steps: 1}", "rollout.sglang={tp: 2}"],
         [],
         ["model.path=windowed"],
         ["rollout.sglang={flags: {load_format: dummy, json_model_override_args: {quantization_config: null}}}"],
     ],
-    ids=["bf16", "no-sampler", "embedded", "embedded-with-a-window-that-sglang-ignores", "overridden"],
+    ids=["bf16", "fp8", "no-sampler", "embedded", "embedded-with-a-window-that-sglang-ignores", "overridden"],
 )
 def test_other_runs_pass(command, overrides):
     result = command("plan", *overrides)

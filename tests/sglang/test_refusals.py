@@ -16,18 +16,18 @@ pytestmark = pytest.mark.sglang
 
 
 @pytest.fixture
-def fp8(served, tmp_path):
-    """The config.json of the served MoE's FP8 original, without weights."""
+def mxfp4(served, tmp_path):
+    """The config.json of the served MoE's MXFP4 original, without weights."""
     options = json.loads(Path(served("moe").model, "config.json").read_text())
-    options["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    options["quantization_config"] = {"quant_method": "mxfp4"}
     (tmp_path / "model").mkdir()
     (tmp_path / "model/config.json").write_text(json.dumps(options))
     return str(tmp_path / "model")
 
 
 @pytest.fixture
-def command(fp8, tmp_path, monkeypatch):
-    """Run a command on a config that trains from `fp8` and replays routes."""
+def command(mxfp4, tmp_path, monkeypatch):
+    """Run a command on a config that trains from `mxfp4` and replays routes."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("SGLANG_API_KEY", KEYS["api_key"])
     Path("run.yaml").write_text(RUN)
@@ -44,10 +44,12 @@ def assert_refused(command, url, message):
 
 
 @pytest.mark.parametrize("by", ["checkpoint", "flag"])
-def test_a_quantized_server_is_sampled_from_but_never_updated(served, fp8, command, by):
+def test_a_quantized_server_is_sampled_from_but_never_updated(served, mxfp4, command, by):
     server = served("moe")
     facts, how = (
-        ({"model_path": fp8}, "fp8, by the") if by == "checkpoint" else ({"quantization": "fp8"}, "quantization=fp8")
+        ({"model_path": mxfp4}, "mxfp4, by the")
+        if by == "checkpoint"
+        else ({"quantization": "fp8"}, "quantization=fp8")
     )
     with reporting(server.url, **facts) as (url, routes), engine(url) as rollout:
         assert_refused(command, url, f"is quantized ({how}")
@@ -57,19 +59,21 @@ def test_a_quantized_server_is_sampled_from_but_never_updated(served, fp8, comma
     assert set(routes) == {"/server_info", "/model_info", "/generate"}
 
 
-def test_the_given_config_speaks_for_a_server_whose_own_cannot_be_read(served, fp8, tmp_path):
+def test_the_given_config_speaks_for_a_server_whose_own_cannot_be_read(served, mxfp4, tmp_path):
     with (
         reporting(served("moe").url, model_path=str(tmp_path / "absent")) as (url, _),
-        engine(url, model=fp8) as rollout,
+        engine(url, model=mxfp4) as rollout,
         pytest.raises(InputError, match="is quantized"),
     ):
         rollout.load_weights([], version=1)
 
 
-def test_an_fp8_checkpoint_may_have_servers_of_a_copy_that_is_not_quantized(served, fp8, command, tmp_path, caplog):
+def test_a_quantized_checkpoint_may_have_servers_of_a_copy_that_is_not_quantized(
+    served, mxfp4, command, tmp_path, caplog
+):
     result = command("plan", served("moe").url)
     assert (result.exit_code, caplog.text) == (0, ""), result.output
-    with reporting(served("moe").url, model_path=str(tmp_path / "absent"), tokenizer_path=fp8) as (url, _):
+    with reporting(served("moe").url, model_path=str(tmp_path / "absent"), tokenizer_path=mxfp4) as (url, _):
         assert command("plan", url).exit_code == 0
     assert f"Whether {url} is quantized is unknown" in caplog.text
 

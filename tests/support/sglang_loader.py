@@ -56,16 +56,17 @@ def main():
     package = types.ModuleType("megatron_rl")
     package.__path__ = [str(Path(__file__).parents[2] / "megatron_rl")]
     sys.modules["megatron_rl"] = package
-    from megatron_rl.compat.sglang import on_cpu
+    from megatron_rl.compat.sglang import fp8, on_cpu
 
     signal.signal(signal.SIGQUIT, signal.SIG_IGN)  # a scheduler that fails sends it to its parent
     os.environ.update(SGLANG_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
     on_cpu._MODELS |= {model for models, _ in on_cpu._NEEDS.values() for model in models}
     flags = on_cpu.prepare([], "qwen3_next", 1, is_exact=False)
-    for name in ("gemma", "latent_rope", "block_fp8"):
+    for name in ("gemma", "latent_rope"):
         importlib.import_module(f"megatron_rl.compat.sglang.stand_ins.{name}").install()
     for name in ("managers.scheduler", "models.registry"):  # once, for all the children
         importlib.import_module(f"sglang.srt.{name}")
+    fp8.install()
     for case in json.loads(Path(sys.argv[1]).read_text()):
         child = multiprocessing.Process(target=run, args=(case, flags))
         child.start()

@@ -1,14 +1,15 @@
 """Keep a block-FP8 server able to take weights, or have it say why it is not.
 
 On Blackwell, DeepGEMM packs the scales into another shape as they first load. On Ampere, Marlin packs the matrices.
-SGLang undoes neither before an update, whose tensors would then no longer fit.
+SGLang undoes neither before an update, whose tensors would then no longer fit. And its Llama drops a block's scales.
 """
 
 import argparse
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+_SCALES = "_scale_inv"
 _MARLIN = "FP8 weights take no updates on this GPU, where Marlin has repacked them. Use Ada, Hopper or Blackwell."
 _DEEPGEMM = (
     "These FP8 weights take no updates, since DeepGEMM has repacked their scales for Blackwell. Start the server with "
@@ -32,7 +33,9 @@ def with_reloadable_kernels(arguments: list[str], options: dict[str, Any]) -> li
 def install() -> None:
     """Runs in each scheduler, before it builds its model."""
     from sglang.srt.layers.quantization.fp8 import Fp8LinearMethod, Fp8MoEMethod
+    from sglang.srt.models.llama import LlamaForCausalLM
 
+    LlamaForCausalLM.load_weights = _with_block_scales(LlamaForCausalLM.load_weights)
     for method in (Fp8LinearMethod, Fp8MoEMethod):
         method.process_weights_after_loading = _marking(method.process_weights_after_loading)
 
@@ -40,7 +43,7 @@ def install() -> None:
 def _marking(process: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
     def process_and_mark(method: Any, layer: Any) -> None:
         process(method, layer)
-        scales = (one for name, one in layer.named_parameters(recurse=False) if name.endswith("_scale_inv"))
+        scales = (one for name, one in layer.named_parameters(recurse=False) if name.endswith(_SCALES))
         # SGLang answers every update with this attribute, before it writes anything.
         if method.use_marlin:
             layer._derived_weight_cache_error = _MARLIN
@@ -48,3 +51,23 @@ def _marking(process: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
             layer._derived_weight_cache_error = _DEEPGEMM
 
     return process_and_mark
+
+
+def _with_block_scales(load: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """Llama's loader, which is also Mistral's, renames them to a whole matrix's scale, and then finds no such thing."""
+    from sglang.srt.model_loader.auto_loader import STANDARD_GATE_UP_MAPPING, STANDARD_QKV_MAPPING
+
+    def others(tensors: Iterable[tuple[str, Any]], scales: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+        for name, tensor in tensors:
+            if not name.endswith(_SCALES):
+                yield name, tensor
+            elif name in scales:
+                scales[name].weight_loader(scales[name], tensor)
+            elif not STANDARD_QKV_MAPPING.try_load(name, tensor, scales):
+                STANDARD_GATE_UP_MAPPING.try_load(name, tensor, scales)
+
+    def load_all(model: Any, weights: Iterable[tuple[str, Any]]) -> Any:
+        scales = {name: one for name, one in model.named_parameters() if name.endswith(_SCALES)}
+        return load(model, others(weights, scales) if scales else weights)
+
+    return load_all

@@ -48,9 +48,9 @@ def checksums(server: Server) -> Checksums:
         if error.status not in (400, 404):
             raise
         raise RolloutError(f"{error} For a server that gives no checksums, set verify='logprobs'.") from None
-    return {
-        f"{name} of rank {at}": digest for at, rank in enumerate(ranks) for name, digest in rank["checksums"].items()
-    }
+    # Groups of attention DP may answer in any order.
+    by_rank = {rank["parallelism_info"][0]["rank"]: rank["checksums"] for rank in ranks}
+    return {f"{name} of rank {at}": digest for at in sorted(by_rank) for name, digest in by_rank[at].items()}
 
 
 def scramble(server: Server) -> None:

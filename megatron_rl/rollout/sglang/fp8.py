@@ -43,6 +43,11 @@ def fp8_weights(stated: Options, shapes: Shapes, model_type: str, facts: Mapping
             f"{who} has only one of the routed and the shared experts in FP8, but may store both in one tensor. "
             "Start it with --disable-shared-experts-fusion."
         )
+    if model_type in ("llama", "mistral") and not facts.get("megatron_rl_plugin"):
+        raise InputError(
+            f"{who} would drop the FP8 scales, as SGLang's loader for a {model_type} does. "
+            "Start it with megatron_rl/compat/sglang/serve.py, or have the engine launch it."
+        )
     block = _block(stated)
     if block != _BLOCK and facts.get("device") != "cpu":  # MLA's CUDA graphs, for one, would keep their old scales
         raise InputError(f"{who} has FP8 blocks of {list(block)}. On a GPU, only {list(_BLOCK)} takes updates.")

@@ -86,7 +86,7 @@ class ServedModel:
     def _fp8_weights(self, server: Server) -> FP8Weights | None:
         if not (stated := server.facts.get("fp8")):
             return None
-        facts = {name: server.facts[name] for name in ("device", "disable_shared_experts_fusion")}
+        facts = {name: server.facts[name] for name in ("device", "disable_shared_experts_fusion", "megatron_rl_plugin")}
         if (key := json.dumps([stated, facts])) not in self._stages:
             self._stages[key] = fp8_weights(stated, self.shapes, str(self.model_type), facts, server.url)
         return self._stages[key]
