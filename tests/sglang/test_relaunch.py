@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import signal
+import threading
 import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -22,6 +23,7 @@ from megatron_rl.ranks import LOOPBACK, environment
 from megatron_rl.rollout import SGLangEngine
 from megatron_rl.rollout.sglang.keepers import Keepers
 from megatron_rl.rollout.sglang.placement import reserved
+from megatron_rl.rollout.sglang.sender import SGLangSender
 from megatron_rl.rollout.sglang.server import Server
 from megatron_rl.trainer.learner import Learner
 from tests.support.models import make_samples, save_model
@@ -115,8 +117,8 @@ def flags_of(process):
     return {}
 
 
-def rank_of(leader):
-    return next(one for one in leader.children(True) if one.cmdline()[0].startswith("sglang::scheduler"))
+def rank_of(leader, title="scheduler"):
+    return next(one for one in leader.children(True) if one.cmdline()[0].startswith(f"sglang::{title}"))
 
 
 def wait_until(condition):
@@ -210,19 +212,17 @@ def test_a_run_waits_for_its_only_replica_and_ends_when_that_has_no_life_left(ru
 
 
 @pytest.mark.large
-def test_a_death_in_an_update_and_a_hung_rank_cost_no_step(run):
-    def let_it_rejoin():
-        run.await_ready(2)
+@pytest.mark.parametrize("hung", ["scheduler", "detokenizer"])
+def test_a_death_in_an_update_and_a_hung_process_cost_no_step(run, hung):
+    def hang():
+        run.engine._replicas.servers[1].timeout = 10
+        rank_of(run.leaders(1)[0], hung).suspend()
         run.gate.touch()
 
-    def hang():
-        run.engine._replicas.servers[1].timeout = 5
-        rank_of(run.leaders(1)[0]).suspend()
-
     run.before(Server, "begin_update", {3: lambda: run.kill(0)})  # two calls a step
-    run.before(Learner, "learn", {2: let_it_rejoin, 3: hang})
-    metrics = run.train("rollout.sglang.replicas=2", "steps=4")
-    assert (metrics["sync/replicas"][2:], run.engine.lost_replicas) == ([2, 1], 2)
+    run.before(Learner, "learn", {2: lambda: run.await_ready(2), 3: hang})
+    metrics = run.train("rollout.sglang.replicas=2", "steps=5")
+    assert (metrics["sync/replicas"][::2], run.engine.lost_replicas) == ([2, 2, 1], 2)
     assert_on_policy(metrics)
 
 
@@ -244,11 +244,19 @@ def test_colocated_replicas_read_no_weights_and_start_only_while_the_trainer_is_
 
         return move if name in ("offload_to_cpu", "reload_to_gpu") else look_up(group, name)
 
+    def hang_and_then_die():
+        leader = run.leaders(0)[0]
+        rank_of(leader).suspend()
+        threading.Timer(5, os.killpg, [leader.pid, signal.SIGKILL]).start()
+
     monkeypatch.setattr(Keepers, "serve", serving)
     monkeypatch.setattr(WorkerGroup, "__getattr__", moving)
     monkeypatch.setitem(cluster._BUNDLES, "cpu", {"CPU": 0.6})  # one rank on each node
-    run.before(Server, "release", {replicas + 1: lambda: run.kill(0)})  # after the first rollout
-    run.before(SGLangEngine, "generate", {3: lambda: run.kill(0)})
+    run.before(SGLangEngine, "release_memory", {2: lambda: run.kill(0)})  # after the first rollout
+    if replicas == 1:
+        run.before(SGLangEngine, "generate", {3: lambda: run.kill(0)})
+    else:  # in the fourth update, once the replica has been found alive
+        run.before(SGLangSender, "__init__", {4: hang_and_then_die})
     options = [f"rollout.sglang.replicas={replicas}", f"rollout.sglang.tp={tp}", "rollout.sglang.colocate=true"]
     metrics = run.train(*options, "parallel.dp=2", "steps=5")
 
@@ -262,10 +270,10 @@ def test_colocated_replicas_read_no_weights_and_start_only_while_the_trainer_is_
 
 
 @pytest.mark.large
-@pytest.mark.parametrize("ep", [1, 2])
-def test_attention_dp_gives_the_trainers_log_probs_and_routes_also_across_an_interruption(run, monkeypatch, ep):
+@pytest.mark.parametrize(("tp", "ep"), [(2, 1), (4, 4)])  # with ep equal to attention_dp, SGLang needs NCCL
+def test_attention_dp_gives_the_trainers_log_probs_and_routes_also_across_an_interruption(run, monkeypatch, tp, ep):
     monkeypatch.setattr("megatron_rl.rollout.sglang.placement.count_nodes", lambda *_: 1)  # nodes need their own ports
-    options = ["rollout.sglang.tp=2", "rollout.sglang.attention_dp=2", f"rollout.sglang.ep={ep}"]
+    options = [f"rollout.sglang.tp={tp}", "rollout.sglang.attention_dp=2", f"rollout.sglang.ep={ep}"]
     options += ["rollout.max_staleness=1", "rollout.max_new_tokens=40", "optimizer.lr=1e-12"]
     metrics = run.train(*options, "steps=4")
     [server] = run.engine._replicas.servers

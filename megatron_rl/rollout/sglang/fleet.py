@@ -14,7 +14,7 @@ from typing import Any, Protocol
 from megatron_rl.background import in_background
 from megatron_rl.errors import RolloutError
 from megatron_rl.progress import counting
-from megatron_rl.rollout.sglang.server import MEMORY, Refused, Server
+from megatron_rl.rollout.sglang.server import MEMORY, Refused, Server, Silent
 from megatron_rl.weights.update import each
 
 _LOG = logging.getLogger(__name__)
@@ -103,6 +103,12 @@ class Fleet:
             except RolloutError as error:
                 self.give_up(server, str(error))
         return server.url not in self.lost
+
+    def outlives(self, server: Server, failure: RolloutError) -> bool:
+        """After silence, asking would prove nothing: a server may answer for its ranks, and still generate nothing."""
+        if isinstance(failure, Silent):
+            self.give_up(server, str(failure))
+        return self.is_alive(server)
 
     def survivors(self, servers: Sequence[Server], action: Callable[[Server], object]) -> list[str]:
         """Return the URLs of those that have done `action`. One that is silent is ended, and so holds no memory."""

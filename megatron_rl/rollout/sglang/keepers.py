@@ -127,6 +127,7 @@ class Keepers:
             if stops:
                 with suppress(ray.exceptions.RayError):  # a server also ends with its keeper
                     ray.wait(stops, num_returns=len(stops), timeout=_STOP_SECONDS)
+                    ray.get(stops, timeout=0)  # Ray prints an error that nobody has fetched
                 for actor in self._actors:
                     ray.kill(actor)
 

@@ -175,7 +175,7 @@ class Replicas:
                     failure, is_news = error, url not in slots.failed
                     is_last = slots.failed.union([url]).issuperset(slots.usable)
                     slots.avoid(url)
-            if await self._has_died(url):  # this costs no attempt, since a replica has only so many lives
+            if await self._has_died(url, failure):  # this costs no attempt, since a replica has only so many lives
                 continue
             if attempt == self._options.retries:
                 raise failure
@@ -193,11 +193,11 @@ class Replicas:
                 )
             await asyncio.sleep(_POLL_SECONDS)
 
-    async def _has_died(self, url: str) -> bool:
+    async def _has_died(self, url: str, failure: RolloutError) -> bool:
         if self.fleet is None:
             return False
         if url not in self._examinations or self._examinations[url].done():
-            self._examinations[url] = in_background(self.fleet.is_alive, self._links[url].server)
+            self._examinations[url] = in_background(self.fleet.outlives, self._links[url].server, failure)
         examination = self._examinations[url]
         while not examination.done():  # it may outlast the loop, and so must not call back into it
             await asyncio.sleep(_POLL_SECONDS)

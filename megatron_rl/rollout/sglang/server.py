@@ -41,6 +41,10 @@ class Refused(RolloutError):
         self.status = status
 
 
+class Silent(RolloutError):
+    """The server took a request, and then said nothing for too long."""
+
+
 @functools.cache
 def _tls() -> ssl.SSLContext:
     """Building one takes far longer than a request."""
@@ -123,7 +127,7 @@ class Server:
     def unanswered(self, route: str, error: httpx.RequestError) -> RolloutError:
         late = isinstance(error, httpx.ReadTimeout | httpx.WriteTimeout)
         why = f" within {self.timeout:g} s" if late else f" ({type(error).__name__}: {self.quote(error)})"
-        return RolloutError(f"{self.url} did not answer {route}{why}.")
+        return (Silent if late else RolloutError)(f"{self.url} did not answer {route}{why}.")
 
     def weight_version(self) -> str:
         return str(self.briefly().call("/model_info", admin=False).get("weight_version"))
