@@ -51,8 +51,9 @@ def train(config: RunConfig, source: Path | None = None, has_room: HasRoom | Non
         with_pairs=pairs,
         reward=config.reward.name if config.steps and not pairs else None,
     )
+    quantization = None
     if needs_engine(config, loss):
-        config.rollout.check_engine(config.model.path, true_on_policy=config.true_on_policy)
+        quantization = config.rollout.check_engine(config.model.path, true_on_policy=config.true_on_policy)
         if config.rollout.sglang:  # the servers are launched only once the model has loaded, which is late to fail
             config.rollout.sglang.check_interpreter(config.device)
     with ExitStack() as cleanup:
@@ -63,11 +64,11 @@ def train(config: RunConfig, source: Path | None = None, has_room: HasRoom | Non
             cleanup.callback(function.close)
         log = cleanup.enter_context(closing(RunLog(config, source=source)))
         log.say(str(data))
-        if is_async:
-            loss, correction = with_correction(loss)
+        if is_off_policy := is_async or bool(config.steps and quantization):
+            loss, correction = with_correction(loss, is_stale=is_async, quantization=quantization)
             log.say(correction)
         recovery = Recovery(config, data, log, has_room)
-        recovery.run(lambda: _run(config, loss, data, events, function, log, recovery))
+        recovery.run(lambda: _run(config, loss, data, events, function, log, recovery, is_off_policy))
 
 
 def _run(
@@ -78,6 +79,7 @@ def _run(
     function: RolloutFunction | None,
     log: RunLog,
     recovery: Recovery,
+    is_off_policy: bool,
 ) -> bool:
     """Build the workers and the engine, go on from the latest checkpoint, and return whether the end was reached."""
     interrupts = recovery.interrupts
@@ -88,7 +90,7 @@ def _run(
             check_signals(config, loss, has_reward=sampler.has_reward)
         evaluation = Evaluation(config, loss, data, sampler, cleanup, log.say) if config.eval else None
         with interrupts.droppable():
-            learner = Learner(config, loss, cleanup)
+            learner = Learner(config, loss, cleanup, is_off_policy=is_off_policy)
         cleanup.enter_context(recovery.guarding(learner))
         engine = None
         stream: RolloutStream | None = None
@@ -112,7 +114,8 @@ def _run(
             metrics |= profiled
             metrics |= {"data/rows": len(data.rows), "data/dropped": sum(data.dropped.values())} | recovery.pauses()
             try:
-                if batch and engine and (fault := gap_fault(config, batch.samples, metrics, engine.dtype)):
+                precision = engine and (engine.quantization or engine.dtype)
+                if batch and precision and (fault := gap_fault(config, batch.samples, metrics, precision)):
                     recovery.distrust()
                     raise fault
                 recovery.reach(step)
