@@ -46,6 +46,7 @@ def server_load(worker: MegatronWorker, server: Server, bucket_bytes: int) -> tu
     """The server loads buckets that already lie in shared memory. Also return their sizes."""
     transport, buckets = SharedMemory(torch.device("cpu")), []
     transport.check(Request(servers=[server], options=SyncOptions(), model_folder=Path(server.facts["model_path"])))
+    transport.route({server.url: [None] * server.ranks})
     for tensors in worker.export_weights(bucket_bytes=bucket_bytes):
         layout = Layout({name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()})
         buckets.append(Bucket(layout, transport.allocate(layout.nbytes)))
@@ -99,6 +100,7 @@ def mbridge_export(worker: MegatronWorker) -> Callable[[], Iterator[tuple[str, T
 def per_tensor_sync(export: Callable[[], Iterator[tuple[str, Tensor]]], server: Server) -> Callable[[], float]:
     """mbridge's export, with a request and a broadcast for each tensor."""
     transport = ProcessGroup(torch.device("cpu"))
+    transport.route({server.url: [None] * server.ranks})
 
     def send() -> None:
         for name, tensor in export():
