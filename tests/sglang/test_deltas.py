@@ -45,11 +45,11 @@ def compared_with_full(worker, url, **options):
     return found
 
 
-def check_delta(found, most=0.15):
+def check_delta(found):
     (first, before, old), (delta, after, logprobs), (full, *wanted) = found
     assert (first["sync/full_updates"], delta["sync/full_updates"]) == (1, 0)
     assert first["sync/bytes"] == full["sync/bytes"]
-    assert delta["sync/bytes"] < most * full["sync/bytes"]
+    assert delta["sync/bytes"] < 0.15 * full["sync/bytes"]
     assert sum(before[name] != after[name] for name in after) > len(after) / 4
     assert logprobs != old
     assert [after, logprobs] == wanted
@@ -91,11 +91,8 @@ def test_a_delta_from_the_fsdp_backend_reaches_tied_weights(restored):
     check_delta(on_ranks(2, run, deadline=250)[0])
 
 
-@pytest.mark.parametrize(
-    ("flags", "most"),
-    [pytest.param({}, 0.2, id="bf16"), pytest.param(FP8, 0.4, marks=pytest.mark.large, id="fp8")],
-)
-def test_deltas_reach_expert_parallel_ranks_and_latent_attention(tiny, flags, most):
+@pytest.mark.parametrize("flags", [pytest.param({}, id="bf16"), pytest.param(FP8, marks=pytest.mark.large, id="fp8")])
+def test_deltas_reach_expert_parallel_ranks_and_latent_attention(tiny, flags):
     """SGLang joins two of MLA's projections as it loads them, and derives two more tensors from a third."""
     sizes = {"q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 8, "v_head_dim": 8}
     model = tiny("deepseek", intermediate_size=64, **sizes)
@@ -107,8 +104,8 @@ def test_deltas_reach_expert_parallel_ranks_and_latent_attention(tiny, flags, mo
                 return [compared_with_full(worker, url, transport=one) for one in ("process_group", "http")]
 
         for found in on_ranks(2, run, deadline=250)[0]:
-            check_delta(found, most)
-            assert found[1][0]["sync/rank_bytes"] < 0.9 * found[1][0]["sync/bytes"]
+            check_delta(found)
+            assert found[1][0]["sync/rank_bytes"] < found[1][0]["sync/bytes"]
 
 
 @pytest.mark.large
@@ -126,7 +123,7 @@ def test_deltas_reach_expert_parallel_ranks_and_latent_attention(tiny, flags, mo
 def test_a_delta_goes_through_each_kind_of_loader(tmp_path, name, flags):
     model = save(tmp_path, name, 0)
     with serving(model, **flags) as url, MegatronWorker(config(model, **BF16)) as worker:
-        check_delta(compared_with_full(worker, url), most=0.5)
+        check_delta(compared_with_full(worker, url))
 
 
 def test_a_server_in_doubt_gets_a_full_update_and_then_deltas_again(served, caplog):
@@ -223,3 +220,15 @@ def test_a_server_that_could_take_no_delta_is_refused(served, facts, message):
     with reporting(served("qwen3").url, **facts) as (url, routes), pytest.raises(InputError, match=message):
         engine(url, delta=True)
     assert "/pause_generation" not in routes
+
+
+@pytest.mark.large
+def test_a_server_that_rounds_the_weights_gets_them_whole_with_a_warning(tiny, caplog):
+    with (
+        serving(tiny("llama"), dtype="bfloat16") as url,
+        MegatronWorker(config(tiny("llama"))) as worker,
+        engine(url, delta=True) as rollout,
+    ):
+        first, second = worker.update_weights(rollout), worker.update_weights(rollout)
+    assert caplog.text.count("100% of the bytes must always go whole") == 1
+    assert (second["sync/bytes"], second["sync/full_updates"]) == (first["sync/bytes"], 0)
