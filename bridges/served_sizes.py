@@ -6,6 +6,7 @@ within an attention DP group, so each group has a copy.
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from functools import cache
 from typing import Literal, NamedTuple
 
 from torch import Tensor
@@ -18,8 +19,9 @@ from megatron_rl.bridges.specs.grouped_query import GroupedQuerySpec
 from megatron_rl.bridges.specs.latent import LatentSpec
 
 Part = Literal["attention", "dense", "shared", "experts", "embedding", "head", "whole"]
-FP8_BLOCK = 128
-_FP8_BYTES = 1 + 4 / FP8_BLOCK**2  # with a block's fp32 scale
+_Key = tuple[Part, str, int | None]  # with the rule's name and the layer
+_FP8_BLOCK = 128
+_FP8_BYTES = 1 + 4 / _FP8_BLOCK**2  # with a block's fp32 scale
 _VOCABULARY_PADDING = 64
 _PREFIXES: dict[str, Part] = {
     "self_attention.": "attention",
@@ -35,20 +37,19 @@ _NEED_AN_EXPERT_A_GPU = ("deepseek", "glm", "kimi", "minimax", "qwen2_moe", "qwe
 
 class ServerLayout(NamedTuple):
     """Attributes:
+    fp8: The checkpoint's names of the matrices that are in block FP8.
     whole_dense: Whether each GPU has all of the dense MLPs.
     whole_shared: Likewise for the shared experts.
     head_in_groups: Whether each attention DP group has a copy of the output layer.
-    expert_block: What the width of a GPU's part of an FP8 expert must be a multiple of.
     """
 
     tp: int
     ep: int = 1
     attention_dp: int = 1
-    fp8: bool = False
+    fp8: frozenset[str] = frozenset()
     whole_dense: bool = False
     whole_shared: bool = False
     head_in_groups: bool = False
-    expert_block: int = FP8_BLOCK
 
     @property
     def attention_tp(self) -> int:
@@ -88,18 +89,33 @@ class ServedSizes:
         self._family, self._hf = family, family.hf
         self._specs = [] if isinstance(family, AutoFamily) else family.layer_specs
         self._attentions = Counter(spec.attention for spec in self._specs)
-        self._entries: Counter[tuple[Part, bool]] = Counter()  # by whether FP8 applies
-        rules = None if isinstance(family, AutoFamily) else RuleTable(family)
+        self._rules = None if isinstance(family, AutoFamily) else RuleTable(family)
+        self._entries: Counter[_Key] = Counter()
         for name, weight in parameters:
-            self._entries[_part_by_rule(rules, name) if rules else _part_by_name(name, weight)] += weight.numel()
+            self._entries[self._key(name)] += weight.numel()
+        self._keys = cache(lambda names: set(map(self._key, names)))
 
-    @property
-    def has_attention_dp(self) -> bool:
-        return has_attention_dp(self._family.model_type)
+    def _key(self, name: str) -> _Key:
+        if self._rules is None:  # then a weight that is neither an expert's nor an MLP's counts as the attention's
+            part: Part = "experts" if "experts." in name else "dense" if "mlp." in name else "attention"
+            return part, "layer" * ("layers." in name), None
+        rule, layer = self._rules.of_tensor(name)
+        if rule.dim is None and not rule.per_expert:
+            return "whole", rule.name, layer
+        if layer is None:
+            return "embedding" if rule.place == "embedding" else "head", rule.name, None
+        return (
+            next((part for start, part in _PREFIXES.items() if rule.name.startswith(start)), "dense"),
+            rule.name,
+            layer,
+        )
+
+    def _is_fp8(self, layout: ServerLayout, part: Part) -> bool:
+        return any(key[0] == part for key in self._keys(layout.fp8))
 
     @property
     def has_experts(self) -> bool:
-        return any(part == "experts" for part, _ in self._entries)
+        return any(key[0] == "experts" for key in self._entries)
 
     @property
     def most_gpus(self) -> int | None:
@@ -107,7 +123,7 @@ class ServedSizes:
 
     def weight_bytes(self, layout: ServerLayout, size: int) -> int:
         """On one GPU. `size` is that of an entry that is not in FP8."""
-        hf, tp, within, matrix = self._hf, layout.tp, layout.attention_tp, _FP8_BYTES if layout.fp8 else size
+        hf, tp, within, fp8 = self._hf, layout.tp, layout.attention_tp, self._keys(layout.fp8)
         is_whole = layout.attention_dp > 1 and self._family.model_type.startswith(_WHOLE_EMBEDDING_UNDER_DP)
         ranks: dict[Part, int] = {
             "attention": within,
@@ -118,7 +134,8 @@ class ServedSizes:
             "head": within if layout.head_in_groups else tp,
             "whole": 1,
         }
-        held = sum(count * (matrix if fp8 else size) / ranks[part] for (part, fp8), count in self._entries.items())
+        held = sum(count * (_FP8_BYTES if key in fp8 else size) / ranks[key[0]] for key, count in self._entries.items())
+        matrix = _FP8_BYTES if self._is_fp8(layout, "attention") else size
         for spec, layers in self._attentions.items():
             if isinstance(spec, GroupedQuerySpec):  # GPUs that share a key-value head each hold it
                 _, groups, width = spec.shape(hf)
@@ -145,56 +162,34 @@ class ServedSizes:
         return CacheEntries(full, windowed, state)
 
     def demands(self, layout: ServerLayout) -> Iterator[Demand]:
+        """`served_fp8` has those of FP8's blocks."""
         family, hf, tp, within = self._family, self._hf, layout.tp, layout.attention_tp
-        block, kinds = FP8_BLOCK if layout.fp8 else 1, {spec.mlp for spec in self._specs}
-        for what, count, edge in self._attention_demands(within, block):
-            yield Demand(what, count, "tp / attention_dp", within, edge)
+        kinds = {spec.mlp for spec in self._specs}
+        yield from (Demand(what, count, "tp / attention_dp", within) for what, count in self._heads(within))
         padded = -(-hf.vocab_size // _VOCABULARY_PADDING) * _VOCABULARY_PADDING
         if not layout.head_in_groups:
             yield Demand("rows of the padded vocabulary", padded, "tp", tp)
         if "dense" in kinds and not layout.whole_dense:
-            yield Demand("columns of a dense MLP", hf.intermediate_size, "tp", tp, block)
+            yield Demand("columns of a dense MLP", hf.intermediate_size, "tp", tp)
         if "experts" in kinds:
-            edge = layout.expert_block if layout.fp8 else 1
             yield Demand("experts", family.experts, "ep", layout.ep)
-            yield Demand("columns of an expert", family.expert_width, "tp / ep", max(tp // layout.ep, 1), edge)
+            yield Demand("columns of an expert", family.expert_width, "tp / ep", max(tp // layout.ep, 1))
             if family.shared_width and not layout.whole_shared:
+                # Without EP, SGLang may store it with the routed experts, whose kernel takes parts of blocks.
+                block = _FP8_BLOCK if layout.ep > 1 and self._is_fp8(layout, "shared") else 1
                 yield Demand("columns of the shared expert", family.shared_width, "tp", tp, block)
 
-    def _attention_demands(self, within: int, block: int) -> Iterator[tuple[str, int, int]]:
-        hf = self._hf
+    def _heads(self, within: int) -> Iterator[tuple[str, int]]:
         if isinstance(self._family, AutoFamily):
-            yield "attention heads", self._family.options.get("num_attention_heads") or 0, 1
+            yield "attention heads", self._family.options.get("num_attention_heads") or 0
         for spec in self._attentions:
             if isinstance(spec, GroupedQuerySpec):
-                heads, groups, width = spec.shape(hf)
-                yield "attention heads", heads, 1
+                heads, groups, _ = spec.shape(self._hf)
+                yield "attention heads", heads
                 if within % groups:
-                    yield "key-value heads", groups, 1
-                if block > 1:
-                    yield "rows of the queries", heads * width, block
-                    yield "rows of the keys", max(groups, within) * width, block
-            elif isinstance(spec, LatentSpec):
-                yield "attention heads", hf.num_attention_heads, 1
-                if block > 1:
-                    yield "rows of the queries", hf.num_attention_heads * hf.qk_head_dim, block
+                    yield "key-value heads", groups
             else:
-                yield from ((what, count, 1) for what, count in spec.divided_by_tp(hf, within).items())
-
-
-def _part_by_rule(rules: RuleTable, name: str) -> tuple[Part, bool]:
-    rule, layer = rules.of_tensor(name)
-    if layer is None:
-        return "embedding" if rule.place == "embedding" else "whole" if rule.dim is None else "head", False
-    part = next((part for prefix, part in _PREFIXES.items() if rule.name.startswith(prefix)), "dense")
-    return "whole" if rule.dim is None and not rule.per_expert else part, rule.lora == "linear"
-
-
-def _part_by_name(name: str, weight: Tensor) -> tuple[Part, bool]:
-    """Without weight rules, a matrix that is neither an expert's nor an MLP's counts as the attention's."""
-    if weight.ndim < 2:
-        return "whole", False
-    return "experts" if "experts." in name else "dense" if "mlp." in name else "attention", "layers." in name
+                yield from spec.divided_by_tp(self._hf, within).items()
 
 
 def _cache_ranks(spec: AttentionSpec, family: Family, within: int) -> int:

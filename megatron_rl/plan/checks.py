@@ -19,11 +19,10 @@ _ASK_SECONDS = 5.0
 
 
 def problems(job: Job) -> Iterator[str]:
+    """Apart from those of the rollout servers."""
     run, hardware = job.run, job.hardware
     for group in job.groups:
         yield from layout_problems(job, group)
-    yield from server_problems(job)
-    yield from _engine_problems(run) if job.samples else ()
     yield from _lines(lambda: check_budget(run))
     if not job.policy.model.family.experts and (run.rollout.replay_routes is True or run.moe != MoEConfig()):
         yield f"{run.model.path} has no experts. Remove rollout.replay_routes and the moe options."
@@ -52,10 +51,12 @@ def layout_problems(job: Job, group: Group) -> Iterator[str]:
 
 
 def server_problems(job: Job) -> Iterator[str]:
+    refused = _engine_problems(job.run) if job.samples else []
+    yield from refused
     if (replica := job.replica) is None:
         return
     servers, per_node, ranks = replica.config, job.hardware.gpus_per_node, job.run.parallel.world_size
-    yield from replica.layout_problems()
+    yield from () if refused else replica.layout_problems()  # what a refused server would hold is not known
     if servers.colocate and (gpus := servers.replicas * servers.tp) > ranks:
         yield f"rollout.sglang has replicas x tp = {gpus} GPUs, but the policy has {ranks} to share."
     if job.run.device == "cpu":
@@ -64,7 +65,7 @@ def server_problems(job: Job) -> Iterator[str]:
         yield f"A server that spans nodes takes them whole. Make rollout.sglang.tp={tp} a multiple of {per_node}."
     elif tp < per_node and job.nodes > 1 and per_node % tp:
         yield f"rollout.sglang.tp={tp} does not divide the {per_node} GPUs of a node, so a server would span two."
-    yield from replica.memory_problems(job.longest_sequence)
+    yield from () if refused else replica.memory_problems(job.longest_sequence)
 
 
 def _engine_problems(run: RunConfig) -> list[str]:

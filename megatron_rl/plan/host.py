@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 from megatron_rl.dispatch.cluster import expected_device
 from megatron_rl.plan.activations import element_bytes
-from megatron_rl.plan.groups import Group, read_groups
+from megatron_rl.plan.groups import Group
 from megatron_rl.plan.job import Hardware, Job
 from megatron_rl.plan.nodes import used_nodes
 from megatron_rl.plan.samplers import GIB, Replica
 from megatron_rl.trainer.config import CheckpointConfig, RunConfig
+from megatron_rl.weights.hf_shards import SHARD_BYTES
 
 _LOG = logging.getLogger(__name__)
 _USABLE = 0.95  # above this share of a node's memory, Ray kills workers
@@ -22,7 +23,6 @@ _SNAPSHOT_USABLE = 0.85  # a blocking save only costs time, so a snapshot must l
 _CPU_PROCESS, _GPU_PROCESS = 3 * GIB // 4, 4 * GIB
 _TOKEN_BYTES = 32  # a sample's id, mask, advantage and several log-probs
 _DELTA_PEAK = 1.5  # the copy, and beside it the most changes that are still sent as a delta
-_EXPORT_SHARD = 4 * GIB
 
 
 class HostMemory(NamedTuple):
@@ -63,7 +63,7 @@ def has_room_for_snapshot(run: RunConfig) -> bool:
     """Whether the run may save in the background. Its Ray cluster and its workers must be up."""
     try:
         run = run.model_copy(update={"device": expected_device(run.device)})
-        job = Job(run, read_groups(run), Hardware())
+        job = Job.read(run, Hardware())
         nodes = used_nodes()
         return all(on_node(job, one.bundles, one.has_driver).least_node_for_snapshot <= one.memory for one in nodes)
     except Exception as error:  # an estimate must not end a run, and a blocking save is always right
@@ -97,7 +97,7 @@ def on_node(job: Job, places: int, has_driver: bool) -> HostMemory:
     rest = HostMemory(
         batches=batch * (1 + run.rollout.max_staleness) * has_driver,  # with the rollouts that are drawn ahead
         object_store=batch,  # with one DP rank, every node gets it all
-        export=min(places * _EXPORT_SHARD, element_bytes(run) * job.policy.model.total),
+        export=min(places * SHARD_BYTES, element_bytes(run) * job.policy.model.total),
         processes=_process(job) * (1 + has_driver) + job.engine_bytes() * is_cpu,  # Ray's own, and the driver's
     )
     return HostMemory(*map(sum, zip(*parts, rest, strict=True)))
@@ -111,7 +111,7 @@ def _of_rank(job: Job, group: Group, stage: int) -> HostMemory:
     held, servers = group.on_device(stage), job.run.rollout.sglang if job.samples and group.name == "policy" else None
     sent = 0
     if servers and servers.delta:  # the servers in urls may hold FP8 too, which is less
-        entry = 1 if servers.quantization else element_bytes(job.run)
+        entry = 1 if job.replica and job.replica.layout.fp8 else element_bytes(job.run)
         sent = int(_DELTA_PEAK * entry * group.model.total / group.config.parallel.world_size)
     return HostMemory(
         offloaded=group.on_host(stage),

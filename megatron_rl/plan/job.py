@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from megatron_rl.bridges.costs import cache_entries
 from megatron_rl.losses import LossBase
 from megatron_rl.plan.activations import element_bytes
-from megatron_rl.plan.groups import Group
+from megatron_rl.plan.groups import Group, read_groups
 from megatron_rl.plan.samplers import GIB, Replica
 from megatron_rl.trainer.config import RunConfig
 from megatron_rl.trainer.plugins import build_loss
@@ -38,30 +37,28 @@ class Phase(NamedTuple):
 
 @dataclass(frozen=True)
 class Job:
+    """Attributes:
+    samples: Whether the run starts a rollout engine.
+    replica: One of the servers that the run launches, if it launches any.
+    """
+
     run: RunConfig
-    groups: list[Group]
     hardware: Hardware
+    groups: list[Group]
+    loss: LossBase
+    samples: bool
+    replica: Replica | None
+
+    @classmethod
+    def read(cls, run: RunConfig, hardware: Hardware) -> Self:
+        groups, loss, servers, replica = read_groups(run), build_loss(run.loss), run.rollout.sglang, None
+        if (samples := needs_engine(run, loss)) and servers and not servers.urls:
+            replica = Replica(servers, run.model.path, groups[0].model.served, element_bytes(run), hardware.gpu_gib)
+        return cls(run, hardware, groups, loss, samples, replica)
 
     @property
     def policy(self) -> Group:
         return self.groups[0]
-
-    @cached_property
-    def loss(self) -> LossBase:
-        return build_loss(self.run.loss)
-
-    @cached_property
-    def samples(self) -> bool:
-        """Whether the run starts a rollout engine."""
-        return needs_engine(self.run, self.loss)
-
-    @cached_property
-    def replica(self) -> Replica | None:
-        """One of the servers that the run launches, if it launches any."""
-        servers = self.run.rollout.sglang
-        if servers is None or servers.urls or not self.samples:
-            return None
-        return Replica(servers, self.policy.model.served, element_bytes(self.run), self.hardware.gpu_gib)
 
     @property
     def longest_sample(self) -> int:
@@ -78,7 +75,7 @@ class Job:
 
     @property
     def gpus(self) -> int:
-        servers = self.replica and self.replica.config
+        servers = self.replica.config if self.replica else None
         apart = servers.replicas * servers.tp if servers and not servers.colocate else 0
         return apart + sum(group.config.parallel.world_size for group in self.groups)
 

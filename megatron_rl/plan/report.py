@@ -7,7 +7,7 @@ from typing import Any
 from megatron_rl.bridges.layout import chunk_layers
 from megatron_rl.errors import InputError
 from megatron_rl.plan.checks import problems, server_problems
-from megatron_rl.plan.groups import Group, RankMemory, read_groups
+from megatron_rl.plan.groups import Group, RankMemory
 from megatron_rl.plan.host import background_option, fits_host, on_fullest_node, route_bytes
 from megatron_rl.plan.job import RESERVE, Hardware, Job
 from megatron_rl.plan.samplers import GIB
@@ -29,9 +29,12 @@ _HOST_PARTS = {
 
 def print_plan(run: RunConfig, hardware: Hardware) -> bool:
     """Return whether the estimate fits the hardware. Raise one error with everything that would stop the run."""
-    job = Job(run, read_groups(run), hardware)
-    if found := list(problems(job)):
-        raise InputError("\n".join(["The run cannot start:", *(f"  {line}" for line in found), *_layouts(job)]))
+    job = Job.read(run, hardware)
+    of_servers = list(server_problems(job))
+    if found := [*problems(job), *of_servers]:
+        # No layout of the policy mends a launched server.
+        offers = _sampler_offer(job) if of_servers and job.replica else _layouts(job)
+        raise InputError("\n".join(["The run cannot start:", *(f"  {line}" for line in found), *offers]))
     groups = (line for group in job.groups for line in _group(group))
     print(*groups, _batch(job), *_sampler(job), *_phases(job), *_host(job), sep="\n")
     if run.device == "cpu":
@@ -97,8 +100,8 @@ def _sampler(job: Job) -> Iterator[str]:
     nodes = -(-servers.tp // job.hardware.gpus_per_node)
     yield (
         f"\nSamplers: {_counted(servers.replicas, 'replica')} with tp={servers.tp}, ep={layout.ep} and attention_dp="
-        f"{servers.attention_dp}, each on {_counted(nodes, 'node')}. A GPU holds {_gib(replica.weight_bytes)} GiB of "
-        f"{servers.quantization or run.model.dtype} weights and {_gib(replica.cache_bytes)} GiB of cache."
+        f"{layout.attention_dp}, each on {_counted(nodes, 'node')}. A GPU holds {_gib(replica.weight_bytes)} GiB of "
+        f"{'FP8' if layout.fp8 else run.model.dtype} weights and {_gib(replica.cache_bytes)} GiB of cache."
     )
     # Without a limit of their own, prompts are seldom near the longest that the token budget would let in.
     lacks_prompts = not (run.data.max_prompt_tokens or rollout.function) and rollout.max_new_tokens
@@ -107,7 +110,7 @@ def _sampler(job: Job) -> Iterator[str]:
     admitted = servers.max_requests * (1 if rollout.function else rollout.samples_per_prompt)
     at_once = min(replica.at_once(length), admitted)
     yield (
-        f"A replica caches {servers.attention_dp * replica.cache.tokens:,} tokens, and a step may ask it for "
+        f"A replica caches {layout.attention_dp * replica.cache.tokens:,} tokens, and a step may ask it for "
         f"{sequences * length:,}: {sequences} sequences of {length} tokens"
         f"{', besides their prompts' if lacks_prompts else ''}. It runs {at_once} of that length at once, so a step "
         f"needs up to {_counted(-(-sequences // at_once), 'wave')}."
@@ -141,12 +144,13 @@ def _host(job: Job) -> Iterator[str]:
         yield f"Saves block training. To run in the background, they would need {roomy} GiB."
 
 
+def _sampler_offer(job: Job) -> Iterator[str]:
+    if job.run.device != "cpu" and (sampler := fitting_sampler(job)):
+        yield f"\nThe smallest sampler that would start:\n  {' '.join(sampler)}"
+
+
 def _layouts(job: Job) -> Iterator[str]:
     if job.run.device == "cpu":
-        return
-    if any(server_problems(job)):  # no layout of the policy mends these
-        if sampler := fitting_sampler(job):
-            yield f"\nThe smallest sampler that would start:\n  {' '.join(sampler)}"
         return
     if not (fits := fitting_layouts(job)):
         yield "No layout of the policy on up to 8 times its ranks would fit."

@@ -6,21 +6,25 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from megatron_rl.bridges.served_sizes import FP8_BLOCK, Demand, ServedSizes, ServerLayout
+from megatron_rl.bridges.checkpoint import locate, read_json
+from megatron_rl.bridges.registry import read_config
+from megatron_rl.bridges.served_sizes import Demand, ServedSizes, ServerLayout
 from megatron_rl.rollout.sglang.config import SGLangConfig
+from megatron_rl.rollout.sglang.fp8 import block_fp8, fp8_weights, update_shapes, with_fp8_flags
+from megatron_rl.rollout.sglang.quantization import launch_quantization
+from megatron_rl.rollout.sglang.served_config import served_options
 
 GIB = 1 << 30
 # SGLang's own defaults. Without mem_fraction_static it chooses about this share.
 _DEFAULTS = {"mem_fraction_static": 0.85, "swa_full_tokens_ratio": 0.8, "mamba_full_memory_ratio": 0.9}
 _STATES_A_SEQUENCE = 5  # with its prefix cache, SGLang keeps up to this many recurrent states for a running request
-_TRITON_BLOCK = 32  # its kernel for experts takes finer scales, which SGLang makes from the coarse ones
 # SGLang's share is of the memory that is free before it loads. Not measured: its CUDA context and NCCL buffers, and
 # those that an offloaded rank keeps.
 _OWN_CONTEXT, _RANKS_CONTEXT = 2 * GIB, 4 * GIB
 _WAYS_OUT = {
-    "columns of a dense MLP": " Or set flags.moe_dense_tp_size=1, if the model has experts.",
-    "columns of an expert": " Raise ep.",
     "attention heads": " Change tp or attention_dp.",
+    "columns of an expert": " Raise ep.",
+    "columns of the shared expert": " Lower tp, or set flags.moe_a2a_backend, under which each GPU has all of it.",
 }
 
 
@@ -36,6 +40,7 @@ class Replica:
     """`size` is the bytes of an entry in the model's dtype."""
 
     config: SGLangConfig
+    path: str
     model: ServedSizes
     size: int
     gpu_gib: float
@@ -47,21 +52,33 @@ class Replica:
         """A flag that is a limit. SGLang also reads counts such as 200k, which set none here."""
         return int(value) if str(value := self._flag(name)).isdigit() else sys.maxsize
 
+    def _size(self, *flags: str) -> int:
+        return next((int(value) for name in flags if (value := self._flag(name))), 1)
+
     @cached_property
     def layout(self) -> ServerLayout:
+        """Raise `InputError` if the servers could not hold the model in FP8."""
         config, all_to_all = self.config, self._flag("moe_a2a_backend") not in (None, "none")
-        runner = self._flag("moe_runner_backend")
-        is_triton = runner == "triton" or (runner in (None, "auto") and not all_to_all)
         return ServerLayout(
             tp=config.tp,
-            ep=config.tp if all_to_all else config.ep,
-            attention_dp=config.attention_dp,
-            fp8=config.quantization == "fp8",
+            ep=config.tp if all_to_all else max(config.ep, self._size("ep_size", "ep", "expert_parallel_size")),
+            attention_dp=max(config.attention_dp, self._size("attn_dp_size", "attention_data_parallel_size")),
+            fp8=self._fp8_matrices(),
             whole_dense=self._count("moe_dense_tp_size") == 1,
             whole_shared=all_to_all,
             head_in_groups=bool(self._flag("enable_dp_lm_head")),
-            expert_block=_TRITON_BLOCK if is_triton else FP8_BLOCK,
         )
+
+    def _fp8_matrices(self) -> frozenset[str]:
+        """A checkpoint in block FP8 is served so without being asked."""
+        config, folder = self.config, locate(self.path, ["config.json"])
+        if not launch_quantization(folder, config.flags, config.quantization):
+            return frozenset()
+        flags = with_fp8_flags(config.with_sizes(config.flags) | {"tp_size": config.tp}, folder)
+        stated, model_type = block_fp8(served_options(folder, flags)), read_json(folder / "config.json")["model_type"]
+        assert stated is not None
+        shapes = update_shapes(read_config(folder), model_type)
+        return fp8_weights(stated, shapes, model_type, flags | {"device": "cpu"}, "SGLang").names
 
     @cached_property
     def weight_bytes(self) -> int:
@@ -80,10 +97,10 @@ class Replica:
     @cached_property
     def cache(self) -> Cache:
         entries, room = self.model.cache_entries(self.layout), max(self.cache_bytes, 0)
-        sequences = max(self._count("max_running_requests") // self.config.attention_dp, 1)
+        sequences = max(self._count("max_running_requests") // self.layout.attention_dp, 1)
         if entries.state:
             ratio, state = float(self._flag("mamba_full_memory_ratio")), entries.state * self.size
-            states = self._count("max_mamba_cache_size") // self.config.attention_dp
+            states = self._count("max_mamba_cache_size") // self.layout.attention_dp
             if not self._flag("max_mamba_cache_size"):
                 states = int(room * ratio / (1 + ratio)) // state
             room = max(room - states * state, 0)
@@ -95,18 +112,12 @@ class Replica:
 
     def at_once(self, length: int) -> int:
         """Return how many sequences of this length the replica holds."""
-        return self.config.attention_dp * min(self.cache.tokens // length, self.cache.sequences)
+        return self.layout.attention_dp * min(self.cache.tokens // length, self.cache.sequences)
 
     def layout_problems(self) -> Iterator[str]:
         config, model = self.config, self.model
-        for option in ("ep", "attention_dp"):
-            if config.tp % (ranks := getattr(config, option)):
-                yield f"rollout.sglang.{option}={ranks} does not divide rollout.sglang.tp={config.tp}."
-                return
         if config.ep > 1 and not model.has_experts:
             yield f"rollout.sglang.ep={config.ep} needs a model with experts. Remove it."
-        if config.attention_dp > 1 and not model.has_attention_dp:
-            yield "SGLang has no attention DP for this model. Remove rollout.sglang.attention_dp, and raise replicas."
         if model.most_gpus and config.tp > model.most_gpus:
             yield f"rollout.sglang.tp={config.tp} is above the model's {model.most_gpus} experts, which SGLang refuses."
         unmet = (one for one in model.demands(self.layout) if one.count % (one.ranks * one.block))
@@ -124,7 +135,8 @@ class Replica:
         if self.cache_bytes <= 0:
             yield (
                 f"With rollout.sglang.tp={self.config.tp}, a GPU holds {weights:.1f} GiB of weights in a share of "
-                f"{share:.1f} GiB. Raise tp or flags.mem_fraction_static, or set quantization=fp8."
+                f"{share:.1f} GiB. Raise tp or flags.mem_fraction_static"
+                f"{'' if self.layout.fp8 else ', or set quantization=fp8'}."
             )
         elif not self.at_once(longest):
             yield (

@@ -41,16 +41,19 @@ def fitting_sampler(job: Job) -> list[str] | None:
     Among those of one size, it is the one that holds the most sequences.
     """
     assert job.replica is not None
-    servers, experts = job.replica.config, job.policy.model.family.experts
+    servers, model = job.replica.config, job.policy.model
     for tp in (1 << power for power in range(_MOST_SERVER_GPUS.bit_length())):
+        if model.total > tp * job.replica.static_bytes:  # even in FP8
+            continue
         found = []
-        for attention_dp in _divisors(tp) if experts else [1]:
+        for attention_dp in _divisors(tp) if model.family.experts else [1]:
             sizes = {"replicas": max(servers.replicas * servers.tp // tp, 1), "tp": tp}
-            sizes |= {"ep": math.gcd(tp, experts or 1), "attention_dp": attention_dp}
-            rollout = job.run.rollout.model_copy(update={"sglang": servers.model_copy(update=sizes)})
-            trial = replace(job, run=job.run.model_copy(update={"rollout": rollout}))
-            if trial.replica and not any(server_problems(trial)):
-                found.append((trial.replica.at_once(job.longest_sequence), sizes))
+            sizes |= {"ep": math.gcd(tp, model.family.experts or 1), "attention_dp": attention_dp}
+            replica = replace(job.replica, config=servers.model_copy(update=sizes))
+            rollout = job.run.rollout.model_copy(update={"sglang": replica.config})
+            trial = replace(job, run=job.run.model_copy(update={"rollout": rollout}), replica=replica)
+            if not any(server_problems(trial)):
+                found.append((replica.at_once(job.longest_sequence), sizes))
         if found:
             return [f"rollout.sglang.{key}={value}" for key, value in max(found, key=lambda one: one[0])[1].items()]
     return None

@@ -26,6 +26,7 @@ from megatron_rl.compat import cpu
 from megatron_rl.device import select_device
 from megatron_rl.kernels.sets import CPU_KERNELS
 from megatron_rl.model.model import Model
+from megatron_rl.plan.job import Hardware, Job
 from megatron_rl.plan.parameters import Parameters
 from megatron_rl.trainer.config_file import read_config
 from tests.support.large_models import save_architectures
@@ -43,11 +44,15 @@ def test_each_job_fits_the_gpus_in_its_name_and_recomputes_only_if_it_must(job, 
     gpus = int(re.search(r"(\d+)gpu", job.stem)[1])
     hosts = ",".join(f"node{number}" for number in range(gpus // 8))
     subprocess.run([job.with_suffix(".sh"), "--dry-run", "--hosts", hosts], check=True, timeout=60)
-    result = CliRunner().invoke(app, shlex.split((tmp_path / "arguments").read_text()))
+    arguments = shlex.split((tmp_path / "arguments").read_text())
+    result = CliRunner().invoke(app, [*arguments, "--host-gib", "2000"])  # a node of 2 TB
     assert result.exit_code == 0, result.output
     assert f"takes {gpus} GPUs" in result.output
-    without = CliRunner().invoke(app, [*shlex.split((tmp_path / "arguments").read_text()), "model.recompute=none"])
-    assert without.exit_code == (read_config(job).model.recompute == "full")
+    assert "fits in 80 GiB a GPU" in result.output
+    assert "Saves run in the background" in result.output
+    assert int(re.search(r"a step needs up to (\d+) wave", result.output)[1]) <= 2  # only launched samplers have waves
+    planned = Job.read(read_config(job, ["model.recompute=none"]), Hardware())
+    assert all(map(planned.fits, planned.phases())) == (read_config(job).model.recompute == "none")
 
 
 def rank_groups(*arguments, generate=mpu.generate_masked_orthogonal_rank_groups, known={}):  # noqa: B006

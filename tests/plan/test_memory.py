@@ -6,6 +6,7 @@ import sys
 import cloudpickle
 import pytest
 import torch
+from torch.distributed.checkpoint import FileSystemReader
 
 from megatron_rl import MegatronWorker, Sample
 from megatron_rl.losses import SFTLoss
@@ -61,7 +62,7 @@ def live_bytes():
     return sum(storages(one for one in gc.get_objects() if type(one) in (torch.Tensor, torch.nn.Parameter)).values())
 
 
-def allocated(run):
+def allocated(run, folder):
     """Every tensor in the process is counted, so the optimizer's state is whatever a step leaves besides."""
     samples = make_samples()
     with MegatronWorker(run.worker_config()) as worker:
@@ -78,17 +79,23 @@ def allocated(run):
         trained = [one for chunk in worker.model_chunks for one in chunk.parameters() if one.requires_grad]
         found["gradients"] = sum(storages(one.main_grad for one in trained).values())
         found["optimizer"] = live_bytes() - start - sum(found.values())
+        worker.save_checkpoint(folder)
         return worker.parallel_info.pp_rank, found
 
 
 @pytest.fixture(scope="module")
-def measured(tiny):
+def saved(tmp_path_factory):
+    return tmp_path_factory.mktemp("checkpoints")
+
+
+@pytest.fixture(scope="module")
+def measured(tiny, saved):
     runs = {}
     for case, (name, sizes, sections) in CASES.items():
         teacher = {"teacher": {"path": tiny("llama", **WIDE)}} if case == "tied-teacher" else {}
         runs[case] = run_config(tiny(name, **sizes), **sections, **teacher)
     cloudpickle.register_pickle_by_value(sys.modules[__name__])
-    ranks = on_ranks(4, lambda: {case: allocated(run) for case, run in runs.items()})
+    ranks = on_ranks(4, lambda: {case: allocated(run, saved / case) for case, run in runs.items()})
     return {case: (run, [rank[case] for rank in ranks]) for case, run in runs.items()}
 
 
@@ -100,6 +107,17 @@ def test_each_rank_holds_what_the_plan_says(measured, case):
         planned = group.on_device(stage)._asdict()
         planned["optimizer"] += group.on_host(stage)  # here both are the same memory
         assert {part: planned[part] for part in found} == pytest.approx(found, rel=0.05)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_ranks_snapshots_add_up_to_the_tensors_of_their_checkpoint(measured, saved, case):
+    run, ranks = measured[case]
+    [group] = read_groups(run)
+    tensors = FileSystemReader(saved / case).read_metadata().state_dict_metadata.values()
+    found = sum(one.size.numel() * one.properties.dtype.itemsize for one in tensors)
+    planned = sum(group.snapshot_bytes(stage) for stage, _ in ranks)
+    print(case, planned / found)
+    assert found <= planned <= 1.1 * found  # a weight that TP does not divide is saved once, but counted for each rank
 
 
 @pytest.mark.parametrize(("name", "sizes"), [("qwen3", WIDE), ("moe", WIDE_MOE), ("deepseek", WIDE_MOE)])

@@ -29,13 +29,17 @@ STARTS = {
     "qwen3.5-launcher": (QWEN_3_5, {"tp": 32, "ep": 32, "attention_dp": 8}),
     "gpt-oss-launcher": (GPT_OSS, {"tp": 8}),
 }
+# With a part of SGLang's error, and of ours.
 REFUSED = {
-    "heads": (GLM, {"tp": 64, "ep": 32}),
-    "experts": (GLM, {"tp": 64, "ep": 64, "attention_dp": 8}),
-    "fp8-dense": (DEEPSEEK, {"tp": 32, "ep": 32, "attention_dp": 8, "quantization": "fp8"}),
-    "fp8-shared": (GLM, {"tp": 8, "ep": 8, "quantization": "fp8"}),
-    "fp8-experts": (QWEN, {"tp": 32, "quantization": "fp8"}),
-    "linear-heads": (QWEN_3_5, {"tp": 32, "ep": 32}),
+    "heads": (GLM, {"tp": 64, "ep": 32}, "total_num_heads % attn_tp_size", "96 attention heads"),
+    "experts": (GLM, {"tp": 64, "ep": 64, "attention_dp": 8}, "experts % ep_size", "160 experts"),
+    "linear-heads": (QWEN_3_5, {"tp": 32, "ep": 32}, "divisible", "16 key heads of linear attention"),
+    "fp8-shared": (
+        DEEPSEEK,
+        {"tp": 32, "ep": 32, "attention_dp": 8, "quantization": "fp8", "flags": {"moe_dense_tp_size": 1}},
+        "output_partition_size = 64",
+        "2048 columns of the shared expert into whole FP8 blocks",
+    ),
 }
 
 
@@ -52,9 +56,8 @@ def built(tmp_path_factory):
     """Each case's family, its replica by `plan`, and what SGLang reports."""
     root = save_architectures(tmp_path_factory.mktemp("sizes"), num_hidden_layers=LAYERS)
     cases, planned = [], {}
-    for case, (name, options) in (STARTS | REFUSED).items():
+    for case, (name, options, *_) in (STARTS | REFUSED).items():
         family, config = read_family(str(root / name)), SGLangConfig(**options)
-        planned[case] = family, Replica(config, Parameters(family).served, 2, 80)
         served = json.loads((root / name / "config.json").read_text()) | {"architectures": [family.architecture]}
         served = type(family.whole_config).from_dict(served).to_dict() | {"dtype": "bfloat16"}
         served.pop("quantization_config", None)
@@ -63,9 +66,10 @@ def built(tmp_path_factory):
             served["language_model_only"], served["text_config"]["full_attention_interval"] = True, 4
         (root / case).mkdir()
         (root / case / "config.json").write_text(json.dumps(served))
+        planned[case] = family, Replica(config, str(root / case), Parameters(family).served, 2, 80)
         cases.append({"tp": config.tp, "report": f"{root / case}.json", "arguments": arguments(root / case, config)})
     (root / "cases.json").write_text(json.dumps(cases))
-    subprocess.run([servers.python(), "-P", sglang_sizes.__file__, root / "cases.json"], check=True, timeout=400)
+    subprocess.run([servers.sglang_python(), "-P", sglang_sizes.__file__, root / "cases.json"], check=True, timeout=400)
     return lambda case: (*planned[case], json.loads((root / f"{case}.json").read_text()))
 
 
@@ -85,6 +89,6 @@ def test_a_gpu_holds_the_weights_and_the_cache_that_the_plan_says(built, case):
 @pytest.mark.parametrize("case", REFUSED)
 def test_plan_refuses_what_sglang_cannot_build(built, case):
     _, replica, found = built(case)
-    assert "error" in found
-    assert list(replica.layout_problems())
-    print(case, list(replica.layout_problems()), found["error"][-300:])
+    *_, theirs, ours = REFUSED[case]
+    assert theirs in found["error"]
+    assert ours in "".join(replica.layout_problems())

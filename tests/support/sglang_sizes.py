@@ -4,6 +4,7 @@ Run this with the interpreter that has SGLang, on a JSON file that lists each ca
 A case is a forked scheduler whose process groups send nothing, so that it needs no peers.
 """
 
+import importlib
 import json
 import multiprocessing
 import os
@@ -85,6 +86,7 @@ def main():
     os.environ.update(SGLANG_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
     on_cpu._MODELS |= {"deepseek_v2", "gpt_oss"}
     flags = on_cpu.prepare([], "qwen3_5", 1, is_exact=False)
+    importlib.import_module("megatron_rl.compat.sglang.stand_ins.latent_rope").install()
     import sglang.srt.managers.scheduler
     import sglang.srt.models.registry  # noqa: F401
 
