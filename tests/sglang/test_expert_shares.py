@@ -14,7 +14,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from megatron_rl import MegatronWorker, RolloutError
+from megatron_rl import InputError, MegatronWorker, RolloutError
 from megatron_rl.losses import GRPOLoss
 from megatron_rl.rollout.sglang.checks import checksums
 from tests.sglang.test_families import save, serving
@@ -151,6 +151,7 @@ def test_a_refused_group_or_bucket_reaches_every_rank_and_can_be_retried(running
     assert checksums(client(running.url)) == running.loaded
 
 
+@pytest.mark.large
 def test_a_stream_of_tensors_and_the_fsdp_backend_are_routed_too(running):
     url, options = running.url, sharded(running.model)
     with proxy(url, wire := Wire(2)) as (own, _), engine(own, verify="none") as rollout:
@@ -164,6 +165,18 @@ def test_a_stream_of_tensors_and_the_fsdp_backend_are_routed_too(running):
 
         on_ranks(2, run, deadline=100)
     assert (wire.by_rank(), checksums(client(url))) == (expected(running.model, HALVES), running.loaded)
+
+
+@pytest.mark.parametrize(("facts", "cause"), [({"pp_size": 2}, "later stages"), ({"nnodes": 2}, "spans several nodes")])
+def test_memory_is_not_shared_with_readers_that_we_cannot_find_or_wait_for(running, facts, cause):
+    with (
+        reporting(running.url, **facts) as (url, routes),
+        engine(url, transport="shared_memory") as rollout,
+        MegatronWorker(config(running.model)) as worker,
+        pytest.raises(InputError, match=cause),
+    ):
+        worker.update_weights(rollout)
+    assert "/pause_generation" not in routes
 
 
 EP2 = {"tp_size": 2, "ep_size": 2}
@@ -193,7 +206,7 @@ def test_no_rank_lacks_a_weight_in_any_family_or_placement(tmp_path, name, flags
     path, ranks = save(tmp_path, name, 0), flags["tp_size"] * flags.get("pp_size", 1)
     with serving(path, **flags) as url, MegatronWorker(config(path)) as worker:
         loaded = checksums(client(url))
-        for transport in TRANSPORTS["pp_size" in flags :]:
+        for transport in ["http"] if "pp_size" in flags else TRANSPORTS:
             with proxy(url, wire := Wire(ranks)) as (own, _), engine(own, transport=transport) as rollout:
                 worker.update_weights(rollout)
             assert checksums(client(url)) == loaded

@@ -90,7 +90,7 @@ def prepare(arguments: list[str], model_type: str, ranks: int, *, is_exact: bool
     sys.meta_path.insert(0, _AbsentModules())
     _without_accelerator()
     _without_pinned_memory()
-    for name in ["attention", *stand_ins, "own_experts", "block_fp8"]:
+    for name in ["attention", "collectives", *stand_ins, "own_experts", "block_fp8"]:
         importlib.import_module(f"{__package__}.stand_ins.{name}").install()
     # Forked children inherit these patches, and need not import everything again. Only CUDA needs them spawned.
     multiprocessing.set_start_method("fork", force=True)

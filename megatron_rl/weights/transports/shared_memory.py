@@ -41,6 +41,11 @@ class SharedMemory(Transport):
         for server in request.servers:
             if not (near := [rank for rank, urls in enumerate(local) if server.url in urls]):
                 raise InputError(f"transport='shared_memory' needs a rank on the machine of {server.url}.")
+            if server.facts["pp_size"] > 1:
+                raise InputError(
+                    f"{server.url} has pp_size above 1, and so answers before its later stages have read a bucket. "
+                    "Use transport='http' or 'disk'."
+                )
             if server.beside is None and (server.facts["nnodes"] or 1) > 1:
                 raise InputError(
                     f"{server.url} spans several nodes, and transport='shared_memory' cannot tell which ranks share "
@@ -96,8 +101,7 @@ class SharedMemory(Transport):
 
 def _gpus(server: Endpoint) -> list[int]:
     """Return the GPU of each of its ranks, as SGLang places them."""
-    first, step, tp, pp = (server.facts[name] for name in ("base_gpu_id", "gpu_id_step", "tp_size", "pp_size"))
-    return [first + stage * tp + rank * step for stage in range(pp) for rank in range(tp)]
+    return [server.facts["base_gpu_id"] + rank * server.facts["gpu_id_step"] for rank in range(server.ranks)]
 
 
 @contextmanager
