@@ -24,6 +24,7 @@ SCRIPT = Path(__file__).parents[1] / "support/sglang_loader.py"
 FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "moe", "mixtral", "qwen2-moe", "glm", "deepseek", "deepseek-lite"]
 FAMILIES += ["glm4-moe-lite", "kimi-k2", "kimi-k25", "minimax-m2", "gemma3", "gemma3-text", "gemma4-text"]
 FAMILIES += ["nemotron-h", "nemotron-3", "qwen3_next", "qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"]
+FAMILIES += ["deepseek-v32", "glm-dsa"]
 _QKV = [f"model.layers.1.self_attn.{part}_proj" for part in "qkv"]
 # By case: the family, and its `modules_to_not_convert`.
 TINY = {name: (name, []) for name in FAMILIES} | {

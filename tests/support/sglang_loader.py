@@ -31,11 +31,13 @@ def build_and_load(build, case):
 
 
 def run(case, flags):
+    import torch
     from sglang.srt.managers.scheduler import run_scheduler_process
     from sglang.srt.model_loader import loader
     from sglang.srt.server_args import PortArgs, prepare_server_args
 
     os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{case['report']}.store"
+    torch.cuda.get_device_capability = lambda *device: (9, 0)  # sparse attention chooses its kernels by it
     initialize = loader._initialize_model
 
     def report_and_end(*arguments, **more):
