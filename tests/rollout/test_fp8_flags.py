@@ -74,6 +74,7 @@ def test_other_modules_that_fill_no_blocks_stay_unquantized_and_are_named(folder
         (QWEN, {}, {"tp": 4, "flags": {"moe_runner_backend": "deep_gemm"}}, "192 is no multiple"),
         (QWEN, {"moe_intermediate_size": 200}, {}, "Serve the model unquantized"),
         (DEEPSEEK, {}, {"tp": 32, "ep": 8}, "576 is no multiple of 128. Lower tp"),
+        (DEEPSEEK, {}, {"tp": 32, "ep": 8, "flags": {"moe_dense_tp_size": 1}}, "shared_experts.* 64 is no multiple"),
         (DEEPSEEK, {"q_lora_rank": 1472}, {}, "1472 is no multiple"),
         ("openai/gpt-oss-120b", {"layer_types": None}, {}, "stacked in one tensor"),
         (QWEN, {"quantization_config": stated(modules_to_not_convert=["q_proj"])}, {}, "has only some"),

@@ -62,7 +62,8 @@ def prepare(folder, name):
         options = {key: value for key, value in ARCHITECTURES[name].items() if key != "quantization_config"}
         options["architectures"] = [registry.FAMILIES[options["model_type"]].architecture]
         if "text_config" in options:  # as published
-            options["text_config"] = options["text_config"] | {"full_attention_interval": 4}
+            rope = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
+            options["text_config"] = options["text_config"] | {"full_attention_interval": 4, "rope_parameters": rope}
         (folder / "config.json").write_text(json.dumps(options))
         flags = {}
     flags = with_model_flags(flags, folder, "fp8")

@@ -1,5 +1,6 @@
 """Servers that hold block-FP8 weights: the flags that launch them, and what an update must quantize for them."""
 
+import functools
 import logging
 from collections.abc import Mapping
 from pathlib import Path
@@ -60,8 +61,12 @@ def check_fp8_flags(flags: Mapping[str, Any], folder: Path) -> None:
     config, model_type, shapes = _read(folder)
     stated = block_fp8(served_options(folder, flags))
     assert stated is not None
-    # SGLang may fuse the shared experts into the routed ones, or give each rank all of them.
-    _fitting(stated, shapes, model_type, _split(flags, config)._replace(shared_experts=1), "SGLang")
+    split = _split(flags, config)
+    may_fuse = (flags.get("ep_size") or 1) == 1 and not flags.get("disable_shared_experts_fusion")
+    # SGLang then puts the shared experts among the routed ones, or with an all-to-all gives each rank all of them.
+    if may_fuse or flags.get("moe_a2a_backend") not in (None, "none"):
+        split = split._replace(shared_experts=1)
+    _fitting(stated, shapes, model_type, split, "SGLang")
 
 
 def with_fp8_flags(flags: Mapping[str, Any], folder: Path) -> dict[str, Any]:
@@ -93,6 +98,14 @@ def with_fp8_flags(flags: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     if split.refines and any(module.misfit(_block(stated), split._replace(refines=False)) for module in experts):
         flags["moe_runner_backend"] = "triton"  # on Blackwell, `auto` is a kernel that needs whole blocks
     return flags
+
+
+def fp8_matrices(flags: Mapping[str, Any], folder: Path) -> frozenset[str]:
+    """Return the names of those that a server would hold in FP8, if it were launched with `with_fp8_flags`."""
+    _, model_type, shapes = _read(folder)
+    stated = block_fp8(served_options(folder, with_fp8_flags(flags, folder)))
+    assert stated is not None
+    return frozenset(name for module in _modules(stated, shapes, model_type, "SGLang") for name in module.matrices)
 
 
 def _own_config(shapes: Shapes, model_type: str, split: Split) -> Options:
@@ -138,6 +151,12 @@ def _block(stated: Options) -> tuple[int, int]:
 
 
 def _read(folder: Path) -> tuple[Any, str, Shapes]:
+    return _read_once(folder, (folder / "config.json").read_bytes())
+
+
+@functools.lru_cache(1)
+def _read_once(folder: Path, content: bytes) -> tuple[Any, str, Shapes]:
+    """The shapes of a large MoE take seconds, and one launch or plan asks for them several times."""
     config, model_type = read_config(folder), str(read_json(folder / "config.json").get("model_type"))
     return config.get_text_config(decoder=True), model_type, update_shapes(config, model_type)
 
@@ -151,7 +170,7 @@ def _split(flags: Mapping[str, Any], config: Any) -> Split:
     return Split(
         attention=max(tp // size("attn_dp_size") // size("attn_cp_size"), 1),
         dense=flags.get("moe_dense_tp_size") or tp,
-        shared_experts=tp,
+        shared_experts=flags.get("shared_experts_tp_size") or tp,
         experts=1 if exchanges else max(tp // size("ep_size") // size("moe_dp_size"), 1),
         head_size=head_size or config.hidden_size // config.num_attention_heads,
         refines=not exchanges and flags.get("moe_runner_backend") in (None, "auto", "triton"),

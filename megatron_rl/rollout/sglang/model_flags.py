@@ -14,6 +14,7 @@ from megatron_rl.rollout.sglang.quantization import (
 )
 from megatron_rl.rollout.sglang.served_config import (
     OVERRIDES,
+    check_divides_experts,
     check_servable,
     in_text_config,
     merged,
@@ -66,6 +67,7 @@ def check_launchable(
             f"rollout.sglang.flags has {flag}, but a server that quantizes its own weights takes no updates. Remove "
             "that flag. For FP8 rollouts, set rollout.sglang.quantization=fp8."
         )
+    check_divides_experts(served_options(folder, flags).get("model_type"), flags, "SGLang")
     quantization = launch_quantization(folder, flags, quantization)
     flags = with_model_flags(flags, folder, quantization)
     if quantization:

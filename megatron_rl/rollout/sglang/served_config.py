@@ -72,6 +72,15 @@ def missing_options(options: Options) -> Options:
     return in_text_config(options, {name: value for name, value in wanted.items() if text.get(name) is None})
 
 
+def check_divides_experts(model_type: str | None, flags: Mapping[str, Any], who: str) -> None:
+    """Started without weights, such a server would run until its first update."""
+    if model_type == "gpt_oss" and (flags.get("ep_size") or 1) > 1:
+        raise InputError(
+            f"{who} cannot load gpt-oss's unquantized experts with expert parallelism, and so takes no weights. "
+            "Serve it with ep=1."
+        )
+
+
 def check_servable(options: Options, context_tokens: int | None, who: str) -> None:
     """Refuse a model that SGLang would serve as another.
 

@@ -13,7 +13,7 @@ from megatron_rl.errors import InputError
 from megatron_rl.rollout.sglang.checks import check_server
 from megatron_rl.rollout.sglang.fp8 import fp8_weights, update_shapes
 from megatron_rl.rollout.sglang.quantization import with_quantization
-from megatron_rl.rollout.sglang.served_config import check_servable, served_options
+from megatron_rl.rollout.sglang.served_config import check_divides_experts, check_servable, served_options
 from megatron_rl.rollout.sglang.server import Server
 from megatron_rl.weights.fp8 import FP8Weights
 
@@ -93,6 +93,7 @@ class ServedModel:
 
     def check_takes_weights(self, server: Server, transport: str) -> None:
         """Refuse an update that the server would accept, and might then not follow."""
+        check_divides_experts(self.model_type, server.facts, server.url)
         if getattr(self.text_config, "enable_moe_block", False) and not server.facts["refolds_routers"]:
             raise InputError(
                 f"{server.url} would go on routing with the old scales of Gemma 4's routers, which SGLang reads only "
