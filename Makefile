@@ -7,7 +7,7 @@ PIP := -m pip install --quiet $(PIP_FLAGS)
 PIP_INSTALL := $(BIN)/python $(PIP) --constraint constraints.txt
 
 .PHONY: install install-sglang demo demo-sglang test test-sglang test-megatron-0.19 test-slow rehearse rehearse-demo lint docs
-.PHONY: same-gradients bench bench-moe bench-variants bench-hybrid bench-scale bench-gkd bench-sync bench-async bench-counts gpu-check gpu-check-wheels
+.PHONY: same-gradients bench bench-moe bench-variants bench-hybrid bench-scale bench-gkd bench-sync bench-async bench-saves bench-counts gpu-check gpu-check-wheels
 
 install: $(VENV)/.installed
 
@@ -114,6 +114,10 @@ bench-gkd: install
 
 bench-sync: install install-sglang
 	$(BIN)/python -m benchmarks.weight_sync --python $(SGLANG_PYTHON)
+	$(BIN)/python -m benchmarks.expert_shares --python $(SGLANG_PYTHON)
+
+bench-saves: install
+	$(BIN)/python -m benchmarks.saves $(ARGS)
 
 bench-async: install install-sglang
 	$(BIN)/python -m benchmarks.async_rollouts --python $(SGLANG_PYTHON) $(ARGS)

@@ -74,7 +74,7 @@ TABLE rollout
 API keys. The keys come from [the environment](rollouts.md#servers).
 
 TABLE rollout.sglang.timeout rollout.sglang.retries rollout.sglang.max_requests rollout.sglang.transport \
-rollout.sglang.bucket_bytes rollout.sglang.folder rollout.sglang.verify
+rollout.sglang.bucket_bytes rollout.sglang.folder rollout.sglang.verify rollout.sglang.delta
 
 ### Loss and advantage
 
