@@ -18,6 +18,7 @@ class BackgroundSave:
 
     def __init__(self) -> None:
         self._thread: threading.Thread | None = None  # until the ranks have agreed that it has ended
+        self._ended = threading.Event()  # after Ctrl-C in its join, a thread that still runs says that it is dead
         self._failure: str | None = None  # not the exception, whose frames would keep the copy alive
 
     @property
@@ -34,9 +35,11 @@ class BackgroundSave:
         except BaseException:
             folder.discard()
             raise
+        self._ended.clear()
         # Not a daemon: a program that ends without a shutdown still gets its checkpoint.
-        self._thread = threading.Thread(target=self._write, args=(snapshot, folder), name="checkpoint", daemon=False)
-        self._thread.start()
+        thread = threading.Thread(target=self._write, args=(snapshot, folder), name="checkpoint", daemon=False)
+        thread.start()
+        self._thread = thread
 
     def _write(self, snapshot: Snapshot, folder: StagedFolder) -> None:
         try:
@@ -47,12 +50,13 @@ class BackgroundSave:
             self._failure = f"The checkpoint {folder.path} could not be written: {error!r}"
         finally:
             snapshot.chunks.clear()
+            self._ended.set()
 
     def poll(self) -> None:
         """Raise the failure of a save that has ended since the last poll."""
         if self._thread is None:
             return
-        ends = gather((not self._thread.is_alive(), self._failure))
+        ends = gather((self._ended.is_set(), self._failure))
         if all(has_ended for has_ended, _ in ends):
             self._thread = None
             self._failure = next((failure for _, failure in ends if failure), None)
@@ -79,6 +83,7 @@ class BackgroundSave:
 
     def join(self) -> None:
         if self._thread is not None:
+            self._ended.wait()
             self._thread.join()
 
     def close(self) -> None:

@@ -4,6 +4,7 @@ import gc
 import json
 import os
 import resource
+import signal
 import sys
 import threading
 import time
@@ -22,6 +23,7 @@ import torch.distributed as dist
 from megatron_rl import InputError, MegatronWorker, WorkerGroup, ranks
 from megatron_rl.checkpoint import folder as staged
 from megatron_rl.checkpoint import host_copy
+from megatron_rl.checkpoint.background_save import BackgroundSave
 from megatron_rl.checkpoint.torch_dist import index_of
 from megatron_rl.dispatch import dispatch_collect
 from megatron_rl.losses import GRPOLoss
@@ -56,9 +58,16 @@ def held(only=None):
 @contextmanager
 def held_until_awaited():
     """The writers go on only once something waits for their thread."""
-    real = threading.Thread.join
-    with held() as go, mock.patch.object(threading.Thread, "join", lambda *args: go.set() or real(*args)):
-        yield
+    real = BackgroundSave.join
+    with held() as go:
+
+        def join(save):
+            if save.is_running:
+                go.set()
+            real(save)
+
+        with mock.patch.object(BackgroundSave, "join", join):
+            yield
 
 
 @contextmanager
@@ -255,6 +264,22 @@ def test_the_ranks_copy_each_value_once_and_only_if_the_node_has_room(tiny, tmp_
     assert sum(shares) == pytest.approx(1, abs=1e-9)
     assert max(shares) < 0.55
     assert sorted(os.listdir(tmp_path)) == ["background", "blocking"]
+
+
+def test_a_wait_that_is_interrupted_does_not_take_the_save_for_whole(tiny, tmp_path):
+    settings = options(tiny, dp=1)
+
+    def run():
+        with MegatronWorker(settings) as worker, held():
+            worker.save_checkpoint(tmp_path / "saved", wait=False)
+            signal.signal(signal.SIGALRM, signal.default_int_handler)
+            with pytest.raises(KeyboardInterrupt):  # noqa: PT012
+                signal.setitimer(signal.ITIMER_REAL, 0.2)
+                worker.wait_for_checkpoint()
+            return worker.is_saving()
+
+    assert on_ranks(1, run, deadline=120) == [True]
+    assert os.listdir(tmp_path) == ["saved"]
 
 
 class Slow(MegatronWorker):
