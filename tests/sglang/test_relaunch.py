@@ -221,7 +221,7 @@ def test_a_death_in_an_update_and_a_hung_process_cost_no_step(run, hung):
 
     run.before(Server, "begin_update", {3: lambda: run.kill(0)})  # two calls a step
     run.before(Learner, "learn", {2: lambda: run.await_ready(2), 3: hang})
-    metrics = run.train("rollout.sglang.replicas=2", "steps=5")
+    metrics = run.train("rollout.sglang.replicas=2", "rollout.sglang.flags={skip_tokenizer_init: false}", "steps=5")
     assert (metrics["sync/replicas"][::2], run.engine.lost_replicas) == ([2, 2, 1], 2)
     assert_on_policy(metrics)
 
@@ -270,7 +270,7 @@ def test_colocated_replicas_read_no_weights_and_start_only_while_the_trainer_is_
 
 
 @pytest.mark.large
-@pytest.mark.parametrize(("tp", "ep"), [(2, 1), (4, 4)])  # with ep equal to attention_dp, SGLang needs NCCL
+@pytest.mark.parametrize(("tp", "ep"), [(2, 1), (4, 4)])  # with all three sizes equal, SGLang needs NCCL
 def test_attention_dp_gives_the_trainers_log_probs_and_routes_also_across_an_interruption(run, monkeypatch, tp, ep):
     monkeypatch.setattr("megatron_rl.rollout.sglang.placement.count_nodes", lambda *_: 1)  # nodes need their own ports
     options = [f"rollout.sglang.tp={tp}", "rollout.sglang.attention_dp=2", f"rollout.sglang.ep={ep}"]
