@@ -5,9 +5,9 @@ within an attention DP group, so each group has a copy.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 from torch import Tensor
 
@@ -50,6 +50,24 @@ class ServerLayout(NamedTuple):
     whole_dense: bool = False
     whole_shared: bool = False
     head_in_groups: bool = False
+
+    @classmethod
+    def of_flags(cls, flags: Mapping[str, Any], fp8: frozenset[str]) -> Self:
+        """`flags` are SGLang's, with `tp_size`. An all-to-all backend gives each GPU whole experts."""
+
+        def size(*names: str) -> int:
+            return next((int(flags[name]) for name in names if flags.get(name)), 1)
+
+        all_to_all = flags.get("moe_a2a_backend") not in (None, "none")
+        return cls(
+            tp=size("tp_size"),
+            ep=size("tp_size") if all_to_all else size("ep_size", "ep", "expert_parallel_size"),
+            attention_dp=size("attn_dp_size", "attention_data_parallel_size"),
+            fp8=fp8,
+            whole_dense=size("moe_dense_tp_size", "tp_size") == 1,
+            whole_shared=all_to_all,
+            head_in_groups=bool(flags.get("enable_dp_lm_head")),
+        )
 
     @property
     def attention_tp(self) -> int:

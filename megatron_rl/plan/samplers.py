@@ -6,13 +6,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from megatron_rl.bridges.checkpoint import locate, read_json
-from megatron_rl.bridges.registry import read_config
+from megatron_rl.bridges.checkpoint import locate
 from megatron_rl.bridges.served_sizes import Demand, ServedSizes, ServerLayout
 from megatron_rl.rollout.sglang.config import SGLangConfig
-from megatron_rl.rollout.sglang.fp8 import block_fp8, fp8_weights, update_shapes, with_fp8_flags
+from megatron_rl.rollout.sglang.fp8 import fp8_matrices
 from megatron_rl.rollout.sglang.quantization import launch_quantization
-from megatron_rl.rollout.sglang.served_config import served_options
 
 GIB = 1 << 30
 # SGLang's own defaults. Without mem_fraction_static it chooses about this share.
@@ -52,33 +50,13 @@ class Replica:
         """A flag that is a limit. SGLang also reads counts such as 200k, which set none here."""
         return int(value) if str(value := self._flag(name)).isdigit() else sys.maxsize
 
-    def _size(self, *flags: str) -> int:
-        return next((int(value) for name in flags if (value := self._flag(name))), 1)
-
     @cached_property
     def layout(self) -> ServerLayout:
-        """Raise `InputError` if the servers could not hold the model in FP8."""
-        config, all_to_all = self.config, self._flag("moe_a2a_backend") not in (None, "none")
-        return ServerLayout(
-            tp=config.tp,
-            ep=config.tp if all_to_all else max(config.ep, self._size("ep_size", "ep", "expert_parallel_size")),
-            attention_dp=max(config.attention_dp, self._size("attn_dp_size", "attention_data_parallel_size")),
-            fp8=self._fp8_matrices(),
-            whole_dense=self._count("moe_dense_tp_size") == 1,
-            whole_shared=all_to_all,
-            head_in_groups=bool(self._flag("enable_dp_lm_head")),
-        )
-
-    def _fp8_matrices(self) -> frozenset[str]:
-        """A checkpoint in block FP8 is served so without being asked."""
+        """A checkpoint in block FP8 is served so unasked. Raise `InputError` if the servers could not hold FP8."""
         config, folder = self.config, locate(self.path, ["config.json"])
-        if not launch_quantization(folder, config.flags, config.quantization):
-            return frozenset()
-        flags = with_fp8_flags(config.with_sizes(config.flags) | {"tp_size": config.tp}, folder)
-        stated, model_type = block_fp8(served_options(folder, flags)), read_json(folder / "config.json")["model_type"]
-        assert stated is not None
-        shapes = update_shapes(read_config(folder), model_type)
-        return fp8_weights(stated, shapes, model_type, flags | {"device": "cpu"}, "SGLang").names
+        flags = config.with_sizes(config.flags) | {"tp_size": config.tp}
+        is_fp8 = launch_quantization(folder, config.flags, config.quantization)
+        return ServerLayout.of_flags(flags, fp8_matrices(flags, folder) if is_fp8 else frozenset())
 
     @cached_property
     def weight_bytes(self) -> int:
