@@ -116,8 +116,8 @@ def test_the_ranks_snapshots_add_up_to_the_tensors_of_their_checkpoint(measured,
     tensors = FileSystemReader(saved / case).read_metadata().state_dict_metadata.values()
     found = sum(one.size.numel() * one.properties.dtype.itemsize for one in tensors)
     planned = sum(group.snapshot_bytes(stage) for stage, _ in ranks)
-    print(case, planned / found)
-    assert found <= planned <= 1.1 * found  # a weight that TP does not divide is saved once, but counted for each rank
+    # A router's bias is no parameter. What TP does not divide, as half of LoRA's factors, is counted on each rank.
+    assert 0.999 <= planned / found <= (1.25 if run.lora else 1.03)
 
 
 @pytest.mark.parametrize(("name", "sizes"), [("qwen3", WIDE), ("moe", WIDE_MOE), ("deepseek", WIDE_MOE)])

@@ -62,7 +62,7 @@ def run(case):
     def initialize_or_report(*arguments):
         try:
             initialize(*arguments)
-        except (AssertionError, ValueError):
+        except Exception:
             report({"error": traceback.format_exc()})
 
     loader._initialize_model, model_runner.ModelRunner.initialize = build_and_report, initialize_or_report
