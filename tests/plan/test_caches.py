@@ -71,10 +71,12 @@ def test_attention_dp_copies_the_attention_and_the_embedding():
     assert more == pytest.approx(2 * (attention + embedding) * 3 / 4, rel=1e-3)
 
 
-def test_an_fp8_checkpoint_is_served_in_fp8_unless_the_servers_start_empty():
-    fp8, bf16 = (replica(DEEPSEEK, f"tp: 16, ep: 16, flags: {flags}") for flags in ("{}", "{load_format: dummy}"))
-    assert bf16.weight_bytes == pytest.approx(2 * 671e9 / 16, rel=0.04)
-    assert fp8.weight_bytes == pytest.approx(bf16.weight_bytes / 2, rel=0.02)
+def test_an_fp8_checkpoint_is_served_in_fp8_unless_the_servers_start_empty(tmp_path):
+    model = save_architectures(tmp_path / "short", num_hidden_layers=4) / DEEPSEEK
+    fp8, bf16 = (replica(model, f"tp: 16, ep: 16, flags: {flags}") for flags in ("{}", "{load_format: dummy}"))
+    mlps = 3 * 7168 * (3 * 18432 + 257 * 2048)
+    divided, whole = 128 * (1536 * 192 + 512 * 256 + 128 * 7168), 7168 * (1536 + 576)  # of a layer's attention
+    assert bf16.weight_bytes - fp8.weight_bytes == pytest.approx((mlps + 4 * divided) / 16 + 4 * whole, rel=1e-3)
 
 
 def test_recurrent_states_bound_the_sequences_of_a_hybrid():

@@ -62,8 +62,10 @@ def built(tmp_path_factory):
         served = type(family.whole_config).from_dict(served).to_dict() | {"dtype": "bfloat16"}
         served.pop("quantization_config", None)
         served |= {"quantization_config": FP8} if config.quantization else {}
-        if "text_config" in served:
-            served["language_model_only"], served["text_config"]["full_attention_interval"] = True, 4
+        served["moe_layer_freq"] = 1  # SGLang reads these, and transformers does not write them
+        if text := served.get("text_config"):
+            served["language_model_only"], text["full_attention_interval"] = True, 4
+            text |= {f"{name}_cpu": text[name] for name in ("linear_num_key_heads", "linear_num_value_heads")}
         (root / case).mkdir()
         (root / case / "config.json").write_text(json.dumps(served))
         planned[case] = family, Replica(config, str(root / case), Parameters(family).served, 2, 80)
