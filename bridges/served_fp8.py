@@ -137,8 +137,8 @@ def _modules(shapes: Shapes, model_type: str) -> Iterator[Module]:
         if path.endswith(".experts"):
             ordered = [next(name for name in names if name.endswith((".down_proj.weight", ".w2.weight")))]
         else:
-            fused = [f"{path.rpartition('.')[0]}.{part}.weight" for part in _FUSED.get(path.rpartition(".")[2], ())]
-            ordered = [name for name in fused if name in shapes] or names
+            parts = [f"{path.rpartition('.')[0]}.{part}.weight" for part in _FUSED.get(path.rpartition(".")[2], ())]
+            ordered = [name for name in parts if name in shapes] or names
         own_path = path.removeprefix("language_model.") if model_type == "kimi_k25" else path
         yield Module(own_path, names, [shapes[name] for name in ordered])
 

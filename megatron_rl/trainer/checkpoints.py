@@ -264,7 +264,8 @@ def _in_thread(function: Callable[[], None]) -> "Future[None]":
 
     def run() -> None:
         try:
-            future.set_result(function())
+            function()
+            future.set_result(None)
         except BaseException as error:
             future.set_exception(error)
 

@@ -167,7 +167,10 @@ class Receiver:
         ]
         on_host = iter(torch.stack(sums).tolist() if sums else ())
         return {
-            name: Held(self._traces[name].shape.numel(), parts and [(region, next(on_host)) for region, _ in parts])
+            name: Held(
+                self._traces[name].shape.numel(),
+                None if parts is None else [(region, next(on_host)) for region, _ in parts],
+            )
             for name, parts in found.items()
         }
 
