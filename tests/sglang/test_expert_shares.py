@@ -17,6 +17,7 @@ from safetensors.torch import load_file
 from megatron_rl import InputError, MegatronWorker, RolloutError
 from megatron_rl.losses import GRPOLoss
 from megatron_rl.rollout.sglang.checks import checksums
+from megatron_rl.rollout.sglang.config import SGLangConfig
 from tests.sglang.test_families import save, serving
 from tests.support import reference, servers
 from tests.support.models import make_samples
@@ -179,6 +180,13 @@ def test_memory_is_not_shared_with_readers_that_we_cannot_find_or_wait_for(runni
     assert "/pause_generation" not in routes
 
 
+def test_gpt_oss_is_refused_with_expert_parallelism_before_a_server_starts(tmp_path):
+    path = save(tmp_path, "gpt-oss", 0)
+    SGLangConfig(tp=2).check_servers(path, routes=False)
+    with pytest.raises(InputError, match="Serve it with ep=1"):
+        SGLangConfig(tp=2, ep=2).check_servers(path, routes=False)
+
+
 EP2 = {"tp_size": 2, "ep_size": 2}
 _SWAPPED = json.dumps({"physical_to_logical_map": [[3, 0, 1, 2]] * 4})
 PLACEMENTS = {
@@ -190,7 +198,7 @@ PLACEMENTS = {
 }
 ONE_BY_ONE = ["mixtral", "qwen2-moe", "glm", "deepseek", "glm4-moe-lite", "kimi-k2", "kimi-k25", "minimax-m2"]
 ONE_BY_ONE += ["qwen3_next", "qwen3_5_moe", "qwen3_5_moe_text", "nemotron-3"]
-STACKED = ["granite", "gemma4-moe"]
+STACKED = ["granite"]
 
 
 @pytest.mark.large

@@ -10,11 +10,9 @@ from torch import Tensor
 
 
 def refold_on_load() -> None:
-    """Patch this rank. The server then reports `refolds_routers` in its /server_info."""
-    from sglang.srt.managers.scheduler import Scheduler
     from sglang.srt.models.gemma4_causal import Gemma4Router
 
-    build, describe = Gemma4Router.__init__, Scheduler.get_init_info
+    build = Gemma4Router.__init__
 
     def load(router: Any, scale: Tensor, loaded: Tensor) -> None:
         scale.data.copy_(loaded)
@@ -25,4 +23,3 @@ def refold_on_load() -> None:
         router.scale.weight_loader = partial(load, router)
 
     Gemma4Router.__init__ = build_with_loader
-    Scheduler.get_init_info = lambda scheduler: describe(scheduler) | {"refolds_routers": True}

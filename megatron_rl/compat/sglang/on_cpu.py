@@ -33,6 +33,7 @@ _NEEDS = {
     "glm4_moe_lite": (["glm4_moe_lite"], _LATENT),
     "qwen3_5": (["qwen3_5", "qwen3_5_text"], _DELTA_NET),
     "qwen3_next": (["qwen3_next"], _DELTA_NET),
+    "qwen2_moe": ([], ["delta_net"]),  # for the gate of its shared expert
     "gpt_oss": (["gpt_oss"], []),
     "minimax_m2": (["minimax_m2"], ["wide_norm"]),
     "gemma3": (["gemma3_causal", "gemma3_mm"], []),

@@ -45,7 +45,7 @@ def reach_own_package() -> None:
 
 def run_scheduler(*arguments: Any, is_exact: bool, refolds: bool) -> None:
     """A rank that is spawned finds this function by running this file again, and so needs no installed plugin."""
-    from sglang.srt.managers.scheduler import Scheduler, run_scheduler_process
+    from sglang.srt.managers.scheduler import run_scheduler_process
     from sglang.srt.plugins import load_plugins
 
     load_plugins()  # the hooks of any installed plugin must not come on top of ours
@@ -57,8 +57,6 @@ def run_scheduler(*arguments: Any, is_exact: bool, refolds: bool) -> None:
     deltas.install()
     fp8.install()
     rank_groups.install()
-    describe = Scheduler.get_init_info
-    Scheduler.get_init_info = lambda scheduler: describe(scheduler) | {"megatron_rl_plugin": True}
     if refolds:
         refold_on_load()
     with ExitStack() as patches:
@@ -146,6 +144,9 @@ def main() -> None:
     refolds = bool((options.get("text_config") or options).get("enable_moe_block")) and not known.true_on_policy
     scheduler = partial(run_scheduler, is_exact=known.true_on_policy, refolds=refolds)
     http_server.launch_server = partial(http_server.launch_server, run_scheduler_process_func=scheduler)
+    # It is said here, since with attention DP SGLang drops what the ranks say about themselves.
+    describe, ours = http_server.build_server_info, {"megatron_rl_plugin": True, "refolds_routers": refolds}
+    http_server.build_server_info = lambda *state: describe(*state) | ours
     if known.device == "cpu":
         gc.freeze()  # a collection in a forked child would copy every page of it
     gc.enable()
