@@ -18,7 +18,7 @@ from megatron_rl.config import Section
 ROOT = Path(__file__).parents[1]
 DEPENDENCIES = {"megatron", "mbridge", "ray", "sglang"}
 BASE = {"sample", "config", "errors", "ranks", "lockstep", "device", "ambient", "disk", "garbage", "lora_config"}
-BASE |= {"terminal", "patching", "background", "dialect", "padded", "progress"}
+BASE |= {"terminal", "patching", "background", "dialect", "padded", "progress", "host_memory"}
 COMMANDS = {"cli", "plan", "doctor", "report", "testing"}
 
 _MODEL = {"bridges", "packing", "kernels", "compat", "megatron"}

@@ -27,7 +27,7 @@ class BackgroundSave:
         return self._thread is not None
 
     def start(self, snapshot: Snapshot, path: Path) -> None:
-        check_room(snapshot.chunks)
+        check_room(snapshot.chunks, path)
         folder = StagedFolder(path)
         try:
             with together(), saving(path):

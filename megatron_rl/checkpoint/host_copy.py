@@ -5,13 +5,15 @@ powers of two and keeps what is freed.
 """
 
 import socket
+from pathlib import Path
 
 import numpy as np
-import psutil
 import torch
 
 from megatron_rl.checkpoint.boxes import Box
+from megatron_rl.checkpoint.folder import saving
 from megatron_rl.errors import InputError
+from megatron_rl.host_memory import free_memory
 from megatron_rl.ranks import gather, together
 
 # NumPy asks for huge pages, which spare the copy most of its page faults. And malloc returns a block of this size to
@@ -20,12 +22,12 @@ _SLAB_BYTES = 256 << 20
 _ALIGNMENT = 64
 
 
-def check_room(chunks: list[Box]) -> None:
+def check_room(chunks: list[Box], path: Path) -> None:
     """A collective. Linux grants more memory than it has, and then kills a process that uses it."""
-    host, free = socket.gethostname(), psutil.virtual_memory().available
+    host = socket.gethostname()
     shares = gather((host, sum(box.data.nbytes for box in chunks)))
-    with together():
-        if (needed := sum(size for theirs, size in shares if theirs == host)) > free:
+    with together(), saving(path):
+        if (needed := sum(size for theirs, size in shares if theirs == host)) > (free := free_memory()):
             raise InputError(
                 f"A save with wait=False needs {needed / 2**30:.1f} GiB of host memory on {host}, which has "
                 f"{free / 2**30:.1f} GiB free. Save with wait=True, which needs no such copy."

@@ -8,6 +8,7 @@ import logging
 from typing import NamedTuple
 
 from megatron_rl.dispatch.cluster import expected_device
+from megatron_rl.host_memory import USABLE
 from megatron_rl.plan.activations import element_bytes
 from megatron_rl.plan.groups import Group
 from megatron_rl.plan.job import Hardware, Job
@@ -17,7 +18,6 @@ from megatron_rl.trainer.config import CheckpointConfig, RunConfig
 from megatron_rl.weights.hf_shards import SHARD_BYTES
 
 _LOG = logging.getLogger(__name__)
-_USABLE = 0.95  # above this share of a node's memory, Ray kills workers
 _SNAPSHOT_USABLE = 0.85  # a blocking save only costs time, so a snapshot must leave a margin for the estimate's errors
 # Of a process that has loaded torch. With a GPU it also has CUDA's and NCCL's libraries and buffers: not measured.
 _CPU_PROCESS, _GPU_PROCESS = 3 * GIB // 4, 4 * GIB
@@ -48,7 +48,7 @@ class HostMemory(NamedTuple):
 
     def least_node(self, run: RunConfig) -> float:
         """Return the memory that a node must have. A snapshot counts only if the config insists on one."""
-        return (sum(self) - self.snapshot * (background_option(run) is not True)) / _USABLE
+        return (sum(self) - self.snapshot * (background_option(run) is not True)) / USABLE
 
     @property
     def least_node_for_snapshot(self) -> float:

@@ -1,16 +1,14 @@
 """The nodes of the Ray cluster that this process is connected to: their memory, and what is placed on them."""
 
-import sys
 from collections import Counter
-from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from megatron_rl.host_memory import cgroup_limit
+
 _ASK_SECONDS = 120.0
-# By a hierarchy's controller, which is empty in cgroups v2: its folder, and the files that limit a group's memory.
-_LIMITS = {"": ("", ("memory.max", "memory.high")), "memory": ("memory", ("memory.limit_in_bytes",))}
 
 
 class Node(NamedTuple):
@@ -22,18 +20,6 @@ class Node(NamedTuple):
     memory: int
     bundles: int
     has_driver: bool
-
-
-def cgroup_limit(root: Path = Path("/")) -> int:
-    """Return the tightest limit of this process's cgroups. Ray reads only the outermost, and so misses Slurm's."""
-    limits, own = [sys.maxsize], root / "proc/self/cgroup"
-    for line in own.read_text().splitlines() if own.exists() else ():
-        _, controllers, path = line.split(":", 2)
-        group = PurePosixPath(path.lstrip("/"))
-        for folder, names in (_LIMITS[one] for one in controllers.split(",") if one in _LIMITS):
-            files = [root / "sys/fs/cgroup" / folder / one / name for one in (group, *group.parents) for name in names]
-            limits += [int(text) for file in files if file.exists() and (text := file.read_text().strip()).isdigit()]
-    return min(limits)
 
 
 def used_nodes() -> list[Node]:

@@ -102,7 +102,8 @@ def _run(
                 stream = cleanup.enter_context(closing(AsyncStream(config, sampler, host, events)))
         done = recovery.begin(stream or sampler)
         export = partial(recovery.export, stop_token_ids=sampler.stop_tokens(engine))
-        export(done, only_if_missing=True)
+        if recovery.owes_export:
+            export(done)
 
         if evaluation and (not done or recovery.owes_evaluation):
             with interrupts.droppable():

@@ -45,6 +45,7 @@ class _Reached:
 class Recovery:
     """Attributes:
     owes_evaluation: Whether the run resumed at its last step, whose evaluation did not finish.
+    owes_export: Whether the checkpoint that the run resumed from was saved before any export of its step.
 
     Args:
         has_room: Says whether the hosts could hold a snapshot, once the workers are up.
@@ -58,7 +59,7 @@ class Recovery:
         self._unsaved: _Reached | None = None
         self._writing: Path | None = None  # in the background
         self._paused = 0.0
-        self._lost = self._has_saved = self._failed_to_save = self.owes_evaluation = False
+        self._lost = self._has_saved = self._failed_to_save = self.owes_evaluation = self.owes_export = False
 
     @property
     def how_to_resume(self) -> str:
@@ -124,7 +125,7 @@ class Recovery:
                         self._finish_writing()
                     if self._unsaved and not self._lost:
                         with self._not_hiding_the_error("The last step could not be saved"):
-                            self._rescue(self._unsaved)
+                            self._rescue(self._unsaved, error)
                 raise
 
     @contextmanager
@@ -132,7 +133,7 @@ class Recovery:
         try:
             yield
         except Exception as error:
-            self._failed_to_save = not self._lost
+            self._failed_to_save = self._learner.is_alive()  # a rank may have died unnoticed during the rollout
             self._log.say(f"{failure}: {error}")
 
     def phase_of(self, step: int) -> str:
@@ -140,7 +141,7 @@ class Recovery:
 
     def begin(self, source: RolloutStream | Sampler) -> int:
         """Load the latest checkpoint if the run resumes, open the log, and return how many steps are done."""
-        self._source, self._lost = source, False
+        self._source, self._lost, self.owes_export = source, False, False
         self.interrupts.watch_stops(self._handlers)
         trained, wanted = self._learner.trained, self._options.background
         self._in_background = bool(self._has_room and self._has_room(self._config)) if wanted == "auto" else wanted
@@ -194,15 +195,16 @@ class Recovery:
         self.interrupts.heed_ctrl_c()
         return stops
 
-    def export(self, step: int, stop_token_ids: list[int], *, only_if_missing: bool = False) -> None:
+    def export(self, step: int, stop_token_ids: list[int]) -> None:
         """Write the model if `hf_every` asks for this step's. A run that is ending leaves that to its next start."""
         every, path = self._options.hf_every, self._log.folder / "exports" / f"step-{step:06d}"
         if not every or step % every or not 0 < step < self._config.total_steps or self.interrupts.stopping:
             return
-        if not (only_if_missing and (path / "config.json").exists()):
-            with self._pausing(f"Exporting step {step}"):
-                self._learner.actor.save_hf(path, stop_token_ids=stop_token_ids)
-            self._log.say(f"Exported {path}.")
+        with self._pausing(f"Exporting step {step}"):
+            self._learner.actor.save_hf(path, stop_token_ids=stop_token_ids)
+        if self._unsaved:  # on resuming, the folder proves nothing: it may be from before a crash that undid this step
+            self._unsaved.state["exported"] = True
+        self._log.say(f"Exported {path}.")
 
     def pauses(self) -> dict[str, float]:
         """Return the metric of how long saves and exports have held up training since the last call, if at all."""
@@ -243,15 +245,17 @@ class Recovery:
             self._has_saved = True
             self._log.say(f"Saved {path}.")
 
-    def _rescue(self, reached: _Reached) -> None:
-        """Remove no earlier checkpoint, since what led to the error may be in this one."""
+    def _rescue(self, reached: _Reached, error: BaseException) -> None:
+        """Remove no earlier checkpoint, since what led to the error may be in this one. The time limit is no error."""
         with self.interrupts.protected():
             if self._learner.versions() != reached.versions:  # the next step ends with the updates that it took
                 reached = self._reached(reached.step + 1)
                 self._log.write(self.phase_of(reached.step), {"cut_short": 1})
             self._log.say(f"Saving step {reached.step} before the run ends.")
             self._learner.actor.reload_to_gpu()
-            self._save(reached, wait=True, prune=False)
+            self._learner.actor.zero_grad()  # a background save's failure may have come just before an optimizer step
+            is_time_limit = self.interrupts.is_out_of_time and isinstance(error, KeyboardInterrupt)
+            self._save(reached, wait=True, prune=is_time_limit)
         if not self.interrupts.is_out_of_time:
             self._log.say(self.how_to_resume)
 
@@ -273,6 +277,7 @@ class Recovery:
             )
         say(f"Resuming from {saved.path}.")
         self.owes_evaluation = saved.step == config.total_steps and not state.get("evaluated", True)
+        self.owes_export = not state.get("exported")
         if changed := list(_changes(config, state["config"])):
             say(f"Changed since that checkpoint: {', '.join(changed)}.")
         source = state["source"]

@@ -15,7 +15,6 @@ from datetime import timedelta
 from types import SimpleNamespace
 from unittest import mock
 
-import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -245,7 +244,7 @@ def test_the_ranks_copy_each_value_once_and_only_if_the_node_has_room(tiny, tmp_
                     written.append((weakref.ref(data), data.nbytes))
                 real(data, *args)
 
-            with mock.patch.object(psutil, "virtual_memory", return_value=SimpleNamespace(available=size - 1)):
+            with mock.patch.object(host_copy, "free_memory", return_value=size - 1):
                 with pytest.raises(InputError, match=r"needs .* GiB of host memory.*wait=True"):
                     worker.save_checkpoint(tmp_path / "refused", wait=False)
                 with mock.patch.object(torch, "save", save), watching_slabs() as copied:
@@ -256,7 +255,7 @@ def test_the_ranks_copy_each_value_once_and_only_if_the_node_has_room(tiny, tmp_
                 pytest.raises(InputError, match=r"rank 1: .*refused could not be written"),
             ):
                 worker.save_checkpoint(tmp_path / "refused", wait=False)
-            with mock.patch.object(psutil, "virtual_memory", return_value=SimpleNamespace(available=size)):
+            with mock.patch.object(host_copy, "free_memory", return_value=size):
                 worker.save_checkpoint(tmp_path / "background", wait=False)
             return sum(size for _, size in written) / size
 

@@ -2,7 +2,6 @@
 
 import re
 import shlex
-import sys
 
 import pytest
 import ray
@@ -11,8 +10,9 @@ from typer.testing import CliRunner
 from megatron_rl.cli import app
 from megatron_rl.compat.ray import cluster_node
 from megatron_rl.dispatch.cluster import connected
+from megatron_rl.host_memory import cgroup_limit
 from megatron_rl.plan import host
-from megatron_rl.plan.nodes import Node, cgroup_limit, used_nodes
+from megatron_rl.plan.nodes import Node, used_nodes
 from megatron_rl.trainer.config_file import read_config
 from tests.support.large_models import save_architectures
 
@@ -97,26 +97,6 @@ def test_every_node_must_have_room_for_a_snapshot(monkeypatch, caplog, overrides
 def test_an_estimate_that_fails_says_so_and_does_not_end_the_run(caplog):
     assert not host.has_room_for_snapshot(read_config("run.yaml", ["model.path=./gone", "device=cpu"]))
     assert "Saves will block training" in caplog.text
-
-
-@pytest.mark.parametrize(
-    ("own", "files", "limit"),
-    [
-        ("0::/slurm/job/step", {"slurm/job/memory.max": "500", "slurm/job/step/memory.max": "max"}, 500),
-        ("0::/", {"memory.max": "900", "memory.high": "700"}, 700),
-        ("5:cpu:/a\n4:memory:/slurm/job", {"memory/slurm/job/memory.limit_in_bytes": "300"}, 300),
-        ("4:memory:/docker/unseen", {"memory/memory.limit_in_bytes": "200"}, 200),
-        ("0::/mine", {"other/memory.max": "1"}, sys.maxsize),
-    ],
-    ids=["slurm-v2", "container-v2", "slurm-v1", "container-v1", "none"],
-)
-def test_the_tightest_limit_of_the_enclosing_cgroups_counts(tmp_path, own, files, limit):
-    for name, text in (
-        {"proc/self/cgroup": own} | {f"sys/fs/cgroup/{name}": one for name, one in files.items()}
-    ).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(f"{text}\n")
-    assert cgroup_limit(tmp_path) == limit
 
 
 @pytest.mark.slow

@@ -103,12 +103,28 @@ def test_an_export_has_its_steps_weights_and_one_that_a_stop_skipped_is_made_on_
     monkeypatch.setattr(MegatronWorker, "train_step", hooked)
     train_here(*RUN, "checkpoint.hf_every=1")
     assert saved_steps("out/exports") == [1]
+    shutil.copytree("out/exports/step-000001", "out/exports/step-000002")  # as if from before a crash
     train_here(*RUN, "checkpoint.hf_every=1")
     assert saved_steps("out/exports") == [1, 2]
     ours, theirs = (load_file(f"{one}/model.safetensors") for one in ("out/exports/step-000002", "short/model"))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
     train_here(*RUN, "steps=1")
     assert (saved_steps("out/exports"), saved_steps("out/earlier-1/exports")) == ([], [1, 2])
+
+
+def test_a_write_that_fails_between_the_gradient_and_its_step_does_not_cost_the_last_step(waits, monkeypatch):
+    Path("prompts.jsonl").write_text('{"prompt": "say 1", "response": "1"}\n' * 4)
+    step, calls = MegatronWorker.optimizer_step, itertools.count(1)
+
+    def hooked(*arguments):
+        if next(calls) == 2:
+            raise InputError("That was an earlier save with wait=False.")
+        return step(*arguments)
+
+    monkeypatch.setattr(MegatronWorker, "optimizer_step", hooked)
+    with pytest.raises(InputError, match="an earlier save"):
+        train_here("steps=0", "sft={steps: 3, batch_size: 2}")
+    assert saved_steps() == [1]
 
 
 class Writer:

@@ -9,7 +9,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from megatron_rl import InputError, MegatronWorker
+from megatron_rl import InputError, MegatronWorker, WorkerError
 from megatron_rl.rollout import EmbeddedEngine
 from megatron_rl.trainer.evaluation import Evaluation
 from megatron_rl.trainer.log import RunLog
@@ -86,6 +86,22 @@ def test_a_job_whose_last_save_failed_is_not_requeued(monkeypatch):
     )
     time_limit_in(monkeypatch, EmbeddedEngine, "generate", 4, hang=True)
     assert (status_of(*RUN, "steps=4", "checkpoint.every=2"), saved_steps()) == (1, [2])
+
+
+def test_a_rank_that_died_unnoticed_during_the_last_rollout_does_not_keep_the_job_from_being_requeued(monkeypatch):
+    def die(worker):
+        monkeypatch.setattr(MegatronWorker, "_check_open", Mock(side_effect=WorkerError("its process died.")))
+        worker._check_open()
+
+    monkeypatch.setattr(MegatronWorker, "reload_to_gpu", die)
+    time_limit_in(monkeypatch, EmbeddedEngine, "generate", 4, hang=True)
+    assert (status_of(*RUN, "steps=4", "checkpoint.every=2"), saved_steps()) == (75, [2])
+
+
+def test_short_jobs_keep_no_more_checkpoints_than_a_long_one(monkeypatch):
+    for step in (1, 2):
+        time_limit_in(monkeypatch, EmbeddedEngine, "generate", 2, hang=True)
+        assert (status_of(*RUN, "checkpoint.keep_last=1"), saved_steps()) == (75, [step])
 
 
 def test_a_run_that_would_start_from_scratch_is_not_requeued(monkeypatch):
