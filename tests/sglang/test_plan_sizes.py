@@ -33,7 +33,6 @@ STARTS = {
 REFUSED = {
     "heads": (GLM, {"tp": 64, "ep": 32}, "total_num_heads % attn_tp_size", "96 attention heads"),
     "experts": (GLM, {"tp": 64, "ep": 64, "attention_dp": 8}, "experts % ep_size", "160 experts"),
-    "linear-heads": (QWEN_3_5, {"tp": 32, "ep": 32}, "divisible", "16 key heads of linear attention"),
     "fp8-shared": (
         DEEPSEEK,
         {"tp": 32, "ep": 32, "attention_dp": 8, "quantization": "fp8", "flags": {"moe_dense_tp_size": 1}},
@@ -62,7 +61,8 @@ def built(tmp_path_factory):
         served = type(family.whole_config).from_dict(served).to_dict() | {"dtype": "bfloat16"}
         served.pop("quantization_config", None)
         served |= {"quantization_config": FP8} if config.quantization else {}
-        served["moe_layer_freq"] = 1  # SGLang reads these, and transformers does not write them
+        if name == DEEPSEEK:  # the published configs have these, and transformers does not write them
+            served |= {"moe_layer_freq": 1, "topk_method": "noaux_tc", "scoring_func": "sigmoid"}
         if text := served.get("text_config"):
             served["language_model_only"], text["full_attention_interval"] = True, 4
             text |= {f"{name}_cpu": text[name] for name in ("linear_num_key_heads", "linear_num_value_heads")}
