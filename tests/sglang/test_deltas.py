@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from megatron_rl import InputError, MegatronWorker
+from megatron_rl import InputError, MegatronWorker, RolloutError
 from megatron_rl.losses import GRPOLoss
 from megatron_rl.rollout.sglang.checks import checksums, scramble
 from tests.sglang.test_families import save, serving
@@ -169,6 +169,29 @@ def test_a_server_in_doubt_gets_a_full_update_and_then_deltas_again(served, capl
         with engine(server.url, verify="none") as plain:
             worker.update_weights(plain)
     assert found == [checksums(direct)] * len(faults)
+
+
+def test_a_tensor_that_the_full_update_does_not_mend_either_is_an_error(served):
+    server, is_lost = served("moe"), []
+
+    def lose(route, body):
+        if is_lost and route == "/update_weights_from_tensor":
+            bucket = pickle.loads(base64.b64decode(body["serialized_named_tensors"][1]))
+            bucket["metadata"] = [one for one in bucket["metadata"] if "o_proj" not in one.name]
+            body["serialized_named_tensors"][1] = base64.b64encode(pickle.dumps(bucket)).decode()
+
+    with (
+        MegatronWorker(config(server.model, **BF16)) as worker,
+        proxy(server.url, lose) as (url, _),
+        engine(url, delta=True, transport="http", bucket_bytes=None) as rollout,
+    ):
+        worker.update_weights(rollout)
+        worker.train_step(make_samples(), GRPOLoss())
+        is_lost.append(True)
+        with pytest.raises(RolloutError, match=r"not wholly written.*o_proj"):
+            worker.update_weights(rollout)
+        is_lost.clear()
+        assert [worker.update_weights(rollout)["sync/full_updates"] for _ in range(2)] == [1, 0]
 
 
 def test_a_dense_change_costs_no_more_bytes_than_a_full_update(served):

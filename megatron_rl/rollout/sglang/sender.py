@@ -53,7 +53,7 @@ class SGLangSender(Request):
     adapter: The name under which the adapter goes alone. None sends all the weights.
     can_score: False while the servers have memory for their weights alone.
     true_on_policy: Whether the servers' log-probs must equal the trainer's, whatever `verify` says.
-        fp8: Quantizes the weights, for servers that hold them in FP8.
+    fp8: Quantizes the weights, for servers that hold them in FP8.
     """
 
     servers: Sequence[Server]
@@ -126,9 +126,9 @@ class SGLangSender(Request):
         return [self.fp8] if self.fp8 else []
 
     def _send_whole(
-        self, source: WeightSource, transport: Transport, servers: Sequence[Server], fresh: Sequence[Server]
+        self, source: WeightSource, transport: Transport, servers: Sequence[Server], doubted: Sequence[Server]
     ) -> Traffic:
-        unproven, request = fresh if self.options.verify == "all" else [], replace(self, servers=servers)
+        unproven, request = doubted if self.options.verify == "all" else [], replace(self, servers=servers)
         pushes: list[Traffic] = []
         push_all = partial(push, source, transport, request, again=bool(unproven), stages=self._stages)
         checks.push_with_proof(lambda: pushes.append(push_all()), partial(_order, source, unproven))
@@ -161,7 +161,9 @@ class SGLangSender(Request):
                 deltas.warn_of_failure(server.url, wrong)
         if stale := [server for server in servers if server.url not in unreadable]:
             order(stale, deltas.watch)
-            pushes.append(self._send_whole(source, transport, stale, fresh))
+            # What differs after this is taken to be unreadable, so a server that has failed must prove itself.
+            doubted = [server for server in stale if server in fresh or server in current]
+            pushes.append(self._send_whole(source, transport, stale, doubted))
             for server, names in zip(stale, order(stale, unproven), strict=True):
                 unreadable[server.url] = names
                 if source.rank == 0:
