@@ -12,6 +12,7 @@ import os
 import socket
 import threading
 import uuid
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
@@ -24,7 +25,7 @@ from torch import Tensor
 
 from megatron_rl.background import in_background
 from megatron_rl.errors import InputError, RolloutError
-from megatron_rl.ranks import environment, loopback_interface, together
+from megatron_rl.ranks import environment, gather, loopback_interface, together
 from megatron_rl.weights.bucket import Bucket, Layout, Share
 from megatron_rl.weights.transports.base import Transport, Wait, as_rollout_error, meet, own_address
 from megatron_rl.weights.update import Endpoint, Request, each
@@ -146,7 +147,8 @@ class ProcessGroup(Transport):
         audiences = [audience for server in servers for audience in _audiences(server.url, self.shares[server.url])]
         # Neighbours get the same experts, which then reach their node only once.
         audiences.sort(key=lambda audience: min(audience.share or [0]))
-        self._roots = {audience: lane[at * len(lane) // len(audiences)] for at, audience in enumerate(audiences)}
+        linked = gather(list(self._links))
+        self._roots = _place(audiences, lane, {audience: rank for rank in lane for audience in linked[rank]})
         first = {audience.url: root for audience, root in reversed(self._roots.items())}
         return [first[server.url] for server in servers]
 
@@ -166,8 +168,10 @@ class ProcessGroup(Transport):
         try:
             for audience in [audience for audience in mine if audience not in self._links]:
                 self._connect(by_url[audience.url], audience)
+            # Before any broadcast: loading a kernel or freeing memory would wait for it, and it waits for the meeting.
+            parts = {share: bucket.select(share) for share in {audience.share for audience in mine}}
             for audience in mine:
-                if (part := bucket.select(audience.share)).layout.entries:
+                if (part := parts[audience.share]).layout.entries:
                     link = self._links[audience]
                     works.append(link.broadcast(part.buffer))
                     own.append((audience.url, {"ranks": audience.ranks, "receive": link.describe(part.layout)}))
@@ -218,6 +222,21 @@ class ProcessGroup(Transport):
         while self._links:
             self._links.popitem()[1].close()
         super().close()
+
+
+def _place(
+    audiences: Sequence[_Audience], lane: Sequence[int], linked: Mapping[_Audience, int]
+) -> dict[_Audience, int]:
+    """Return each audience's root. It stays as replicas come and go, since each group takes GPU memory at both ends."""
+    roots, use = {}, Counter(linked.values())
+    for at, audience in enumerate(audiences):
+        start = at * len(lane) // len(audiences)
+        if audience in linked or not linked:
+            roots[audience] = linked.get(audience, lane[start])
+        else:
+            roots[audience] = min((*lane[start:], *lane[:start]), key=use.__getitem__)
+            use[roots[audience]] += 1
+    return roots
 
 
 def _audiences(url: str, shares: Sequence[Share]) -> list[_Audience]:
