@@ -15,6 +15,10 @@ _DEEPGEMM = (
     "These FP8 weights take no updates, since DeepGEMM has repacked their scales for Blackwell. Start the server with "
     "--fp8-gemm-backend flashinfer_trtllm, and with neither --moe-runner-backend deep_gemm nor a --moe-a2a-backend."
 )
+_DERIVED = (
+    "These FP8 experts take no updates, since their kernel would keep what it has derived from the first weights. "
+    "Start the server without hpc_ops or megamoe as its --moe-runner-backend or --moe-a2a-backend."
+)
 
 
 def with_reloadable_kernels(arguments: list[str], options: dict[str, Any]) -> list[str]:
@@ -49,6 +53,9 @@ def _marking(process: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
             layer._derived_weight_cache_error = _MARLIN
         elif not method.use_mxfp8 and any(not one.is_floating_point() for one in scales):
             layer._derived_weight_cache_error = _DEEPGEMM
+        # CUDA graphs would go on reading the first one's old scales, and the second interleaves its rows only once.
+        elif hasattr(layer, "hpc_ops_w13_weight_scale") or hasattr(layer, "mega_l1_weights"):
+            layer._derived_weight_cache_error = _DERIVED
 
     return process_and_mark
 
