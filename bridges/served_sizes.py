@@ -89,10 +89,10 @@ class CacheEntries(NamedTuple):
 
 
 class Demand(NamedTuple):
-    """`count` must be a multiple of `ranks * block`. `axis` names the size that `ranks` is."""
+    """`size` must be a multiple of `ranks * block`. `axis` names the size that `ranks` is."""
 
     what: str
-    count: int
+    size: int
     axis: Literal["tp", "ep", "tp / attention_dp", "tp / ep"]
     ranks: int
     block: int = 1

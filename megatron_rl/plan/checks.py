@@ -83,7 +83,7 @@ def _engine_problems(run: RunConfig) -> list[str]:
     return []
 
 
-def _lines(check: Callable[[], None]) -> list[str]:
+def _lines(check: Callable[[], object]) -> list[str]:
     try:
         check()
     except InputError as error:

@@ -98,7 +98,7 @@ class Replica:
             yield f"rollout.sglang.ep={config.ep} needs a model with experts. Remove it."
         if model.most_gpus and config.tp > model.most_gpus:
             yield f"rollout.sglang.tp={config.tp} is above the model's {model.most_gpus} experts, which SGLang refuses."
-        unmet = (one for one in model.demands(self.layout) if one.count % (one.ranks * one.block))
+        unmet = (one for one in model.demands(self.layout) if one.size % (one.ranks * one.block))
         yield from dict.fromkeys(map(self._explain, unmet))
 
     def _explain(self, demand: Demand) -> str:
