@@ -150,7 +150,7 @@ def test_a_replica_on_two_nodes_trains_and_its_death_in_a_rollout_costs_no_step(
         rank_of(leaders[1]).kill()
 
     def let_the_start_end():
-        assert not any(leader.is_running() for leader in seen["leaders"])
+        wait_until(lambda: not any(leader.is_running() for leader in seen["leaders"]))
         run.gate.unlink()
         run.await_ready(2)
 

@@ -7,7 +7,7 @@ holds requests and makes progress.
 import asyncio
 import math
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Set
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -19,6 +19,7 @@ from megatron_rl.rollout.sglang.server import Server
 Reader = Callable[[AsyncIterator[bytes]], Awaitable[Any]]
 _ABORT_SECONDS = 0.25  # a few steps of decoding
 _HEALTH_SECONDS = 2.0  # SGLang takes a second to say that it is healthy
+_LOST_SECONDS = 5.0
 
 
 class Interrupted(Exception):
@@ -32,13 +33,16 @@ class _Request:
 
 
 class Link:
-    """Attributes:
-    is_interrupted: Whether an update waits for this server's requests to end.
-    interruptions: How many are over. The weights may have changed in each.
+    """Args:
+        lost: Returns the URLs of the servers that are known to be dead. A machine that fails closes no connection.
+
+    Attributes:
+        is_interrupted: Whether an update waits for this server's requests to end.
+        interruptions: How many are over. The weights may have changed in each.
     """
 
-    def __init__(self, server: Server) -> None:
-        self.server, self.is_interrupted, self.interruptions = server, False, 0
+    def __init__(self, server: Server, lost: Callable[[], Set[str]] = frozenset) -> None:
+        self.server, self.is_interrupted, self.interruptions, self._lost = server, False, 0, lost
         self._requests: dict[_Request, asyncio.Task[Any]] = {}
         self._heard = -math.inf
         self._check: asyncio.Task[bool] | None = None
@@ -51,12 +55,16 @@ class Link:
         task = self._requests[request] = asyncio.create_task(self._post(request, body, read))
         try:
             while not task.done():
+                if self.server.url in self._lost():
+                    raise RolloutError(f"{self.server.url} is lost.")
                 if (left := request.heard + self.server.timeout - time.monotonic()) > 0:
-                    await asyncio.wait([task], timeout=min(left, self.server.timeout))
+                    await asyncio.wait([task], timeout=min(left, self.server.timeout, _LOST_SECONDS))
                 elif await self._is_working():
                     request.heard = max(request.heard, time.monotonic())
                 elif not task.done() and request.heard + self.server.timeout < time.monotonic():
-                    raise self.server.unanswered("/generate", httpx.ReadTimeout("silence"))
+                    silence = self.server.unanswered("/generate", httpx.ReadTimeout("silence"))
+                    is_busy = time.monotonic() - self._heard < self.server.timeout / 2
+                    raise RolloutError(str(silence)) if is_busy else silence  # `Silent` would have the server ended
             if task.cancelled():
                 raise Interrupted
             return task.result()

@@ -114,11 +114,19 @@ class ServerProcess:
             os.killpg(self.process.pid, signal.SIGKILL)  # the group that it leads, with its schedulers
         self.process.communicate()
         deadline = time.monotonic() + _EXIT_SECONDS
-        while any(map(_runs, self._parts or ())) and time.monotonic() < deadline:  # they hold their GPUs until then
+        family = [one for one in psutil.process_iter() if _group_of(one) == self.process.pid]
+        while any(map(_runs, family)) and time.monotonic() < deadline:  # they hold their GPUs until then
             time.sleep(0.05)
 
 
+def _group_of(process: psutil.Process) -> int | None:
+    with suppress(OSError):
+        return os.getpgid(process.pid)
+    return None
+
+
 def _runs(process: psutil.Process) -> bool:
+    """A process shows as a zombie once its first thread has ended, but only its last thread closes the GPU."""
     with suppress(psutil.NoSuchProcess):
-        return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+        return bool(process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1))
     return False

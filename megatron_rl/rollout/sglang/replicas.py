@@ -93,7 +93,7 @@ class Replicas:
     """
 
     def __init__(self, servers: list[Server], options: RequestOptions) -> None:
-        self.servers, self._links = servers, {server.url: Link(server) for server in servers}
+        self.servers, self._links = servers, {server.url: Link(server, lambda: self.lost) for server in servers}
         self._options, self.decoders = options, Decoders()
         self.fleet: Fleet | None = None
         self.waits_for_update = False
@@ -129,7 +129,8 @@ class Replicas:
 
     def exchange(self, at: int, server: Server) -> None:
         """Put a server in the place of a lost one, inside `held`. It is not yet usable."""
-        link = self._links[server.url] = Link(server)  # the lost one's stays, as its URL may still be in `usable`
+        # The lost one's link stays, as its URL may still be in `usable`.
+        link = self._links[server.url] = Link(server, lambda: self.lost)
         link.interruptions = self._links[self.servers[at].url].interruptions
         self.servers[at] = server
 
