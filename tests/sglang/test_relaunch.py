@@ -133,6 +133,7 @@ def assert_on_policy(metrics):
     assert set(metrics["routing/mismatch"]) == {0}
 
 
+@pytest.mark.timeout(1200)
 def test_a_replica_on_two_nodes_trains_and_its_death_in_a_rollout_costs_no_step(run, monkeypatch, caplog):
     seen, calls, call = {}, [], Server.call
 

@@ -148,8 +148,9 @@ class SGLangEngine(RolloutEngine, WeightReceiver, Interruptible):
         with ExitStack() as cleanup:
             fleet = cleanup.enter_context(launch.fleet())
             servers = fleet.start()
-            keys = {"api_key": servers[0].api_key, "admin_api_key": servers[0].admin_api_key}
-            mode = {"true_on_policy": True} if true_on_policy else {}  # a user's subclass need not know the keyword
+            keys: dict[str, Any] = {"api_key": servers[0].api_key, "admin_api_key": servers[0].admin_api_key}
+            # A user's subclass need not know this keyword.
+            mode: dict[str, Any] = {"true_on_policy": True} if true_on_policy else {}
             engine = cls([server.url for server in servers], model=model, **keys, **mode, **options)
             cleanup.callback(engine._replicas.close)
             engine._replicas.fleet = fleet
