@@ -1,7 +1,8 @@
 """Time how long a save pauses training, with `wait=False` and with `wait=True`, and the steps beside its write.
 
 Each round makes one save of each kind, in alternating order, of a random Llama in bf16 with AdamW. Both end with their
-files synced to the disk. The pause is the time that `save_checkpoint` takes on the slowest rank.
+files synced to the disk. The pause is the time that `save_checkpoint` takes on the slowest rank. A worker's
+first background save copies into new memory, which later ones reuse, so it is timed before the rounds and shown apart.
 """
 
 import argparse
@@ -52,6 +53,9 @@ def measure(config: WorkerConfig, folder: Path, rounds: int) -> tuple[int, dict[
     with MegatronWorker(config) as worker:
         step = partial(worker.train_step, make_samples()[:4], GRPOLoss())
         step()
+        first = seconds_of(partial(worker.save_checkpoint, folder / "first", wait=False))
+        times["the first wait=False"].append(first)
+        worker.wait_for_checkpoint()
         for number in range(rounds):
             for wait in (True, False) if number % 2 else (False, True):
                 times["step alone"].append(seconds_of(step))
@@ -97,9 +101,8 @@ def main() -> None:
         print(f"{what:>22}: {median(found):6.2f} ({min(found):.2f} to {max(found):.2f})")
     middle = {what: median(found) for what, found in times.items()}
     print(f"A step takes {middle['step beside the write'] / middle['step alone']:.2f}x as long beside the write.")
-    print(
-        f"The pause is {middle['wait=False'] / middle['wait=True']:.1%} of a blocking save; the target is {TARGET:.0%}."
-    )
+    first, later = (middle[what] / middle["wait=True"] for what in ("the first wait=False", "wait=False"))
+    print(f"The pause is {later:.1%} of a blocking save; the target is {TARGET:.0%}. The first pause is {first:.1%}.")
 
 
 if __name__ == "__main__":

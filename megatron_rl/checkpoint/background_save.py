@@ -7,7 +7,7 @@ import threading
 from pathlib import Path
 
 from megatron_rl.checkpoint.folder import StagedFolder, saving
-from megatron_rl.checkpoint.host_copy import check_room, copy_to_host
+from megatron_rl.checkpoint.host_copy import HostCopy, check_room
 from megatron_rl.checkpoint.snapshot import Snapshot
 from megatron_rl.errors import InputError
 from megatron_rl.ranks import gather, renew_saving_group, saving_group, together
@@ -20,6 +20,7 @@ class BackgroundSave:
         self._thread: threading.Thread | None = None  # until the ranks have agreed that it has ended
         self._ended = threading.Event()  # after Ctrl-C in its join, a thread that still runs says that it is dead
         self._failure: str | None = None  # not the exception, whose frames would keep the copy alive
+        self._copy = HostCopy()
 
     @property
     def is_running(self) -> bool:
@@ -31,8 +32,9 @@ class BackgroundSave:
         folder = StagedFolder(path)
         try:
             with together(), saving(path):
-                snapshot = snapshot._replace(chunks=copy_to_host(snapshot.chunks))
+                snapshot = snapshot._replace(chunks=self._copy.copy_to_host(snapshot.chunks))
         except BaseException:
+            self._copy.release()
             folder.discard()
             raise
         self._ended.clear()
@@ -50,6 +52,7 @@ class BackgroundSave:
             self._failure = f"The checkpoint {folder.path} could not be written: {error!r}"
         finally:
             snapshot.chunks.clear()
+            self._copy.release()
             self._ended.set()
 
     def poll(self) -> None:
@@ -89,6 +92,7 @@ class BackgroundSave:
     def close(self) -> None:
         """Wait, and raise a failure that no call has raised. The ranks may be out of step, so this is no collective."""
         self.join()
+        self._copy.close()
         thread, self._thread = self._thread, None
         if thread is not None and self._failure:
             raise _error(self._failure)

@@ -4,7 +4,9 @@ The memory is pageable. Pinning it would take about as long as the copy, and tor
 powers of two and keeps what is freed.
 """
 
+import mmap
 import socket
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -16,9 +18,6 @@ from megatron_rl.errors import InputError
 from megatron_rl.host_memory import free_memory
 from megatron_rl.ranks import gather, together
 
-# NumPy asks for huge pages, which spare the copy most of its page faults. And malloc returns a block of this size to
-# the system when it is freed, where it would keep the many small blocks of single chunks.
-_SLAB_BYTES = 256 << 20
 _ALIGNMENT = 64
 
 
@@ -34,14 +33,34 @@ def check_room(chunks: list[Box], path: Path) -> None:
             )
 
 
-def copy_to_host(chunks: list[Box]) -> list[Box]:
-    """The copies are complete on return. A slab is freed with the last of its chunks."""
-    copies, room = [], np.empty(0, np.uint8)
-    for box in chunks:
-        if (size := box.data.nbytes) > len(room):
-            room = np.empty(max(size, _SLAB_BYTES), np.uint8)
-        # Sliced in NumPy, the tensor has a storage of its own size. torch.save writes all of a tensor's storage.
-        copy = torch.from_numpy(room[:size]).view(box.data.dtype).view(box.data.shape)
-        copies.append(box._replace(data=copy.copy_(box.data.detach())))
-        room = room[size + -size % _ALIGNMENT :]
-    return copies
+class HostCopy:
+    """Each snapshot reuses the memory of the last, since a copy into new memory is mostly page faults."""
+
+    def __init__(self) -> None:
+        self._memory: mmap.mmap | None = None
+
+    def copy_to_host(self, chunks: list[Box]) -> list[Box]:
+        """The copies are complete on return, and last until `release`."""
+        sizes = [box.data.nbytes + -box.data.nbytes % _ALIGNMENT for box in chunks]
+        if self._memory is None or len(self._memory) < sum(sizes):
+            self._memory = mmap.mmap(-1, max(sum(sizes), 1), mmap.MAP_PRIVATE)
+            with suppress(OSError):  # a kernel may be built without huge pages
+                self._memory.madvise(mmap.MADV_HUGEPAGE)
+        copies, room = [], np.frombuffer(self._memory, np.uint8)
+        for box, size in zip(chunks, sizes, strict=True):
+            # Sliced in NumPy, the tensor has a storage of its own size. torch.save writes all of a tensor's storage.
+            copy = torch.from_numpy(room[: box.data.nbytes]).view(box.data.dtype).view(box.data.shape)
+            copies.append(box._replace(data=copy.copy_(box.data.detach())))
+            room = room[size:]
+        return copies
+
+    def release(self) -> None:
+        """Let the kernel take the pages whenever it needs them. It counts them as available, like cached files."""
+        if self._memory is not None:
+            try:
+                self._memory.madvise(mmap.MADV_FREE)
+            except OSError:  # as in gVisor
+                self.close()
+
+    def close(self) -> None:
+        self._memory = None

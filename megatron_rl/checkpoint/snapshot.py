@@ -19,7 +19,7 @@ from megatron_rl.ranks import gather, together
 
 class Snapshot(NamedTuple):
     """Attributes:
-    chunks: Those that this rank writes, and no other does. Writing empties the list, to free them as it goes.
+    chunks: Those that this rank writes, and no other does. Writing empties the list.
     files: On rank 0, the files beside the tensors.
     """
 

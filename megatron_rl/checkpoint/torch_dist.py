@@ -79,7 +79,7 @@ def chunks_file(rank: int) -> str:
 
 
 def write_chunks(file: Path, boxes: list[Box]) -> tuple[Stamp, list[Stored]]:
-    """Write the boxes in order. Each leaves the list as it is written, so that its memory can be freed."""
+    """Write the boxes in order. Each leaves the list as it is written."""
     stored, total = [], sum(box.data.nbytes for box in boxes)
     boxes.reverse()
     with (

@@ -1,8 +1,8 @@
 """A save with `wait=False` writes what a blocking one would, whatever the worker does meanwhile."""
 
-import gc
 import json
 import os
+import re
 import resource
 import signal
 import sys
@@ -10,9 +10,9 @@ import threading
 import time
 import weakref
 import zlib
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
-from types import SimpleNamespace
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -23,6 +23,8 @@ from megatron_rl import InputError, MegatronWorker, WorkerGroup, ranks
 from megatron_rl.checkpoint import folder as staged
 from megatron_rl.checkpoint import host_copy
 from megatron_rl.checkpoint.background_save import BackgroundSave
+from megatron_rl.checkpoint.boxes import Box
+from megatron_rl.checkpoint.host_copy import HostCopy
 from megatron_rl.checkpoint.torch_dist import index_of
 from megatron_rl.dispatch import dispatch_collect
 from megatron_rl.losses import GRPOLoss
@@ -87,15 +89,33 @@ def join_writer():
 
 
 @contextmanager
-def watching_slabs():
-    real, slabs = host_copy.np.empty, []
+def watching_copies():
+    """Yield a function that counts the copies to the host that have not been released."""
+    with ExitStack() as patches:
+        copy, release = (
+            patches.enter_context(mock.patch.object(HostCopy, name, autospec=True, side_effect=getattr(HostCopy, name)))
+            for name in ("copy_to_host", "release")
+        )
+        yield lambda: copy.call_count - release.call_count
 
-    def empty(*args):
-        slabs.append(weakref.ref(slab := real(*args)))
-        return slab
 
-    with mock.patch.object(host_copy, "np", SimpleNamespace(empty=empty, uint8="uint8")):
-        yield lambda: sum(slab().nbytes for slab in slabs if slab() is not None)
+def lazily_freed():
+    return int(re.search(r"LazyFree: +(\d+)", Path("/proc/self/smaps_rollup").read_text())[1]) << 10
+
+
+def test_a_copys_memory_is_the_kernels_between_saves_and_is_reused_while_it_is_large_enough():
+    host, size, before, places = HostCopy(), 32 << 20, lazily_freed(), []
+    for value, count in enumerate((1, 1, 2), 1):
+        chunks = [Box("key", (size,), (0,), torch.full((size,), value + at, dtype=torch.uint8)) for at in range(count)]
+        copies = host.copy_to_host(chunks)
+        assert all(torch.equal(copy.data, box.data) for copy, box in zip(copies, chunks, strict=True))
+        places.append(copies[0].data.data_ptr())
+        del copies
+        host.release()
+        assert lazily_freed() - before > count * size * 3 // 4
+    assert places[0] == places[1]
+    host.close()
+    assert lazily_freed() - before < size // 4
 
 
 def contents(folder):
@@ -149,7 +169,7 @@ def test_a_failure_is_raised_by_all_ranks_at_the_next_call_and_training_goes_on(
 
     def run():
         engine, messages = mock.Mock(Engine), []
-        with MegatronWorker(settings) as worker, watching_slabs() as copied:
+        with MegatronWorker(settings) as worker, watching_copies() as copied:
             calls = [
                 lambda: worker.train_step(SAMPLES, GRPOLoss()),
                 lambda: worker.update_weights(engine),
@@ -157,7 +177,6 @@ def test_a_failure_is_raised_by_all_ranks_at_the_next_call_and_training_goes_on(
                 worker.export_weights,
                 worker.is_saving,
             ]
-            gc.disable()  # the copy must be freed without it
             for steps, call in enumerate(calls):
                 with full_disk(rank=steps % 2):
                     worker.save_checkpoint(tmp_path / "lost", wait=False)
@@ -247,11 +266,11 @@ def test_the_ranks_copy_each_value_once_and_only_if_the_node_has_room(tiny, tmp_
             with mock.patch.object(host_copy, "free_memory", return_value=size - 1):
                 with pytest.raises(InputError, match=r"needs .* GiB of host memory.*wait=True"):
                     worker.save_checkpoint(tmp_path / "refused", wait=False)
-                with mock.patch.object(torch, "save", save), watching_slabs() as copied:
+                with mock.patch.object(torch, "save", save), watching_copies() as copied:
                     worker.save_checkpoint(tmp_path / "blocking")
             assert (max(alive), copied()) == (0, 0)
             with (
-                mock.patch.object(host_copy, "_SLAB_BYTES", 1 << 60 if dist.get_rank() else 1000),
+                mock.patch.object(host_copy, "_ALIGNMENT", 1 << 50 if dist.get_rank() else 64),
                 pytest.raises(InputError, match=r"rank 1: .*refused could not be written"),
             ):
                 worker.save_checkpoint(tmp_path / "refused", wait=False)

@@ -31,7 +31,7 @@ KILLS = 20
 PHASES = {  # by the function whose call begins it
     "Training.snapshot": "snapshot",
     "StagedFolder.__init__": "staging",
-    "copy_to_host": "copy",
+    "HostCopy.copy_to_host": "copy",
     "StagedFolder.publish": "small files",
     "write_chunks": "tensors",
     "gather_on_first_rank": "gather",
@@ -54,7 +54,7 @@ def tracing(on_call):
             phase = "manifest" if phase == "index" else "rename"
         elif event == "c_return" and function is os.rename:
             phase = "renamed"
-        elif event == "return" and name in ("copy_to_host", "StagedFolder.publish"):
+        elif event == "return" and name in ("HostCopy.copy_to_host", "StagedFolder.publish"):
             on_call(phase := None)
         here.phase = phase
         if phase:
