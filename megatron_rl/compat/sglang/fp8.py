@@ -36,12 +36,27 @@ def with_reloadable_kernels(arguments: list[str], options: dict[str, Any]) -> li
 
 def install() -> None:
     """Runs in each scheduler, before it builds its model."""
-    from sglang.srt.layers.quantization.fp8 import Fp8LinearMethod, Fp8MoEMethod
+    from sglang.srt.layers.quantization.fp8 import Fp8KVCacheMethod, Fp8LinearMethod, Fp8MoEMethod
     from sglang.srt.models.llama import LlamaForCausalLM
 
     LlamaForCausalLM.load_weights = _with_block_scales(LlamaForCausalLM.load_weights)
     for method in (Fp8LinearMethod, Fp8MoEMethod):
         method.process_weights_after_loading = _marking(method.process_weights_after_loading)
+    cache = Fp8KVCacheMethod
+    cache.process_weights_after_loading = _with_first_cache_scales(cache.process_weights_after_loading)
+
+
+def _with_first_cache_scales(process: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
+    """No update brings the cache's scales and no check reads them, but they are lost when the weights are released."""
+
+    def process_or_restore(method: Any, layer: Any) -> None:
+        if layer.k_scale_float is None:
+            process(method, layer)
+        else:
+            layer.k_scale.fill_(layer.k_scale_float)
+            layer.v_scale.fill_(layer.v_scale_float)
+
+    return process_or_restore
 
 
 def _marking(process: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
