@@ -63,7 +63,7 @@ def loopback_ray() -> Iterator[None]:
 
 def _kill_at_once(started: Any, kill: Any = node.Node.kill_all_processes, **unused: Any) -> None:
     """Ray would wait a second for each process to end on SIGTERM, and count on the raylet to end its children."""
-    import psutil  # type: ignore[import-untyped]  # Ray brings its own
+    import psutil  # Ray brings its own
 
     children = []
     for raylet in started.all_processes.get(ray_constants.PROCESS_TYPE_RAYLET, ()):

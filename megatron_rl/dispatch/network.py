@@ -17,7 +17,7 @@ def gloo_environment(address: str) -> dict[str, str]:
 
 
 def _interface_with(address: str) -> str:
-    import psutil  # type: ignore[import-untyped]  # Ray brings its own
+    import psutil  # Ray brings its own
 
     if ipaddress.ip_address(address).is_loopback:
         return loopback_interface()

@@ -57,7 +57,7 @@ class Recovery:
         self._options = config.checkpoint or CheckpointConfig(max_restarts=0)
         self._checkpoints = Checkpoints(log.folder / "checkpoints", keep_last=self._options.keep_last)
         self._unsaved: _Reached | None = None
-        self._writing: Path | None = None  # in the background
+        self._writing: tuple[Path, _Reached] | None = None  # in the background
         self._paused = 0.0
         self._lost = self._has_saved = self._failed_to_save = self.owes_evaluation = self.owes_export = False
 
@@ -121,7 +121,7 @@ class Recovery:
             except BaseException as error:
                 self._lost |= isinstance(error, WorkerError | RolloutError) and not learner.is_alive()
                 if self.interrupts.allow_a_save:
-                    with self._not_hiding_the_error(f"{self._writing} could not be saved"):
+                    with self._not_hiding_the_error("The save in the background failed"):
                         self._finish_writing()
                     if self._unsaved and not self._lost:
                         with self._not_hiding_the_error("The last step could not be saved"):
@@ -226,10 +226,12 @@ class Recovery:
             self._log.wait_for_transcripts()  # so that no checkpoint is ahead of them
             if not wait:
                 try:
-                    self._writing = save(wait=False)
+                    path = save(wait=False)
+                    self._writing, self._unsaved = (path, reached), reached  # if the write fails, it is tried again
                 except InputError as error:  # such as too little free memory just now
                     self._log.say(f"{error}\nThis checkpoint is written while training waits.")
-            path = self._writing or save()
+            if not self._writing:
+                path = save()
         self._saved_at = time.monotonic()
         if self._writing:
             self._log.say(f"Writing {path} in the background, after a pause of {self._saved_at - started:.1f} s.")
@@ -238,11 +240,11 @@ class Recovery:
             self._log.say(f"Saved {path} in {self._saved_at - started:.1f} s.")
 
     def _finish_writing(self) -> None:
-        path, self._writing = self._writing, None
-        if path:
+        if self._writing:
+            (path, reached), self._writing = self._writing, None
             with self._pausing("Waiting for the last save"):
                 self._checkpoints.wait()
-            self._has_saved = True
+            self._has_saved, self._unsaved = True, None if self._unsaved is reached else self._unsaved
             self._log.say(f"Saved {path}.")
 
     def _rescue(self, reached: _Reached, error: BaseException) -> None:

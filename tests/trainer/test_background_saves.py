@@ -4,6 +4,7 @@ import itertools
 import os
 import shutil
 import signal
+import threading
 import time
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 from megatron_rl import InputError, MegatronWorker, WorkerError
+from megatron_rl.checkpoint.folder import StagedFolder
 from megatron_rl.rollout import EmbeddedEngine
 from megatron_rl.trainer.checkpoints import Checkpoints
 from megatron_rl.trainer.config_file import read_config
@@ -125,6 +127,27 @@ def test_a_write_that_fails_between_the_gradient_and_its_step_does_not_cost_the_
     with pytest.raises(InputError, match="an earlier save"):
         train_here("steps=0", "sft={steps: 3, batch_size: 2}")
     assert saved_steps() == [1]
+
+
+def test_a_write_that_fails_is_tried_again_before_the_run_ends(waits, monkeypatch):
+    publish, save, calls = StagedFolder.publish, MegatronWorker.save_checkpoint, itertools.count(1)
+
+    def fail_once(*arguments):
+        if next(calls) == 1:
+            raise InputError("The disk was away")
+        publish(*arguments)
+
+    def save_and_let_the_write_end(*arguments, **options):
+        save(*arguments, **options)
+        for thread in threading.enumerate():
+            if thread.name == "checkpoint":
+                thread.join()
+
+    monkeypatch.setattr(StagedFolder, "publish", fail_once)
+    monkeypatch.setattr(MegatronWorker, "save_checkpoint", save_and_let_the_write_end)
+    with pytest.raises(InputError, match="The disk was away"):
+        train_here(*RUN, BACKGROUND)
+    assert (waits, os.listdir("out/checkpoints")) == ([False, True], ["step-000001"])
 
 
 class Writer:
