@@ -6,6 +6,7 @@ import signal
 from collections.abc import Iterator
 from typing import Any
 
+import psutil
 import ray
 from ray._private import node, parameter, ray_constants
 
@@ -63,8 +64,6 @@ def loopback_ray() -> Iterator[None]:
 
 def _kill_at_once(started: Any, kill: Any = node.Node.kill_all_processes, **unused: Any) -> None:
     """Ray would wait a second for each process to end on SIGTERM, and count on the raylet to end its children."""
-    import psutil  # Ray brings its own
-
     children = []
     for raylet in started.all_processes.get(ray_constants.PROCESS_TYPE_RAYLET, ()):
         if raylet.process.poll() is None:

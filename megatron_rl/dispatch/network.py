@@ -4,6 +4,8 @@ import ipaddress
 import os
 import socket
 
+import psutil
+
 from megatron_rl.errors import InputError
 from megatron_rl.ranks import loopback_interface
 
@@ -17,8 +19,6 @@ def gloo_environment(address: str) -> dict[str, str]:
 
 
 def _interface_with(address: str) -> str:
-    import psutil  # Ray brings its own
-
     if ipaddress.ip_address(address).is_loopback:
         return loopback_interface()
     for name, entries in psutil.net_if_addrs().items():

@@ -85,7 +85,7 @@ class RolloutEngine(ABC):
     Attributes:
         temperature: For calls that give none. `update_weights` sets it to the worker's.
         true_on_policy: Whether the engine runs [the trainer's exact kernels](true-on-policy.md).
-        quantization: `fp8` if the engine samples from [block-FP8 weights](rollouts.md#fp8-rollouts).
+        quantization: `fp8` if the engine samples from [block-FP8 weights](weight-updates.md#fp8-rollouts).
     """
 
     temperature: float = 1.0

@@ -18,15 +18,15 @@ Seconds = Annotated[float, Field(gt=0, le=1_000_000)]
 
 class SyncOptions(Section):
     transport: Literal["auto", "process_group", "shared_memory", "http", "disk"] = "auto"
-    """How [the weights travel](rollouts.md#updating-the-weights) to the servers."""
+    """How [the weights travel](weight-updates.md) to the servers."""
     bucket_bytes: int | None = Field(default=None, gt=0, le=1 << 40)
     """The most bytes sent at a time. A larger tensor goes alone. `null` is 256 MiB on a GPU and 64 MiB on a CPU."""
     delta: bool = False
-    """Send [only the elements that changed](rollouts.md#sending-only-what-changed) since the last update."""
+    """Send [only the elements that changed](weight-updates.md#sending-only-what-changed) since the last update."""
     folder: Path | None = None
     """For the `disk` transport, a folder that no other engine uses. In a run, `null` is `output_dir/sync`."""
     verify: Literal["all", "logprobs", "none"] = "all"
-    """[The checks](rollouts.md#checks) of a server's first weight update."""
+    """[The checks](weight-updates.md#checks) of a server's first weight update."""
     timeout: Seconds = 1200.0
     """Seconds that a server may [be silent](rollouts.md#generating)."""
 

@@ -104,7 +104,8 @@ def test_a_run_without_rewards_gets_its_own_curves(options, shown):
     for name, prompt in (("prompts.jsonl", "say 1"), ("held_out.jsonl", "say 2")):
         Path(name).write_text(json.dumps({"prompt": prompt, **texts}) + "\n")
     train_here(*options, "steps=1")
-    assert write_report(Path("out"), path := Path("report.html")) == []
+    path = Path("report.html")
+    assert write_report(Path("out"), path) == []
     page = path.read_text(encoding="utf-8")
     assert (shown in page, ">Loss<" in page, ">Training<" in page, ">Reward<" in page) == (True, True, True, False)
 

@@ -32,8 +32,8 @@ class LaunchOptions(Section):
     attention_dp: int = Field(default=1, gt=0, le=MAX_TP)
     """Into how many groups a launched server's GPUs split for attention, each with its own cache. It divides `tp`."""
     quantization: Literal["fp8"] | None = None
-    """`fp8` launches servers with [block-FP8 weights](rollouts.md#fp8-rollouts), as a checkpoint in that form does
-    without it."""
+    """`fp8` launches servers with [block-FP8 weights](weight-updates.md#fp8-rollouts), as a checkpoint in that form
+    does without it."""
     startup_timeout: Seconds = 3600.0
     """Seconds that a launched server may take to start."""
     max_relaunches: int = Field(default=5, ge=0, le=1_000_000)
