@@ -7,6 +7,7 @@ from pathlib import Path
 
 import cloudpickle
 import pytest
+import ray._private.auto_init_hook
 import ray.cloudpickle
 import torch
 import transformers
@@ -19,6 +20,7 @@ from tests.support.startup import sitecustomize
 FOLDERS = [str(Path(__file__).parents[1]), os.path.dirname(sitecustomize.__file__), os.getenv("PYTHONPATH")]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, FOLDERS))
 os.environ.pop("RAY_ADDRESS", None)  # never join a cluster that the tests did not start
+ray._private.auto_init_hook.enable_auto_connect = False  # nor let a stray call start one
 transformers.logging.disable_progress_bar()
 
 # There are more processes than cores, so a thread that spins takes time from the one it waits for. OpenMP's threads do

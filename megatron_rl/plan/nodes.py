@@ -6,6 +6,7 @@ from typing import NamedTuple
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from megatron_rl.errors import InputError
 from megatron_rl.host_memory import cgroup_limit
 
 _ASK_SECONDS = 120.0
@@ -24,6 +25,8 @@ class Node(NamedTuple):
 
 def used_nodes() -> list[Node]:
     """Return the driver's node, and every node that has a bundle."""
+    if not ray.is_initialized():  # a call would start a Ray that listens on every interface
+        raise InputError("This process is connected to no Ray cluster.")
     groups = [group for group in ray.util.placement_group_table().values() if group["state"] == "CREATED"]
     bundles = Counter(node for group in groups for node in group["bundles_to_node_id"].values())
     here = ray.get_runtime_context().get_node_id()

@@ -21,6 +21,7 @@ def gpu_check(table, *variables):
     return subprocess.Popen(command, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE, text=True)
 
 
+@pytest.mark.large  # CI rehearses each check, and runs a list of them here
 def test_the_whole_check_passes_on_a_cpu_at_a_tiny_size(tmp_path):
     with gpu_check(table := tmp_path / "table.txt") as run:
         first = run.stdout.readline()

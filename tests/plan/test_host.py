@@ -99,6 +99,13 @@ def test_an_estimate_that_fails_says_so_and_does_not_end_the_run(caplog):
     assert "Saves will block training" in caplog.text
 
 
+@pytest.mark.usefixtures("plan")
+def test_the_estimate_starts_no_ray(monkeypatch, caplog):
+    monkeypatch.setattr(ray._private.auto_init_hook, "auto_init_ray", lambda: pytest.fail("Ray would start."))
+    assert not host.has_room_for_snapshot(read_config("run.yaml", ["device=cpu"]))
+    assert "no Ray cluster" in caplog.text
+
+
 @pytest.mark.slow
 @pytest.mark.large
 def test_each_node_of_a_real_cluster_reports_its_memory_and_its_ranks():

@@ -30,6 +30,7 @@ def command(mxfp4, tmp_path, monkeypatch):
     """Run a command on a config that trains from `mxfp4` and replays routes."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("SGLANG_API_KEY", KEYS["api_key"])
+    monkeypatch.setenv("SGLANG_ADMIN_API_KEY", KEYS["admin_api_key"])
     Path("run.yaml").write_text(RUN)
     Path("prompts.jsonl").write_text(json.dumps({"prompt": "say 1", "answer": 1}))
     return lambda name, url: CliRunner().invoke(
