@@ -45,14 +45,16 @@ class BackgroundSave:
 
     def _write(self, snapshot: Snapshot, folder: StagedFolder) -> None:
         try:
-            folder.publish(snapshot.files, snapshot.chunks, saving_group())
+            try:
+                folder.publish(snapshot.files, snapshot.chunks, saving_group())
+            finally:
+                snapshot.chunks.clear()
+                self._copy.release()
         except InputError as error:
             self._failure = str(error)
         except BaseException as error:
             self._failure = f"The checkpoint {folder.path} could not be written: {error!r}"
         finally:
-            snapshot.chunks.clear()
-            self._copy.release()
             self._ended.set()
 
     def poll(self) -> None:

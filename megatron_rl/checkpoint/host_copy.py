@@ -19,6 +19,7 @@ from megatron_rl.host_memory import free_memory
 from megatron_rl.ranks import gather, together
 
 _ALIGNMENT = 64
+_MADV_FREE = 8  # conda's Python is built against headers that are too old to have it
 
 
 def check_room(chunks: list[Box], path: Path) -> None:
@@ -58,7 +59,7 @@ class HostCopy:
         """Let the kernel take the pages whenever it needs them. It counts them as available, like cached files."""
         if self._memory is not None:
             try:
-                self._memory.madvise(mmap.MADV_FREE)
+                self._memory.madvise(_MADV_FREE)
             except OSError:  # as in gVisor
                 self.close()
 
