@@ -191,6 +191,7 @@ def test_a_failure_is_raised_by_all_ranks_at_the_next_call_and_training_goes_on(
             worker.wait_for_checkpoint()
 
             # One writer gives up on the other, which leaves their messages out of step.
+            ranks.gather(None, ranks.saving_group())  # gloo connects on first use, and that wait ignores set_timeout
             ranks.saving_group().set_timeout(timedelta(seconds=0.2))
             with held(only=1):
                 worker.save_checkpoint(tmp_path / "lost", wait=False)
