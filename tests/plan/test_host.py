@@ -1,20 +1,16 @@
 """A node's host memory: what `plan` counts and checks, and what the trainer asks of its real nodes."""
 
 import re
-import shlex
 
 import pytest
 import ray
-from typer.testing import CliRunner
 
-from megatron_rl.cli import app
 from megatron_rl.compat.ray import cluster_node
 from megatron_rl.dispatch.cluster import connected
 from megatron_rl.host_memory import cgroup_limit
 from megatron_rl.plan import host
 from megatron_rl.plan.nodes import Node, used_nodes
 from megatron_rl.trainer.config_file import read_config
-from tests.support.large_models import save_architectures
 
 GIB = 2**30
 PARAMETERS = 30.53e9
@@ -27,13 +23,6 @@ rollout: {max_new_tokens: 4096, sglang: {replicas: 2, tp: 4}}
 steps: 10
 output_dir: out
 """
-
-
-@pytest.fixture
-def plan(tmp_path, monkeypatch):
-    monkeypatch.chdir(save_architectures(tmp_path))
-    (tmp_path / "run.yaml").write_text(RUN)
-    return lambda arguments="": CliRunner().invoke(app, ["plan", "run.yaml", *shlex.split(arguments)])
 
 
 def number(result, pattern):

@@ -1,11 +1,8 @@
 import re
-import shlex
 
 import pytest
-from typer.testing import CliRunner
 
 from megatron_rl.bridges.registry import read_family
-from megatron_rl.cli import app
 from megatron_rl.config import ParallelConfig
 from megatron_rl.plan.parameters import Parameters
 from tests.support import reference
@@ -25,14 +22,6 @@ updates_per_rollout: 4
 steps: 10
 output_dir: out
 """
-
-
-@pytest.fixture
-def plan(tmp_path, monkeypatch):
-    """Run the command in a folder that has the large models' config.json, and no weights, tokenizer or data."""
-    monkeypatch.chdir(save_architectures(tmp_path))
-    (tmp_path / "run.yaml").write_text(RUN)
-    return lambda arguments="": CliRunner().invoke(app, ["plan", "run.yaml", *shlex.split(arguments)])
 
 
 def row(result, name):
