@@ -2,7 +2,7 @@
 
 A piece crosses the network only to a node that has no holder of it, and then once. A bucket takes one batch of
 point-to-point messages, however many tensors it has, and a second if such pieces are passed on within a node. Each rank
-makes the same plan by itself.
+makes the same plan by itself. A bucket that every rank needs is broadcast instead.
 """
 
 import math
@@ -122,3 +122,24 @@ class Exchange:
             for work in dist.batch_isend_irecv(batch):
                 work.wait()
         return ((piece, arriving[piece] if piece in arriving else read(piece)) for piece in self.wanted)
+
+
+def to_every_rank(
+    holders: Mapping[Piece, Sequence[int]], read: Callable[[Piece], Tensor], device: torch.device
+) -> Iterator[tuple[Piece, Tensor]]:
+    """In an `Exchange` a holder would send a copy to each node. A broadcast is passed on from rank to rank."""
+    by_source: dict[int, dict[str, Piece]] = defaultdict(dict)
+    for number, (piece, ranks) in enumerate(holders.items()):
+        if len(ranks) == dist.get_world_size():
+            yield piece, read(piece)
+        else:
+            by_source[ranks[0]][str(number)] = piece
+    for source, pieces in by_source.items():
+        layout = Layout({key: (piece.shape, piece.dtype) for key, piece in pieces.items()})
+        message = torch.empty(layout.nbytes, dtype=torch.uint8, device=device)
+        parts = {pieces[key]: view for key, view in layout.views(message).items()}
+        if source == dist.get_rank():
+            for piece, part in parts.items():
+                part.copy_(read(piece))
+        dist.broadcast(message, source)
+        yield from parts.items()

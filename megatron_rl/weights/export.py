@@ -17,7 +17,7 @@ from megatron_rl.ambient import torch_defaults
 from megatron_rl.bridges.pieces import Piece
 from megatron_rl.errors import InputError
 from megatron_rl.ranks import gather
-from megatron_rl.weights.exchange import Exchange, Sources, piece_bytes
+from megatron_rl.weights.exchange import Exchange, Sources, piece_bytes, to_every_rank
 
 BUCKET_BYTES = 256 << 20
 
@@ -114,5 +114,12 @@ class Exporter:
                     raise InputError("The weights changed in the middle of an export, which would mix two versions.")
                 holders = {piece: ranks for unit in units for piece, ranks in self.holders[unit].items()}
                 with lockstep.watched(sends=True):
-                    parts = Exchange(holders, Sources(receivers, self.nodes)).run(self.read, self.device)
-                bucket = self._naming.to_hf(dict(parts))
+                    bucket = self._gather(holders, receivers)
+
+    def _gather(self, holders: Mapping[Piece, list[int]], receivers: list[int]) -> dict[str, Tensor]:
+        """The order of the tensors does not depend on who receives them."""
+        if len(receivers) == len(self.nodes):
+            parts = dict(to_every_rank(holders, self.read, self.device))
+        else:
+            parts = dict(Exchange(holders, Sources(receivers, self.nodes)).run(self.read, self.device))
+        return self._naming.to_hf({piece: parts[piece] for piece in holders if piece in parts})

@@ -105,6 +105,34 @@ def test_a_node_gets_what_it_lacks_over_the_network_once_and_passes_it_on(tiny):
     assert all(imported)
 
 
+def test_an_export_to_every_node_has_each_byte_sent_once(tiny):
+    path = tiny("moe")
+    options = config(path, parallel={"pp": 2, "dp": 2, "ep": 2})
+
+    def run():
+        rank, sent, send, broadcast = dist.get_rank(), [], dist.batch_isend_irecv, dist.broadcast
+
+        def count_sends(messages):
+            sent.extend(one.tensor.nbytes for one in messages if one.op is dist.isend)
+            return send(messages)
+
+        def count_broadcast(message, source):
+            sent.append(message.nbytes * (source == rank))
+            return broadcast(message, source)
+
+        with (
+            MegatronWorker(options) as worker,
+            mock.patch("socket.gethostname", return_value=f"node{rank}"),
+            mock.patch.multiple(dist, batch_isend_irecv=count_sends, broadcast=count_broadcast),
+        ):
+            return list(worker.export_weights(bucket_bytes=30_000)), sum(sent)
+
+    (buckets, sent), stored = zip(*on_ranks(4, run), strict=True), load_file(f"{path}/model.safetensors")
+    for own in buckets:
+        torch.testing.assert_close(joined(own), stored, rtol=0, atol=0)
+    assert sum(sent) == sum(tensor.nbytes for tensor in stored.values())
+
+
 NODES = [f"node{rank // 8}" for rank in range(64)]
 
 
