@@ -11,11 +11,10 @@ from itertools import zip_longest
 import torch
 from torch import Tensor
 
-from megatron_rl.bridges.pieces import Piece
-from megatron_rl.weights.bucket import Bucket, Entry, Layout
+from megatron_rl.weights.bucket import Bucket, Entry
 from megatron_rl.weights.exchange import Exchange, Sources
 from megatron_rl.weights.export import Exporter, plan_buckets
-from megatron_rl.weights.source import ShardedSource
+from megatron_rl.weights.source import Gathering, ShardedSource
 
 
 @dataclass
@@ -42,10 +41,10 @@ def own_buckets(source: ShardedSource, bucket_bytes: int) -> Iterator[Bucket]:
         for owner, units in zip(owned, turn, strict=True):
             held = (pair for unit in units for pair in exporter.holders[unit].items())
             holders = {piece: [rank for rank in ranks if rank in lane] for piece, ranks in held}
-            exchange = Exchange(holders, sources[owner])
-            parts = exchange.run(exporter.read, exporter.device)
-            if exchange.wanted:
-                bucket = _joined(source, exchange.wanted, parts)
+            step = Gathering(Exchange(holders, sources[owner]), source.converter)
+            filled = step.fill(torch.empty(step.layout.nbytes, dtype=torch.uint8, device=exporter.device), exporter)
+            if step.layout.entries:
+                bucket = filled
         if bucket is not None:
             yield bucket
 
@@ -65,14 +64,3 @@ def _owners(exporter: Exporter, lane: set[int]) -> dict[int, dict[str, int]]:
         owned[owner][unit] = sizes[unit]
         load[owner] += sizes[unit]
     return owned
-
-
-def _joined(source: ShardedSource, pieces: list[Piece], parts: Iterator[tuple[Piece, Tensor]]) -> Bucket:
-    converter = source.converter
-    layout = Layout({name: (shape, p.dtype) for p in pieces for name, shape in converter.hf_shapes(p).items()})
-    buffer = torch.empty(layout.nbytes, dtype=torch.uint8, device=source.exporter.device)
-    tensors = layout.views(buffer)
-    for piece, part in parts:
-        for placement in converter.placements(piece):
-            placement.copy(part, tensors)
-    return Bucket(layout, buffer)

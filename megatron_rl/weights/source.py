@@ -14,8 +14,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_rl.bridges.convert import Converter
-from megatron_rl.bridges.fusion import Placement
-from megatron_rl.bridges.pieces import Piece
 from megatron_rl.bridges.served_experts import expert_of
 from megatron_rl.errors import InputError
 from megatron_rl.ranks import ParallelInfo, gather, on_first_rank, together
@@ -104,10 +102,20 @@ class WeightSource(ABC):
         return [value]
 
 
-class _Step(NamedTuple):
-    exchange: Exchange
-    layout: Layout
-    placements: dict[Piece, list[Placement]]
+class Gathering:
+    """How this rank takes part in one bucket. Its `layout` is empty if it only sends."""
+
+    def __init__(self, exchange: Exchange, converter: Converter) -> None:
+        self._exchange, wanted = exchange, exchange.wanted
+        self._placements = {piece: converter.placements(piece) for piece in wanted}
+        self.layout = Layout({name: (shape, p.dtype) for p in wanted for name, shape in converter.hf_shapes(p).items()})
+
+    def fill(self, buffer: Tensor, exporter: Exporter) -> Bucket:
+        tensors = self.layout.views(buffer := buffer[: self.layout.nbytes])
+        for piece, part in self._exchange.run(exporter.read, exporter.device):
+            for placement in self._placements[piece]:
+                placement.copy(part, tensors)
+        return Bucket(self.layout, buffer)
 
 
 class ShardedSource(WeightSource):
@@ -131,7 +139,7 @@ class ShardedSource(WeightSource):
         pieces = (piece for unit in exporter.holders.values() for piece in unit)
         self.shapes = {name: tuple(shape) for piece in pieces for name, shape in converter.hf_shapes(piece).items()}
         self.nbytes = sum(map(exporter.unit_bytes, exporter.holders))
-        self._plans: dict[Delivery, list[_Step]] = {}
+        self._plans: dict[Delivery, list[Gathering]] = {}
 
     def lane(self, *, by_stage: bool) -> tuple[int, ...]:
         stage = self._ranks[self.rank].pp_rank
@@ -145,12 +153,13 @@ class ShardedSource(WeightSource):
         largest = (max(sizes[turn::2], default=0) for turn in (0, 1))
         buffers = [allocate(size) if size else torch.empty(0, dtype=torch.uint8) for size in largest]
         for number, step in enumerate(steps):
-            buffer = buffers[number % 2][: step.layout.nbytes]
-            self._fill(step, step.layout.views(buffer))
-            yield Bucket(step.layout, buffer)
+            bucket = step.fill(buffers[number % 2], self.exporter)
+            if (device := self.exporter.device).type == "cuda":  # another process or thread reads the buffer next
+                torch.cuda.current_stream(device).synchronize()
+            yield bucket
 
-    def _plan(self, delivery: Delivery) -> Iterator[_Step]:
-        exporter, converter, lane = self.exporter, self.converter, set(delivery.lane)
+    def _plan(self, delivery: Delivery) -> Iterator[Gathering]:
+        exporter, lane = self.exporter, set(delivery.lane)
         sources = Sources(delivery.receivers, exporter.nodes)
         turns: Counter[int] = Counter()
         order: dict[str, int] = {}
@@ -169,10 +178,7 @@ class ShardedSource(WeightSource):
             held = (pair for unit in units for pair in exporter.holders[unit].items())
             holders = {piece: [rank for rank in ranks if rank in lane] for piece, ranks in held}
             apart = {piece: sources_for(receivers[unit]) for unit in units for piece in exporter.holders[unit]}
-            exchange = Exchange(holders, sources, apart)
-            wanted = exchange.wanted
-            shapes = {name: (shape, p.dtype) for p in wanted for name, shape in converter.hf_shapes(p).items()}
-            yield _Step(exchange, Layout(shapes), {piece: converter.placements(piece) for piece in wanted})
+            yield Gathering(Exchange(holders, sources, apart), self.converter)
 
     def _load(self, unit: str, receivers: Sequence[int]) -> Counter[int]:
         """Return the most bytes that a unit takes on each rank that gets it or may have to send a piece of it."""
@@ -184,14 +190,6 @@ class ShardedSource(WeightSource):
                 )
             )
         return load
-
-    def _fill(self, step: _Step, tensors: dict[str, Tensor]) -> None:
-        device = self.exporter.device
-        for piece, part in step.exchange.run(self.exporter.read, device):
-            for placement in step.placements[piece]:
-                placement.copy(part, tensors)
-        if device.type == "cuda":  # another process or thread reads the buffer next
-            torch.cuda.current_stream(device).synchronize()
 
 
 class StreamSource(WeightSource):
