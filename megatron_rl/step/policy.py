@@ -45,20 +45,19 @@ class ShardedCritic(PolicyOutput):
 
 class ShardedPolicy(PolicyOutput):
     """Args:
-    with_entropy: Find the entropy with the log-probs. Later it would cost all the logits again.
+    with_entropy: Whether `entropy` may be called. It is found with the log-probs, from the same logits.
     """
 
     def __init__(
         self, rows: TrainedRows, head: Head, lessons: Lessons | None = None, *, with_entropy: bool = False
     ) -> None:
         self._rows, self._head, self._lessons = rows, head, lessons
-        self._targets = rows.device.take(rows.pack.targets)[:, None]
-        self._entropy: Tensor | None = None
+        targets = rows.device.take(rows.pack.targets)[:, None]
         if with_entropy:
-            logprobs, entropy = self._head.scores(rows.hidden, self._targets)
+            logprobs, entropy = head.scores(rows.hidden, targets)
             self._entropy = rows.join(entropy)
         else:
-            logprobs = self._head.logprobs(rows.hidden, self._targets)
+            logprobs = head.logprobs(rows.hidden, targets)
         self._logprobs = rows.join(logprobs.squeeze(1))
 
     @property
@@ -66,8 +65,6 @@ class ShardedPolicy(PolicyOutput):
         return self._logprobs
 
     def entropy(self) -> Tensor:
-        if self._entropy is None:
-            self._entropy = self._rows.join(self._head.scores(self._rows.hidden, self._targets)[1])
         return self._entropy
 
     def logprobs_at(self, ids: Tensor) -> Tensor:
