@@ -15,9 +15,10 @@ def phase_seconds(step: Step) -> dict[str, float]:
 
     in_turn = not is_asynchronous(step)  # or generation and rewards run beside all the other phases
     scoring, critic = seconds("time/train/scoring"), seconds("time/train/critic")
+    update = "time/sync" if "time/sync" in step.metrics else "sync/seconds"  # earlier releases logged only the second
     found = {
         "Waiting for a replica": seconds("time/relaunch"),
-        "Weight update": seconds("time/sync") or seconds("sync/seconds"),  # earlier releases logged only the second
+        "Weight update": seconds(update),
         "Offloading": seconds("time/offload"),
         "Generation": seconds("time/generate") * in_turn,
         "Rewards": seconds("time/reward") * in_turn,
