@@ -70,7 +70,8 @@ class Job:
     @property
     def longest_sequence(self) -> int:
         """That the engine is asked for. An evaluation's is not trained on, and so may pass the token budget."""
-        run, own = self.run, [one.max_new_tokens for one in self.run.eval_sets.values() if one.max_new_tokens]
+        run = self.run
+        own = filter(None, (one.max_new_tokens or run.rollout.max_new_tokens for one in run.eval_sets.values()))
         return max([self.longest_sample, *((run.data.max_prompt_tokens or 1) + tokens for tokens in own)])
 
     @property

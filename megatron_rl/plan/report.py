@@ -105,7 +105,7 @@ def _sampler(job: Job) -> Iterator[str]:
     )
     # Without a limit of their own, prompts are seldom near the longest that the token budget would let in.
     lacks_prompts = not (run.data.max_prompt_tokens or rollout.function) and rollout.max_new_tokens
-    length = run.max_response_tokens if lacks_prompts else job.longest_sample
+    length = min(run.max_response_tokens, job.longest_sequence) if lacks_prompts else job.longest_sample
     sequences = -(-rollout.prompts_per_step // servers.replicas) * rollout.samples_per_prompt
     admitted = servers.max_requests * (1 if rollout.function else rollout.samples_per_prompt)
     at_once = min(replica.at_once(length), admitted)

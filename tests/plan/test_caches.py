@@ -102,6 +102,14 @@ def test_a_cache_that_cannot_hold_the_longest_sequence_is_refused_and_the_offer_
     assert [plan(limited, f"data.max_prompt_tokens={tokens}").exit_code for tokens in (808, 809)] == [0, 2]
 
 
+@pytest.mark.parametrize("section", ["rollout", "eval"])
+def test_the_cache_must_hold_a_held_out_response_that_is_over_the_token_budget(section):
+    options = f"steps=0 eval.data.path=held.jsonl data.max_prompt_tokens=1000 {section}.max_new_tokens=30000"
+    results = [plan(f"tp: 8, flags: {{max_total_tokens: {tokens}}}", options) for tokens in (31_000, 30_999)]
+    assert [result.exit_code for result in results] == [0, 2]
+    assert "cannot hold one sequence of 31,000 tokens" in results[1].output
+
+
 @pytest.mark.parametrize(
     ("model", "sampler", "message"),
     [
