@@ -52,7 +52,6 @@ class Parameters:
                 self._base[layer][rule.per_expert, rule.dim is not None] += parameter.numel()
                 if set(name.split(".")) & set(family.form.frozen):
                     self._frozen[layer][rule.per_expert, rule.dim is not None] += parameter.numel()
-        self._specs = family.layer_specs
         self._ends: dict[str, Target] = {}
         for name, target in ({} if lora is None else PeftTargets(lora, family).targets).items():
             rule, layer = rules.of_tensor(name)
@@ -71,7 +70,7 @@ class Parameters:
         self.active = self.total - routed + routed * family.top_k // (family.experts or 1)
 
     def layers(self, parallel: ParallelConfig, stage: int) -> list[LayerSpec]:
-        return [self._specs[number] for number in self._numbers(parallel, stage)]
+        return [self.family.layer_specs[number] for number in self._numbers(parallel, stage)]
 
     def _numbers(self, parallel: ParallelConfig, stage: int) -> list[int]:
         counts = chunk_layers(self.family, parallel.pp * parallel.vpp)
