@@ -22,6 +22,7 @@ from megatron_rl.trainer.data.messages import (
     is_trained,
     parse,
     read_messages,
+    with_system,
     without_nulls,
     without_weight,
 )
@@ -153,8 +154,8 @@ class RowReader:
         if isinstance(prompt, Verbatim) or not self.columns.add_to_prompt(record):
             return prompt
         system = self._value(record, self.columns.system)
-        if isinstance(system, str) and not is_blank(system) and as_messages(prompt)[0]["role"] != "system":
-            prompt = [{"role": "system", "content": system}, *as_messages(prompt)]
+        if isinstance(system, str) and not is_blank(system):
+            prompt = with_system(as_messages(prompt), system)
         variables = self._variables(record)
         if tools := self._tools(record):
             variables = {"tools": tools} | variables
