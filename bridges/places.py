@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from megatron_rl.bridges.form import Form
+from megatron_rl.bridges.latent_norms import set_latent_epsilon
 from megatron_rl.errors import InputError
 
 _COLUMNS = 4  # enough to show whether transformers reorders a tensor's last axis
@@ -34,7 +35,9 @@ def auto_class(config: Any) -> Any:
 def meta_model(config: Any, dtype: torch.dtype = torch.float32) -> Any:
     """Return transformers' model, with shapes and no memory."""
     with torch.device("meta"):
-        return auto_class(config).from_config(copy.deepcopy(config), dtype=dtype)
+        model = auto_class(config).from_config(copy.deepcopy(config), dtype=dtype)
+    set_latent_epsilon(model)
+    return model
 
 
 def layer_stacks(model: Any) -> list[nn.ModuleList]:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from megatron_rl.bridges.family import Family
+from megatron_rl.bridges.latent_norms import set_latent_epsilon
 from megatron_rl.bridges.rope import rope_parameters
 from megatron_rl.config import ParallelConfig
 
@@ -83,6 +84,7 @@ def save_and_score(family: Family, folder: Path) -> tuple[Tensor, Tensor]:
         torch.default_generator.manual_seed(0)
         options = {"dtype": torch.float32, "attn_implementation": "eager", "trust_remote_code": False}
         model = AutoModelForCausalLM.from_config(config, **options).eval()
+        set_latent_epsilon(model)
         for parameter in model.parameters():  # large enough that every part of a layer shows in the result
             if parameter.ndim == 1:
                 parameter.add_(0.2 * torch.randn_like(parameter))

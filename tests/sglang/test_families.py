@@ -30,8 +30,8 @@ CHANGES = {
     "qwen3_5_moe": _HYBRID,
     "qwen3_5_moe_text": _HYBRID,
     "qwen3_next": _HYBRID | {"mlp_only_layers": []},
-    # transformers gives the norms of MLA's latents this epsilon whatever the config says, and SGLang the config's.
-    "glm4-moe-lite": {"mlp_layer_types": ["dense", "sparse", "sparse", "sparse"], "rms_norm_eps": 1e-6},
+    "glm4-moe-lite": {"mlp_layer_types": ["dense", "sparse", "sparse", "sparse"]},
+    "deepseek": {"rms_norm_eps": 1e-5},  # Moonlight's, which MLA's latent norms must have too
     "mistral": {"sliding_window": 256},
 }
 # SGLang takes a tower only as it was published, and transformers saves these two otherwise.

@@ -94,7 +94,7 @@ def save_architecture(folder, name, seed=0, save=None, **changes):
 
 def load(path, dtype=torch.float32):
     name = transformers.AutoConfig.from_pretrained(path).model_type
-    model = _class(name).from_pretrained(path, dtype=dtype, attn_implementation="eager").eval()
+    model = reference.as_served(_class(name).from_pretrained(path, dtype=dtype, attn_implementation="eager"))
     model._weight_conversions = None  # it is saved under the usual names, whichever it was loaded from
     return model
 

@@ -9,14 +9,22 @@ from safetensors.torch import load_file
 TOLERANCE = 1e-5
 
 
+def as_served(model):
+    """transformers gives MLA's latent norms an epsilon of 1e-6, and a server the config's, as tests/sglang shows."""
+    for attention in [module for module in model.modules() if getattr(module, "kv_a_layernorm", None)]:
+        for norm in filter(None, (attention.q_a_layernorm, attention.kv_a_layernorm)):
+            norm.variance_epsilon = attention.config.rms_norm_eps
+    return model.eval()
+
+
 def load(path, fp64=False):
     """In a deep model, fp32's rounding in the reference itself would take much of the tolerance."""
     if fp64:  # the grouped experts have no such form
         options = {"dtype": torch.float64, "experts_implementation": "eager"}
-        return transformers.AutoModelForCausalLM.from_pretrained(path, **options).eval()
+        return as_served(transformers.AutoModelForCausalLM.from_pretrained(path, **options))
     if transformers.AutoConfig.from_pretrained(path).architectures[0].endswith("ForTokenClassification"):
-        return transformers.AutoModelForTokenClassification.from_pretrained(path, dtype=torch.float32).eval()
-    return transformers.AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32).eval()
+        return as_served(transformers.AutoModelForTokenClassification.from_pretrained(path, dtype=torch.float32))
+    return as_served(transformers.AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32))
 
 
 def distribution(model, sample, temperature=1.0):

@@ -19,8 +19,6 @@ from megatron_rl.kernels.layer_passes import Rope
 from megatron_rl.kernels.norm_rope import rotate
 from megatron_rl.model.attention.core import AttentionInputs, RingAttention
 
-_LATENT_EPS = 1e-6  # transformers uses this for the two latent norms, whatever rms_norm_eps is
-
 
 def latent_attention(spec: LatentSpec, stock: ModuleSpec, config: Any, fused: bool) -> ModuleSpec:
     return ModuleSpec(module=LatentAttention, params={"parts": stock.submodules, "interleaved": spec.interleaved})
@@ -56,13 +54,13 @@ class LatentAttention(torch.nn.Module):
             self.linear_q_proj = column(config.hidden_size, key_width)
         else:
             self.linear_q_down_proj = copied(config.q_lora_rank)
-            self.q_layernorm = parts.q_layernorm(config, config.q_lora_rank, _LATENT_EPS)
+            self.q_layernorm = parts.q_layernorm(config, config.q_lora_rank, config.layernorm_epsilon)
             if (tp := self.tp_group.size()) > 1 and not config.sequence_parallel:
                 # Each copy gets the whole gradient, and Megatron adds up the copies of any norm of this name.
                 self.q_layernorm.weight.register_hook(lambda grad: grad / tp)
             self.linear_q_up_proj = column(config.q_lora_rank, key_width)
         self.linear_kv_down_proj = copied(config.kv_lora_rank + config.qk_pos_emb_head_dim)
-        self.kv_layernorm = parts.q_layernorm(config, config.kv_lora_rank, _LATENT_EPS)
+        self.kv_layernorm = parts.q_layernorm(config, config.kv_lora_rank, config.layernorm_epsilon)
         self.linear_kv_up_proj = column(config.kv_lora_rank, config.qk_head_dim + config.v_head_dim)
         self.core_attention = parts.core_attention(
             config, pg_collection, layer_number=layer_number, k_channels=key_width, v_channels=config.v_head_dim

@@ -82,7 +82,7 @@ def load(name, path, dtype=torch.float32):
     config, eager = cases()[name].read_config(path), {"attn_implementation": "eager", "experts_implementation": "eager"}
     model, loading = _class(config).from_pretrained(path, config=config, dtype=dtype, output_loading_info=True, **eager)
     assert not loading["missing_keys"]
-    return model.eval()
+    return reference.as_served(model)
 
 
 def stored(folder):
