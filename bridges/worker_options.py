@@ -2,8 +2,9 @@
 
 from megatron_rl.bridges.auto_family import AutoFamily
 from megatron_rl.bridges.family import Family
+from megatron_rl.bridges.layout import check_layout
 from megatron_rl.bridges.specs.mlp import MLPSpec
-from megatron_rl.config import WorkerConfig
+from megatron_rl.config import MoEConfig, WorkerConfig
 from megatron_rl.errors import InputError
 
 
@@ -28,3 +29,13 @@ def check_options(config: WorkerConfig, family: Family) -> None:
                 f"{option} needs Transformer Engine's layers, which are not implemented for the {' and '.join(parts)} "
                 f"of this {family.model_type} model. Remove the option."
             )
+
+
+def teacher_config(student: WorkerConfig, family: Family) -> WorkerConfig:
+    """Return the options of a teacher on the student's ranks, or refuse a teacher that cannot run there."""
+    dense = {} if family.experts else {"ep": 1, "etp": 1}
+    check_layout(student.parallel.model_copy(update=dense), family)
+    moe = student.moe if family.experts else MoEConfig()
+    config = student.model_copy(update={"moe": moe, "true_on_policy": False})  # no rollout engine runs the teacher
+    check_options(config, family)
+    return config
