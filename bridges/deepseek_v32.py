@@ -6,8 +6,7 @@ from typing import Any
 from megatron_rl.bridges.deepseek_v3 import DeepSeekV3
 from megatron_rl.bridges.form import Form
 from megatron_rl.bridges.layer_specs import LayerSpec
-from megatron_rl.bridges.reader import Stored
-from megatron_rl.bridges.sigmoid_moe import is_in_fp32
+from megatron_rl.bridges.reader import Stored, is_in_fp32
 from megatron_rl.bridges.specs.sparse import SparseSpec
 
 
@@ -16,7 +15,6 @@ class DeepSeekV32(DeepSeekV3):
     architecture = "DeepseekV32ForCausalLM"
     bridge = "deepseek_v3"
     form = Form(frozen=("indexer",))
-    keeps_fp32_routers = True
     _norm_in_fp32 = False
 
     def fit_to(self, stored: Mapping[str, Stored]) -> None:

@@ -9,7 +9,6 @@ class GLM4MoELite(DeepSeekV3):
     model_type = "glm4_moe_lite"
     architecture = "Glm4MoeLiteForCausalLM"
     bridge = "deepseek_v3"
-    keeps_fp32_routers = True
 
     def __init__(self, hf_config: Any) -> None:
         super().__init__(hf_config)

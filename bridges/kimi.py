@@ -12,7 +12,6 @@ from megatron_rl.errors import InputError
 class KimiK2(DeepSeekV3):
     model_type = "kimi_k2"
     bridge = "deepseek_v3"
-    keeps_fp32_routers = True
 
     @classmethod
     def read_config(cls, folder: Path) -> Any:
@@ -28,7 +27,6 @@ class KimiK25(DeepSeekV3):
     model_type = "kimi_k25"
     architecture = "KimiK25ForConditionalGeneration"  # as published, and the only spelling that SGLang knows
     bridge = "deepseek_v3"
-    keeps_fp32_routers = True
     form = Form(
         body="language_model.model.",
         modules="model.language_model.",

@@ -3,11 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-import torch
-
 from megatron_rl.bridges.family import MoEFamily
 from megatron_rl.bridges.layer_specs import LayerSpec
-from megatron_rl.bridges.reader import Stored
+from megatron_rl.bridges.reader import Stored, is_in_fp32
 from megatron_rl.bridges.specs.grouped_query import GroupedQuerySpec
 from megatron_rl.bridges.specs.mlp import MLPSpec
 
@@ -21,8 +19,7 @@ class MiniMaxM2(MoEFamily):
 
     def fit_to(self, stored: Mapping[str, Stored]) -> None:
         """A checkpoint may keep its routers in fp32, as SGLang does. `save_pretrained` rounds them."""
-        routers = (one for name, one in stored.items() if name.endswith(".gate.weight"))
-        self._fp32_router = any(one.dtype == torch.float32 for one in routers)
+        self._fp32_router = is_in_fp32(stored, ".gate.weight")
 
     @property
     def mlp_spec(self) -> MLPSpec:

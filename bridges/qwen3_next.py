@@ -4,13 +4,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from megatron_rl.bridges.family import Family
 from megatron_rl.bridges.form import Form
 from megatron_rl.bridges.layer_specs import LayerSpec
 from megatron_rl.bridges.qwen_moe import Qwen3MoE
-from megatron_rl.bridges.reader import Stored
+from megatron_rl.bridges.reader import Stored, is_in_fp32
 from megatron_rl.bridges.specs.delta_net import DeltaNetSpec
 from megatron_rl.bridges.specs.grouped_query import GroupedQuerySpec
 
@@ -22,13 +20,8 @@ class DeltaNetHybrid(Family):
 
     def fit_to(self, stored: Mapping[str, Stored]) -> None:
         """Qwen3.5's releases have two weights of each such layer in fp32, and `save_pretrained` rounds them."""
-
-        def in_fp32(end: str) -> bool:
-            return any(
-                one.dtype == torch.float32 for name, one in stored.items() if name.endswith(f"linear_attn.{end}")
-            )
-
-        self.delta_net = replace(self.delta_net, fp32_decay=in_fp32("A_log"), fp32_norm=in_fp32("norm.weight"))
+        decay, norm = is_in_fp32(stored, "linear_attn.A_log"), is_in_fp32(stored, "linear_attn.norm.weight")
+        self.delta_net = replace(self.delta_net, fp32_decay=decay, fp32_norm=norm)
 
     def layer(self, index: int) -> LayerSpec:
         is_recurrent = self.hf.layer_types[index] == "linear_attention"

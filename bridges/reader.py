@@ -1,7 +1,7 @@
 """Read slices of the tensors in safetensors and PyTorch files, without loading the rest. No file's code is run."""
 
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -113,3 +113,8 @@ class Stored:
 
     def contiguous(self) -> Tensor:
         return self.reader.read(self.name, self.box).reshape(self.shape)
+
+
+def is_in_fp32(stored: Mapping[str, Stored], end: str) -> bool:
+    """Whether a checkpoint has a tensor in fp32 whose name ends so."""
+    return any(tensor.dtype == torch.float32 for name, tensor in stored.items() if name.endswith(end))

@@ -1,32 +1,23 @@
 """The MoE that DeepSeek-V3 and GLM-4.5 share: leading dense layers, shared experts, and biased sigmoid routing."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
-
-import torch
+from typing import Any
 
 from megatron_rl.bridges.family import MoEFamily
-from megatron_rl.bridges.reader import Stored
+from megatron_rl.bridges.reader import Stored, is_in_fp32
 from megatron_rl.bridges.specs.mlp import MLPSpec
 
 
-def is_in_fp32(stored: Mapping[str, Stored], end: str) -> bool:
-    """Whether a checkpoint has tensors whose names end so, and has the first of them in fp32."""
-    return next((tensor.dtype == torch.float32 for name, tensor in stored.items() if name.endswith(end)), False)
+def has_fp32_routers(stored: Mapping[str, Stored]) -> bool:
+    """Whether a narrower checkpoint has its routers in fp32, as transformers saves these models."""
+    return is_in_fp32(stored, ".gate.weight") and not is_in_fp32(stored, "embed_tokens.weight")
 
 
 class SigmoidMoE(MoEFamily):
-    """Attributes:
-    keeps_fp32_routers: Whether the routers stay in fp32 where a narrower checkpoint has them so, as transformers saves
-        them. Otherwise they take the model's dtype.
-    """
-
-    keeps_fp32_routers: ClassVar[bool] = False
     _fp32_router = False
 
     def fit_to(self, stored: Mapping[str, Stored]) -> None:
-        if self.keeps_fp32_routers:
-            self._fp32_router = is_in_fp32(stored, ".gate.weight") and not is_in_fp32(stored, "embed_tokens.weight")
+        self._fp32_router = has_fp32_routers(stored)
 
     @property
     def mlp_spec(self) -> MLPSpec:

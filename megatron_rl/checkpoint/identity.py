@@ -37,8 +37,11 @@ class Identity:
         lora: tuple[FactorFormat, list[Piece]] | None,
     ) -> None:
         self._config, self._family, self._lora = config, family, lora
-        sums = torch.stack([_sum_of_bits(places[0].data) for places in slots.values()]).tolist()
-        self._sums = {(tensor_name(piece), piece.index): total for piece, total in zip(slots, sums, strict=True)}
+        weights, dtype = {piece: places[0].data for piece, places in slots.items()}, getattr(torch, config.model.dtype)
+        self._sums = _sums(weights)
+        # Earlier releases rounded the routers that some families now keep in fp32.
+        routers = {piece: one.to(dtype) for piece, one in weights.items() if piece.rule.lora == "router"}
+        self._rounded_sums = self._sums | (_sums(routers) if routers else {})
 
     def describe(self) -> dict[str, Any]:
         """A collective."""
@@ -48,7 +51,7 @@ class Identity:
             "model_type": self._family.hf.model_type,
             "model.head": config.model.head,
             "model.dtype": config.model.dtype,
-            "starting_weights": self._fingerprint(),
+            "starting_weights": _fingerprint(self._sums),
             "optimizer.name": config.optimizer.name,
             "optimizer.moments": config.optimizer.moments,
             "lora": self._lora is not None,
@@ -67,6 +70,8 @@ class Identity:
     def check(self, saved: dict[str, Any], path: Path) -> None:
         """A collective."""
         ours = self.describe()
+        if saved.get("starting_weights") == (rounded := _fingerprint(self._rounded_sums)):
+            ours["starting_weights"] = rounded
         if (backend := saved.get("backend", "megatron")) != self._config.backend:
             raise InputError(
                 f"{path} was saved with backend={backend!r}, and resumes only there. To change the backend, start a "
@@ -80,13 +85,19 @@ class Identity:
                     f"{path} has {key}={saved.get(key)!r}, but this worker has {ours.get(key)!r}. {remedy}"
                 )
 
-    def _fingerprint(self) -> str:
-        totals: Counter[str] = Counter()
-        sums = {part: total for theirs in gather(self._sums) for part, total in theirs.items()}
-        for (name, _), total in sums.items():
-            totals[name] += total
-        lines = "".join(f"{name} {total}\n" for name, total in sorted(totals.items()))
-        return f"{zlib.crc32(lines.encode()):08x}"
+
+def _fingerprint(own: dict[tuple[str, int], int]) -> str:
+    totals: Counter[str] = Counter()
+    sums = {part: total for theirs in gather(own) for part, total in theirs.items()}
+    for (name, _), total in sums.items():
+        totals[name] += total
+    lines = "".join(f"{name} {total}\n" for name, total in sorted(totals.items()))
+    return f"{zlib.crc32(lines.encode()):08x}"
+
+
+def _sums(weights: dict[Piece, Tensor]) -> dict[tuple[str, int], int]:
+    sums = torch.stack([_sum_of_bits(weight) for weight in weights.values()]).tolist()
+    return {(tensor_name(piece), piece.index): total for piece, total in zip(weights, sums, strict=True)}
 
 
 def _sum_of_bits(tensor: Tensor) -> Tensor:

@@ -154,6 +154,12 @@ class TensorReader(dcp.FileSystemReader):
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "torch.distributed is disabled")
-                dcp.load(_state_dict(boxes), storage_reader=self, planner=planner, no_dist=True)
+                dcp.load(_state_dict(map(self._unrounded, boxes)), storage_reader=self, planner=planner, no_dist=True)
         except dcp.CheckpointException as error:  # not an Exception, so the other ranks would not be told
             raise error.failures[0][0] from None
+
+    def _unrounded(self, box: Box) -> Box:
+        """A weight in fp32 is its own master. If it was saved in bf16, the master of that time has all of its bits."""
+        kind, _, name = box.key.partition("/")
+        has_master = kind == "weights" and f"master/{name}" in self._metadata.state_dict_metadata
+        return box._replace(key=f"master/{name}") if has_master and box.data.dtype == torch.float32 else box

@@ -95,6 +95,13 @@ def save_model(folder, name, seed=0, critic=False, **changes):
     return str(folder)
 
 
+def save_with_fp32_routers(folder, name, seed=0):
+    """Save a DeepSeek or a GLM in bf16 as transformers does, which leaves the routers in fp32."""
+    save_model(folder, name, seed)
+    transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).save_pretrained(folder)
+    return str(folder)
+
+
 def make_samples(seed=0, vocab=VOCAB):
     """Shuffled groups and lone samples, with masks, a one-token response, a zero advantage and an untrained sample."""
     rng = random.Random(seed)
