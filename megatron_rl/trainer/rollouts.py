@@ -31,12 +31,13 @@ class EngineHost:
         actor: WorkerGroup,
         cleanup: ExitStack,
         say: Callable[[str], None],
-        protected: Protection = nullcontext,
+        protected: Protection,
     ) -> None:
         self._config, self._actor, self._say, self._served = config, actor, say, config.rollout.sglang
         self._protected, self._is_colocated = protected, bool(self._served and self._served.colocate)
         self._generator: torch.Generator | None = None
         self._launched: SGLangEngine | None = None
+        self._sent_aside: tuple[int, dict[str, float]] | None = None  # the version and the metrics of that update
         wants_routes = config.wants_routes and bool(sampler.family.experts)
         with doing("Starting the rollout engine"):
             self.engine = self._start(cleanup, wants_routes)
@@ -100,10 +101,23 @@ class EngineHost:
             generator.set_state(torch.tensor(list(bytes.fromhex(saved)), dtype=torch.uint8))
 
     @contextmanager
+    def aside(self) -> Iterator[None]:
+        """A turn that is no step's rollout. If the next turn needs the same weights, they are not sent again."""
+        with self.turn() as metrics:
+            yield
+        if not self._is_colocated:  # colocated servers have dropped them
+            sync = {name: value for name, value in metrics.items() if name.startswith("sync/")}
+            self._sent_aside = self._actor.weight_version, sync
+
+    @contextmanager
     def turn(self) -> Iterator[dict[str, float]]:
         """Give the engine the current weights, and for the length of the block any GPUs that it shares."""
         metrics: dict[str, float] = {}
-        self._hand_over(metrics, self._protected)
+        sent, self._sent_aside = self._sent_aside, None  # only once, since an update also brings back failed servers
+        if sent and sent[0] == self._actor.weight_version:
+            metrics |= sent[1] | {"time/sync": 0.0}
+        else:
+            self._hand_over(metrics, self._protected)
         if (engine := self._launched) is None:
             yield metrics
             return

@@ -40,7 +40,7 @@ class StepStream:
 
     @contextmanager
     def aside(self) -> Iterator[Engine]:
-        with self._host.turn():
+        with self._host.aside():
             yield self._host.engine
 
     def state(self) -> dict[str, Any]:

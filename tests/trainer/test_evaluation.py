@@ -14,6 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from megatron_rl import InputError
 from megatron_rl.losses import GRPOLoss
+from megatron_rl.rollout import EmbeddedEngine
 from megatron_rl.trainer.checkpoints import Checkpoints
 from megatron_rl.trainer.config_file import read_config
 from megatron_rl.trainer.data import PromptFile
@@ -264,3 +265,24 @@ def test_a_limit_that_the_context_cannot_give_is_named_once(capsys):
 def test_options_that_could_not_work_are_refused(options, message):
     with pytest.raises(InputError, match=message):
         train_here("reward.timeout=null", *options)
+
+
+@pytest.mark.parametrize(
+    ("option", "wanted"),
+    [
+        ("eval.every=1", [0, 1, 2]),
+        ("rollout.max_staleness=1", [0, 1, 2]),
+        ("sft={steps: 1, batch_size: 2}", [0, 1, 2, 3]),  # the weights change between the evaluation and the rollout
+    ],
+)
+def test_a_rollout_uses_the_weights_that_the_evaluation_before_it_sent(monkeypatch, option, wanted):
+    def load_weights(engine, buckets, *, version):
+        sent.append(version)
+        load(engine, buckets, version=version)
+
+    sent, load = [], EmbeddedEngine.load_weights
+    monkeypatch.setattr(EmbeddedEngine, "load_weights", load_weights)
+    Path("prompts.jsonl").write_text('{"prompt": "say 1", "response": "1"}')
+    lines = train_here(reward(length), "eval.data.path=prompts.jsonl", option)
+    assert sent == wanted
+    assert all(line["sync/seconds"] > 0 for line in lines if line["phase"] == "rl")
