@@ -16,7 +16,7 @@ from megatron_rl.rollout import SGLangTeacher
 from megatron_rl.trainer.batch import fill
 from megatron_rl.trainer.config import RunConfig
 from megatron_rl.trainer.estimator import Estimator
-from megatron_rl.trainer.mismatch import FRESH_GAP, check_equal, gap_metrics, is_fresh, must_be_equal
+from megatron_rl.trainer.mismatch import FRESH_GAP, check_equal, gap_metrics, is_fresh
 from megatron_rl.trainer.off_policy import with_old_logprobs
 from megatron_rl.trainer.signals import served_top_k, wants_advantages
 
@@ -32,9 +32,8 @@ class Learner:
         trained: The workers that a checkpoint holds, by name.
     """
 
-    def __init__(self, config: RunConfig, loss: LossBase, groups: ExitStack, *, is_off_policy: bool = False) -> None:
-        self._config, self._loss, self._rollouts = config, loss, 0
-        self._is_off_policy = is_off_policy or config.rollout.max_staleness > 0
+    def __init__(self, config: RunConfig, loss: LossBase, groups: ExitStack, *, is_off_policy: bool) -> None:
+        self._config, self._loss, self._is_off_policy, self._rollouts = config, loss, is_off_policy, 0
         teacher, critic, estimator = config.teacher, config.critic, config.advantage
         for other in (teacher, critic):
             if other and other.path:
@@ -129,15 +128,14 @@ class Learner:
 
     def _learn(self, given: list[Sample], episodes: list[int]) -> dict[str, float]:
         config, samples, current = self._config, given, None
-        metrics: dict[str, float] = {}
         self._rollouts += 1
         version, started = self.actor.weight_version, time.perf_counter()
-        if fresh := [at for at, sample in enumerate(samples) if must_be_equal(config, sample, version)]:
+        if config.true_on_policy and (fresh := [at for at, one in enumerate(samples) if is_fresh(one, version)]):
             current = self.actor.compute_logps(samples)
             check_equal([samples[at] for at in fresh], [current[at] for at in fresh])
         if config.updates_per_rollout > 1 or self._penalty.coef or (config.teacher and config.teacher.advantage_coef):
             samples = fill(samples, "old_logprobs", current := current or self.actor.compute_logps(samples))
-        metrics |= self._fresh_gap(samples, current, version)
+        metrics = self._fresh_gap(samples, current, version)
         if wants_advantages(self._loss):
             samples = self._estimator.with_advantages(
                 samples, episodes, reference=self.actor.compute_ref_logps, critic=self._values, teacher=self._taught
@@ -217,8 +215,8 @@ class Learner:
 
     def _fresh_gap(self, samples: list[Sample], current: list[torch.Tensor] | None, version: int) -> dict[str, float]:
         """Score the fresh samples among stale ones: a group's worth, since fewer tokens would give a noisy mean."""
-        config, size = self._config, self._config.rollout.samples_per_prompt
-        fresh = [at for at, sample in enumerate(samples) if is_fresh(config, sample, version)]
+        size = self._config.rollout.samples_per_prompt
+        fresh = [at for at, sample in enumerate(samples) if is_fresh(sample, version)]
         if len(fresh) < size or all(sample.weight_version in (None, version) for sample in samples):
             return {}
         chosen = [samples[at] for at in (fresh if current else fresh[-size:])]

@@ -28,16 +28,10 @@ def gap_metrics(samples: Sequence[Sample], logprobs: Sequence[Tensor]) -> dict[s
     return {f"logprob_gap/{name}": float(value) for name, value in values.items()}
 
 
-def is_fresh(config: RunConfig, sample: Sample, version: int) -> bool:
+def is_fresh(sample: Sample, version: int) -> bool:
     """Whether the weights of `version` drew all of the sample."""
-    # A rollout function may leave the version out, and its sample is then as old as the schedule allows.
-    age = config.rollout.max_staleness if sample.weight_version is None else version - sample.weight_version
-    return not age and sample.rollout_logprobs is not None
-
-
-def must_be_equal(config: RunConfig, sample: Sample, version: int) -> bool:
-    """Whether True On-Policy mode promises equal log-probs."""
-    return config.true_on_policy and is_fresh(config, sample, version)
+    # A rollout function may leave the version out. Where samples can be stale, the stream has filled it in.
+    return sample.weight_version in (None, version) and sample.rollout_logprobs is not None
 
 
 def check_equal(samples: Sequence[Sample], logprobs: Sequence[Tensor]) -> None:
@@ -64,14 +58,12 @@ def gap_fault(
     config: RunConfig, samples: Sequence[Sample], metrics: Mapping[str, float], engine_dtype: str
 ) -> InputError | None:
     """A stale sample's gap includes what the policy has learned since, so only fresh ones speak of the sampler."""
+    is_stale = metrics.get("rollout/staleness")
     if config.true_on_policy:
-        is_stale, largest = (
-            metrics.get("rollout/staleness", config.rollout.max_staleness),
-            metrics.get("logprob_gap/max"),
-        )
+        largest = metrics.get("logprob_gap/max")
         return _unequal(largest, "This step's update was not saved.") if largest and not is_stale else None
     limit = config.rollout.max_logprob_gap
-    gap = metrics.get(FRESH_GAP if metrics.get("rollout/staleness") else "logprob_gap/mean")
+    gap = metrics.get(FRESH_GAP if is_stale else "logprob_gap/mean")
     if limit is None or gap is None:
         return None
     if limit == "auto":

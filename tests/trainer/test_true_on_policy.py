@@ -11,7 +11,7 @@ from megatron_rl import InputError, MegatronWorker, Sample
 from megatron_rl.rollout import EmbeddedEngine
 from megatron_rl.trainer.checkpoints import Checkpoints
 from megatron_rl.trainer.config_file import read_config
-from megatron_rl.trainer.mismatch import gap_fault, must_be_equal
+from megatron_rl.trainer.mismatch import gap_fault, is_fresh
 from tests.support.models import save_model
 from tests.support.runs import (
     all_drawn_ahead,
@@ -59,9 +59,16 @@ def test_a_gap_of_one_bit_stops_the_run_before_any_update_and_the_run_resumes_as
     assert untimed(train_here(*EXACT, "steps=3", "checkpoint={}")) == untimed(whole)
 
 
+async def without_a_version(episode, task):
+    await episode.generate()
+    return episode.sample().replace(weight_version=None)
+
+
+@pytest.mark.parametrize("function", ["null", f"{__name__}:without_a_version"])
 @all_drawn_ahead()
-def test_only_the_fresh_one_of_rollouts_that_are_drawn_ahead_must_be_equal():
-    fresh, stale = gaps(train_here(*EXACT, "rollout.max_staleness=1", "loss.corrections=[{name: importance_sampling}]"))
+def test_only_the_fresh_one_of_rollouts_that_are_drawn_ahead_must_be_equal(function):
+    options = ["rollout.max_staleness=1", "loss.corrections=[{name: importance_sampling}]"]
+    fresh, stale = gaps(train_here(*EXACT, *options, f"rollout.function={function}"))
     assert fresh == 0 < stale
 
 
@@ -90,15 +97,11 @@ def test_a_moe_has_no_gap_and_replays_its_routes_only_on_megatron(backend, misma
     assert [(line["logprob_gap/max"], line.get("routing/mismatch")) for line in lines] == [(0, mismatch)] * 2
 
 
-@pytest.mark.parametrize(
-    ("staleness", "version", "wanted"),
-    [(0, 5, True), (1, 5, True), (1, 4, False), (0, 2, False), (0, None, True), (1, None, False)],
-)
-def test_equality_is_demanded_of_samples_that_the_current_weights_drew(staleness, version, wanted):
-    config = read_config(Path("run.yaml"), [*EXACT, f"rollout.max_staleness={staleness}"])
+@pytest.mark.parametrize(("version", "wanted"), [(5, True), (4, False), (2, False), (None, True)])
+def test_equality_is_demanded_of_samples_that_the_current_weights_drew(version, wanted):
     ready_made = Sample(prompt=[3], response=[4])
-    assert must_be_equal(config, ready_made.replace(rollout_logprobs=[-1.0], weight_version=version), 5) == wanted
-    assert not must_be_equal(config, ready_made, 5)
+    assert is_fresh(ready_made.replace(rollout_logprobs=[-1.0], weight_version=version), 5) == wanted
+    assert not is_fresh(ready_made, 5)
 
 
 def test_an_older_sample_in_a_rollout_is_not_compared_and_the_fresh_ones_still_are(monkeypatch):
