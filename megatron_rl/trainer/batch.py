@@ -141,10 +141,6 @@ def pass_rates(responses: Sequence[Response], ks: Iterable[int], threshold: floa
     }
 
 
-def attach(samples: Sequence[Sample], field: str, values: Sequence[Any]) -> list[Sample]:
-    return [sample.replace(**{field: value}) for sample, value in zip(samples, values, strict=True)]
-
-
 def fill(samples: Sequence[Sample], field: str, values: Sequence[Any]) -> list[Sample]:
     pairs = zip(samples, values, strict=True)
     return [sample.replace(**{field: value}) if getattr(sample, field) is None else sample for sample, value in pairs]

@@ -9,7 +9,7 @@ import torch
 
 from megatron_rl import InputError, Sample, advantages
 from megatron_rl.losses import LossBase
-from megatron_rl.trainer.batch import attach, fill
+from megatron_rl.trainer.batch import fill
 from megatron_rl.trainer.config import RunConfig
 from megatron_rl.trainer.plugins import find
 from megatron_rl.trainer.reward_script import is_async, raised
@@ -40,7 +40,7 @@ class Estimator:
             samples = self._with_estimates(samples, episodes, reference, critic)
         if self._config.teacher and (coef := self._config.teacher.advantage_coef):
             values = advantages.distillation_advantages(samples, teacher(samples), coef=coef)
-            samples = attach(samples, "advantages", values)
+            samples = [sample.replace(advantages=value) for sample, value in zip(samples, values, strict=True)]
         return samples
 
     def _with_estimates(
@@ -54,11 +54,10 @@ class Estimator:
         if self.penalty.coef:
             samples = fill(samples, "ref_logprobs", reference(samples))
             rewards = self.penalty.apply(samples, rewards)
+        batch = advantages.AdvantageBatch(samples, rewards, episodes)
         if self._own:
-            batch = advantages.AdvantageBatch(samples, rewards, episodes)
             return fill(samples, "advantages", self._own(batch, is_penalized=bool(self.penalty.coef)))
-        totals = [torch.as_tensor(reward, dtype=torch.float64).sum().item() for reward in rewards]
-        groups = [sample.group for sample in samples]
+        totals, groups = batch.rewards, batch.groups
         values: Sequence[Any]
         match options.name:
             case "grpo":
