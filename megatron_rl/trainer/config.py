@@ -15,12 +15,13 @@ from pydantic import (
 
 from megatron_rl.config import MoEConfig, OptimizerConfig, ParallelConfig, Section, WorkerConfig
 from megatron_rl.errors import suggest
+from megatron_rl.rollout.sglang.config import ServedTeacherConfig
 from megatron_rl.terminal import without_passwords
 from megatron_rl.trainer.data import DataConfig
 from megatron_rl.trainer.eval_config import EvalConfig, EvalSet
 from megatron_rl.trainer.monitors import LogConfig
 from megatron_rl.trainer.rewards import RewardConfig
-from megatron_rl.trainer.rollout_config import MAX_SAMPLES, RolloutConfig, ServedTeacherConfig
+from megatron_rl.trainer.rollout_config import MAX_SAMPLES, RolloutConfig
 
 _MAX_STEPS = 10**9
 _EPISODE_SECONDS = 3600.0
@@ -216,7 +217,8 @@ class RunConfig(WorkerConfig):
 
     @property
     def wants_routes(self) -> bool:
-        return self.rollout.wants_routes and self.backend == "megatron"  # FSDP replays none
+        """Ready-made responses have none, and FSDP replays none."""
+        return bool(self.rollout.replay_routes) and self.rollout.on_policy_fraction == 1 and self.backend == "megatron"
 
     @property
     def token_budget(self) -> int:

@@ -6,7 +6,6 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from megatron_rl.config import Section
 from megatron_rl.rollout import RolloutEngine
-from megatron_rl.rollout.sglang.config import ServedTeacherConfig as ServedTeacherConfig
 from megatron_rl.rollout.sglang.config import SGLangConfig
 
 MAX_SAMPLES = 1 << 20  # in one step
@@ -55,10 +54,6 @@ class RolloutConfig(Section):
             return None
         routes = self.replay_routes is True
         return self.sglang.check_servers(model, routes=routes, true_on_policy=true_on_policy, timeout=timeout)
-
-    @property
-    def wants_routes(self) -> bool:
-        return bool(self.replay_routes) and self.on_policy_fraction == 1  # ready-made responses have none
 
     @model_validator(mode="after")
     def _check(self) -> Self:
