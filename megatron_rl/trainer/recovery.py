@@ -15,7 +15,7 @@ from typing import Any
 
 from megatron_rl import InputError, RolloutError, WorkerError
 from megatron_rl.config import Section
-from megatron_rl.progress import doing
+from megatron_rl.progress import doing, timed
 from megatron_rl.trainer.checkpoints import Checkpoints, Saved
 from megatron_rl.trainer.config import CheckpointConfig, RunConfig
 from megatron_rl.trainer.data import PromptFile
@@ -58,7 +58,7 @@ class Recovery:
         self._checkpoints = Checkpoints(log.folder / "checkpoints", keep_last=self._options.keep_last)
         self._unsaved: _Reached | None = None
         self._writing: tuple[Path, _Reached] | None = None  # in the background
-        self._paused = 0.0
+        self._paused: dict[str, float] = {}
         self._lost = self._has_saved = self._failed_to_save = self.owes_evaluation = self.owes_export = False
 
     @property
@@ -208,15 +208,13 @@ class Recovery:
 
     def pauses(self) -> dict[str, float]:
         """Return the metric of how long saves and exports have held up training since the last call, if at all."""
-        seconds, self._paused = self._paused, 0.0
-        return {"time/save": seconds} if seconds else {}
+        paused, self._paused = self._paused, {}
+        return paused
 
     @contextmanager
     def _pausing(self, what: str) -> Iterator[None]:
-        started = time.monotonic()
-        with self.interrupts.protected(), doing(what):
+        with self.interrupts.protected(), timed(what, self._paused, "time/save"):
             yield
-        self._paused += time.monotonic() - started
 
     def _save(self, reached: _Reached, *, wait: bool, **options: Any) -> None:
         self._finish_writing()
