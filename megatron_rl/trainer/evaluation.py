@@ -50,7 +50,7 @@ class Evaluation:
         self._loss, self._supervised, sampled = loss, range(1, config.sft_steps + 1), sampled_sets(config, loss)
         self._sets = [_HeldOut(name, config, training, sampler, cleanup, say) for name in sampled]
         paired = [name for name in config.eval_sets if name not in sampled]
-        self._pairs = [HeldOutPairs(name, config, training, sampler.tokenizer, say) for name in paired]
+        self._pairs = [HeldOutPairs(name, config, training, sampler, say) for name in paired]
         scored = self._sets or self._pairs
         if config.checkpoint and config.checkpoint.keep_best and all(one.is_all_seen for one in scored):
             where = "eval.sets" if self._has_names else "eval.data"

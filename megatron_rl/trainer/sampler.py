@@ -48,6 +48,7 @@ class Sampler:
         self._truncation = truncation
         self.family: Family = shared.family if shared else read_family(config.model.path, "lm", config.backend)
         self.tokenizer: Any = shared.tokenizer if shared else load_tokenizer(config.model.path)
+        self.shares_prefixes = config.packing.share_prefixes and self.family.shares_prefixes
         data.placeholders = self.family.placeholders
         self.grading: Grading = Grading(config, data, self.tokenizer, cleanup, shared.grading if shared else None)
         self.has_reward, self._end_tokens = self.grading.has_reward, data.end_token_ids(self.tokenizer)
@@ -81,8 +82,7 @@ class Sampler:
         return self._data.fits(row, self.tokenizer, self._config.token_budget, with_response=True)
 
     def _can_pair(self, row: Row) -> bool:
-        share = self._config.packing.share_prefixes and self.family.shares_prefixes
-        return self._data.pair_fits(row, self.tokenizer, self._config.token_budget, share=share)
+        return self._data.pair_fits(row, self.tokenizer, self._config.token_budget, share=self.shares_prefixes)
 
     def demonstrations(self, count: int) -> list[Sample]:
         """Draw rows for the supervised phase."""
@@ -164,8 +164,7 @@ class Sampler:
 
     def _options(self, engine: Engine) -> dict[str, Any]:
         options: dict[str, Any] = {"temperature": self._config.temperature, "return_routes": self.replays(engine)}
-        options |= {"truncation": self._truncation} if self._truncation else {}  # a user's engine need not know it
-        return options | {"stop_token_ids": self.stop_tokens(engine)}
+        return options | {"truncation": self._truncation, "stop_token_ids": self.stop_tokens(engine)}
 
     def _job(self, engine: Engine, row: Row, start: Sample) -> Job:
         messages, tools, variables = self._data.chat(row.prompt)

@@ -10,6 +10,7 @@ import trl
 from safetensors.torch import load_file
 
 from megatron_rl import InputError
+from megatron_rl.bridges import Family
 from megatron_rl.compat.ray import loopback_ray
 from megatron_rl.trainer.config_file import read_config
 from tests.support import reference
@@ -155,3 +156,9 @@ def test_the_example_is_a_run_on_pairs():
     config = read_config(examples / "dpo.yaml", [])
     lines = train_here(f"loss={config.loss}", f"data.path={examples.parent / config.data.path}", "steps=1")
     assert (lines[0]["data/rows"], lines[0]["data/dropped"]) == (36, 0)
+
+
+def test_a_held_out_pair_with_the_token_for_an_image_is_dropped_like_a_training_one(tokenizer, monkeypatch):
+    monkeypatch.setattr(Family, "placeholders", {tokenizer.convert_tokens_to_ids("5"): "an image"})
+    first, _ = train_here(*DPO, HELD_OUT, "steps=1")
+    assert (first["eval/data/rows"], first["eval/data/dropped"]) == (2, 1)
