@@ -171,7 +171,8 @@ def test_a_server_in_doubt_gets_a_full_update_and_then_deltas_again(served, capl
     assert found == [checksums(direct)] * len(faults)
 
 
-def test_a_tensor_that_the_full_update_does_not_mend_either_is_an_error(served):
+@pytest.mark.parametrize("verify", ["all", "none"])
+def test_a_tensor_that_the_full_update_does_not_mend_either_is_an_error(served, verify):
     server, is_lost = served("moe"), []
 
     def lose(route, body):
@@ -183,13 +184,14 @@ def test_a_tensor_that_the_full_update_does_not_mend_either_is_an_error(served):
     with (
         MegatronWorker(config(server.model, **BF16)) as worker,
         proxy(server.url, lose) as (url, _),
-        engine(url, delta=True, transport="http", bucket_bytes=None) as rollout,
+        engine(url, delta=True, transport="http", verify=verify, bucket_bytes=None) as rollout,
     ):
         worker.update_weights(rollout)
         worker.train_step(make_samples(), GRPOLoss())
         is_lost.append(True)
-        with pytest.raises(RolloutError, match=r"not wholly written.*o_proj"):
-            worker.update_weights(rollout)
+        for _ in range(2):  # a second try must not take the tensor for one that the server cannot read back
+            with pytest.raises(RolloutError, match=r"not wholly written.*o_proj"):
+                worker.update_weights(rollout)
         is_lost.clear()
         assert [worker.update_weights(rollout)["sync/full_updates"] for _ in range(2)] == [1, 0]
 

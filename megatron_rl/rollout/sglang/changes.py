@@ -72,7 +72,7 @@ class Changes(WeightSource):
         self.on_first_rank, self.gather = source.on_first_rank, source.gather  # type: ignore[method-assign]
         self._own: dict[str, Tensor] = {}
         earlier, own = baseline.buckets, []
-        baseline.name, baseline.buckets, baseline.unreadable = None, {}, {}
+        baseline.name, baseline.buckets = None, {}
         for bucket in own_buckets(source, bucket_bytes):
             for stage in stages:
                 bucket = stage(bucket, self._new_bucket)

@@ -92,7 +92,7 @@ class SGLangSender(Request):
                     pushes, stale = self._send_changes(source, transport, connections.baseline, servers, fresh)
                     metrics["sync/full_updates"] = float(len(stale))
                 else:
-                    pushes = [self._send_whole(source, transport, servers, fresh)]
+                    pushes = [self._send_whole(source, transport, servers, self._to_prove(fresh))]
                 sent = sum(traffic.sent for traffic in pushes)
                 metrics["sync/rank_bytes"] = float(_most_on_a_rank(pushes))
             order(servers, Server.flush_cache)
@@ -125,13 +125,17 @@ class SGLangSender(Request):
     def _stages(self) -> list[Stage]:
         return [self.fp8] if self.fp8 else []
 
+    def _to_prove(self, servers: Sequence[Server]) -> Sequence[Server]:
+        return servers if self.options.verify == "all" else []
+
     def _send_whole(
         self, source: WeightSource, transport: Transport, servers: Sequence[Server], doubted: Sequence[Server]
     ) -> Traffic:
-        unproven, request = doubted if self.options.verify == "all" else [], replace(self, servers=servers)
+        """The `doubted` must prove that they have written every weight."""
+        request = replace(self, servers=servers)
         pushes: list[Traffic] = []
-        push_all = partial(push, source, transport, request, again=bool(unproven), stages=self._stages)
-        checks.push_with_proof(lambda: pushes.append(push_all()), partial(_order, source, unproven))
+        push_all = partial(push, source, transport, request, again=bool(doubted), stages=self._stages)
+        checks.push_with_proof(lambda: pushes.append(push_all()), partial(_order, source, doubted))
         return pushes[-1]
 
     def _send_changes(
@@ -149,26 +153,33 @@ class SGLangSender(Request):
         whole = {name for server in current for name in earlier[server.url]} if current else None
         changes = Changes(source, baseline, self._stages, bucket_limit(self, transport), whole)
         unproven = partial(deltas.unproven, changes.name, changes.checksums)
-        pushes, unreadable = [], {}
+        pushes = []
+
+        def refill(wanting: Sequence[Server], doubted: Sequence[Server]) -> dict[str, set[str]]:
+            order(wanting, deltas.watch)
+            pushes.append(self._send_whole(source, transport, wanting, doubted))
+            return {server.url: names for server, names in zip(wanting, order(wanting, unproven), strict=True)}
+
         if current and changes.is_sparse:
             pushes.append(push(changes, transport, replace(self, servers=current), again=False))
         elif current:
             pushes.append(self._send_whole(source, transport, current, []))
+        stale = list(servers)
         for server, names in zip(current, order(current, unproven), strict=True):
             if not (wrong := names - earlier[server.url]):
-                unreadable[server.url] = earlier[server.url]
+                stale.remove(server)
             elif source.rank == 0:
                 deltas.warn_of_failure(server.url, wrong)
-        if stale := [server for server in servers if server.url not in unreadable]:
-            order(stale, deltas.watch)
-            # What differs after this is taken to be unreadable, so a server that has failed must prove itself.
-            doubted = [server for server in stale if server in fresh or server in current]
-            pushes.append(self._send_whole(source, transport, stale, doubted))
-            for server, names in zip(stale, order(stale, unproven), strict=True):
-                unreadable[server.url] = names
-                if source.rank == 0:
-                    deltas.warn_if_useless(server.url, names, changes.sizes)
-        baseline.unreadable = unreadable
+        if stale:
+            doubted = self._to_prove([server for server in stale if server in fresh or server in current])
+            found = refill(stale, doubted)
+            # What differs now is taken to be unreadable. If it was readable before, it may have been missed instead.
+            worse = {url for url in found.keys() & earlier.keys() if found[url] - earlier[url]}
+            if suspects := [server for server in stale if server.url in worse and server not in doubted]:
+                found |= refill(suspects, suspects)
+            baseline.unreadable |= found
+            for url, names in found.items() if source.rank == 0 else ():
+                deltas.warn_if_useless(url, names, changes.sizes)
         return pushes, stale
 
     def _check(self, source: WeightSource, merged: set[str]) -> None:
