@@ -150,6 +150,27 @@ def test_only_tensors_that_can_be_read_back_are_proven_and_their_deltas_load_as_
         assert proven(receivers, new) == READABLE
 
 
+@pytest.mark.parametrize(("take", "calls"), [(list, [4, 4, 2]), (iter, [10])])
+def test_a_loader_that_holds_all_it_is_given_gets_a_whole_model_in_bounded_parts(monkeypatch, take, calls):
+    monkeypatch.setattr("megatron_rl.compat.sglang.delta.receiver._MOST_HELD_BYTES", 2 * 32)
+    old = {f"w{at}": torch.randn(4, 4).bfloat16() for at in range(10)}
+    new = {name: tensor.triu() for name, tensor in old.items()}
+    model, counts = nn.ParameterDict({name: torch.zeros_like(tensor) for name, tensor in old.items()}), []
+
+    def load_weights(weights):
+        counts.append(len([model[name].data.copy_(tensor) for name, tensor in take(weights)]))
+
+    model.load_weights = load_weights
+    receiver = Receiver(model)
+    receiver.is_watching = True
+    receiver(old.items())
+    receiver.is_watching = False
+    receiver([(name + SUFFIX, encoded(old[name], new[name])) for name in new])
+    assert counts == calls * 2
+    assert all(torch.equal(model[name], tensor) for name, tensor in new.items())
+    assert proven([receiver], new) == set(new)
+
+
 def test_one_wrong_bit_on_one_rank_or_a_replaced_parameter_fails_the_proof():
     tensors = {name: torch.randn(4, 4).bfloat16() for name in NAMES}
     models, receivers = watched(tensors)

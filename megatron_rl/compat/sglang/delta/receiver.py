@@ -7,11 +7,11 @@ loader. So whatever the loader derives from a weight is derived again, and the s
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_leaves
 from megatron_rl.compat.sglang.delta.encoding import SUFFIX, apply_delta, checksum, signed
 
 Weights = Iterable[tuple[str, Tensor]]
+_MOST_HELD_BYTES = 2 << 30
 
 
 class _Region(NamedTuple):
@@ -67,18 +68,51 @@ class _Trace:
         return parts
 
 
+class _Scratch:
+    """The whole tensors that we make for the loader, on its device.
+
+    From a folder, one call brings the whole model, and gpt-oss's loader takes all of it before it writes any.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._alive: WeakSet[UntypedStorage] = WeakSet()
+
+    def new(self, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+        tensor = torch.empty(shape, dtype=dtype, device=self.device)
+        self._alive.add(tensor.untyped_storage())
+        return tensor
+
+    def load(self, load: Callable[[Weights], Any], weights: Iterator[tuple[str, Tensor]]) -> Any:
+        """End a call once the loader holds too much, and give it the rest in another."""
+        is_cut = True
+
+        def until_full() -> Weights:
+            nonlocal is_cut
+            for pair in weights:
+                yield pair
+                sizes = sorted(storage.nbytes() for storage in self._alive)
+                if is_cut := sum(sizes[:-1]) > _MOST_HELD_BYTES:  # any loader holds one, however large
+                    return
+
+        while is_cut:
+            is_cut = False
+            result = load(until_full())
+        return result
+
+
 class _Tracer(TorchDispatchMode):
     """It changes no operation. A view is known by its storage, so each tensor is given a storage of its own."""
 
-    def __init__(self, traces: dict[str, _Trace], parameters: Mapping[str, Tensor], device: torch.device) -> None:
+    def __init__(self, traces: dict[str, _Trace], parameters: Mapping[str, Tensor], scratch: _Scratch) -> None:
         super().__init__()
-        self._traces, self._device = traces, device
+        self._traces, self._scratch = traces, scratch
         self._names = {parameter.untyped_storage().data_ptr(): name for name, parameter in parameters.items()}
         self._watched: WeakKeyDictionary[UntypedStorage, _Trace] = WeakKeyDictionary()
 
     def watch(self, weights: Weights) -> Iterator[tuple[str, Tensor]]:
         for name, given in weights:
-            tensor = torch.empty(given.shape, dtype=given.dtype, device=self._device).copy_(given)
+            tensor = self._scratch.new(given.shape, given.dtype).copy_(given)
             self._watched[tensor.untyped_storage()] = self._traces[name] = _Trace(tensor.shape, tensor.dtype)
             vars(tensor)["_sglang_runai_streamer_tensor"] = True  # or SGLang may load it in a thread, out of our sight
             yield name, tensor
@@ -124,17 +158,21 @@ class Receiver:
 
     def __init__(self, model: Any) -> None:
         self._model, self._load = model, model.load_weights
-        self._device = next(model.parameters()).device
+        self._scratch = _Scratch(next(model.parameters()).device)
         self._traces: dict[str, _Trace] = {}
         self.is_watching = False
         self.baseline: str | None = None
 
     def __call__(self, weights: Weights, *arguments: Any, **options: Any) -> Any:
         self.baseline = None
+
+        def load(some: Weights) -> Any:
+            return self._load(some, *arguments, **options)
+
         if not self.is_watching:
-            return self._load(self._decoded(weights), *arguments, **options)
-        with _Tracer(self._traces, self._parameters(), self._device) as tracer:
-            result = self._load(tracer.watch(weights), *arguments, **options)
+            return self._scratch.load(load, self._decoded(weights))
+        with _Tracer(self._traces, self._parameters(), self._scratch) as tracer:
+            result = self._scratch.load(load, tracer.watch(weights))
         tracer.finish()
         return result
 
@@ -150,10 +188,10 @@ class Receiver:
                 yield name, given
             # An error would kill the server. If a delta is wrongly left out, the checksum tells.
             elif (trace := self._traces.get(name)) and (parts := trace.parts(parameters)):
-                tensor = torch.empty(trace.shape, dtype=trace.dtype, device=self._device)
+                tensor = self._scratch.new(trace.shape, trace.dtype)
                 for region, part in parts:
                     tensor.as_strided(*region).copy_(part)
-                apply_delta(given.to(self._device), tensor)
+                apply_delta(given.to(self._scratch.device), tensor)
                 yield name, tensor
 
     def held(self) -> dict[str, Held]:
