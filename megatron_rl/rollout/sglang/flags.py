@@ -11,7 +11,8 @@ from megatron_rl.errors import InputError
 _OURS = {
     **dict.fromkeys(("model", "model_path", "host", "port", "device", "node_rank"), "The launcher sets it."),
     **dict.fromkeys(("dist_init_addr", "nccl_init_addr"), "The launcher sets it."),
-    **dict.fromkeys(("tp", "tp_size", "tensor_parallel_size", "pp_size", "nnodes"), "Set tp."),
+    **dict.fromkeys(("tp", "tp_size", "tensor_parallel_size", "nnodes"), "Set tp."),
+    **dict.fromkeys(("pp", "pp_size", "pipeline_parallel_size"), "Set tp."),
     **dict.fromkeys(("dp", "dp_size", "data_parallel_size"), "Set replicas."),
     "true_on_policy": "Set the engine's or the run's option of that name.",
     "admin_api_key": "A launched server gets a fresh one.",
