@@ -180,6 +180,36 @@ def test_memory_is_not_shared_with_readers_that_we_cannot_find_or_wait_for(runni
     assert "/pause_generation" not in routes
 
 
+@pytest.mark.large
+def test_a_tensor_that_a_later_stage_has_missed_fails_the_update(running):
+    def lose(route, body):
+        if route == "/update_weights_from_tensor":
+            bucket = pickle.loads(base64.b64decode(body["serialized_named_tensors"][0]))
+            bucket["metadata"] = [one for one in bucket["metadata"] if one.name != "model.norm.weight"]
+            body["serialized_named_tensors"] = [base64.b64encode(pickle.dumps(bucket)).decode()] * 2
+
+    with serving(running.model, pp_size=2) as url, MegatronWorker(config(running.model)) as worker:
+        with (
+            proxy(url, lose) as (lossy, _),
+            engine(lossy) as rollout,
+            pytest.raises(RolloutError, match=r"1 of its tensors were not wholly written.*model.norm.weight of rank 1"),
+        ):
+            worker.update_weights(rollout)
+        with engine(url) as rollout:
+            assert worker.update_weights(rollout)["sync/replicas"] == 1
+
+
+def test_stages_that_give_no_checksums_are_not_filled_with_noise(running):
+    with (
+        reporting(running.url, pp_size=2, megatron_rl_plugin=None) as (url, routes),
+        engine(url) as rollout,
+        MegatronWorker(config(running.model)) as worker,
+        pytest.raises(InputError, match=r"only its first stage.*serve.py.*verify='logprobs'"),
+    ):
+        worker.update_weights(rollout)
+    assert "/pause_generation" not in routes
+
+
 def test_gpt_oss_is_refused_with_expert_parallelism_before_a_server_starts(tmp_path):
     path = save(tmp_path, "gpt-oss", 0)
     SGLangConfig(tp=2).check_servers(path, routes=False)

@@ -50,12 +50,13 @@ def run_scheduler(*arguments: Any, is_exact: bool, refolds: bool) -> None:
 
     load_plugins()  # the hooks of any installed plugin must not come on top of ours
     reach_own_package()
-    from megatron_rl.compat.sglang import fp8, rank_groups
+    from megatron_rl.compat.sglang import fp8, later_stages, rank_groups
     from megatron_rl.compat.sglang.delta import plugin as deltas
     from megatron_rl.compat.sglang.gemma_router import refold_on_load
 
     deltas.install()
     fp8.install()
+    later_stages.install()
     rank_groups.install()
     if refolds:
         refold_on_load()

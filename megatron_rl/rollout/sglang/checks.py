@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from megatron_rl.bridges.served_names import NEVER_SENT
+from megatron_rl.compat.sglang.later_stages import LATER_STAGES
 from megatron_rl.errors import InputError, RolloutError
 from megatron_rl.rollout.base import RolloutEngine
 from megatron_rl.rollout.sglang.completions import sampling_params
@@ -40,10 +41,20 @@ def check_exact_server(server: Server) -> None:
         )
 
 
+def check_provable(server: Server) -> None:
+    if server.facts["pp_size"] > 1 and not server.facts["megatron_rl_plugin"]:
+        raise InputError(
+            f"{server.url} has pp_size above 1, and only its first stage gives the checksums that verify='all' needs. "
+            "Start it with megatron_rl/compat/sglang/serve.py, or set verify='logprobs'."
+        )
+
+
 def checksums(server: Server) -> Checksums:
     """Return one for each tensor of each of the server's ranks, under SGLang's own names."""
     try:
         ranks = server.call("/weights_checker", {"action": "checksum", "selector": "target"})["ranks"]
+        if ranks[0]["parallelism_info"][0]["pp_size"] > 1:
+            ranks += server.call("/weights_checker", {"action": LATER_STAGES})["ranks"]
     except Refused as error:
         if error.status not in (400, 404):
             raise

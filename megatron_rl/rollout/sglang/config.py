@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 from pydantic import Field, field_validator, model_validator
 
 from megatron_rl.bridges.checkpoint import locate
-from megatron_rl.rollout.sglang.checks import check_exact_server
+from megatron_rl.rollout.sglang.checks import check_exact_server, check_provable
 from megatron_rl.rollout.sglang.deltas import check_takes_deltas
 from megatron_rl.rollout.sglang.engine import EngineOptions
 from megatron_rl.rollout.sglang.flags import (
@@ -94,6 +94,8 @@ class SGLangConfig(LaunchOptions, EngineOptions):
                 check_exact_server(server)
             if self.delta:
                 check_takes_deltas(server)
+            if self.verify == "all" and not self.adapter_only:
+                check_provable(server)
             if routes:
                 check_records_routes(server.facts, server.url)
             server.check_admin_key()

@@ -197,8 +197,8 @@ class SGLangSender(Request):
         check_shapes(shapes, self.shapes, whole=True)
         for server in self.servers:
             checks.check_server(server)
-            if self.options.delta and not self.adapter:
-                deltas.check_takes_deltas(server)
+            if self.options.verify == "all" and not self.adapter:
+                checks.check_provable(server)
             if self.adapter:
                 check_adapter(peft, server, self.shapes)
                 if server.facts["load_format"] == "dummy":
