@@ -43,8 +43,8 @@ def check_flags(flags: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def check_true_on_policy_flags(flags: Mapping[str, Any], tp: int) -> None:
-    """Refuse now what a server in True On-Policy mode would refuse when it starts."""
-    given = {name: value for name, value in check_flags(flags).items() if value is not False and value is not None}
+    """Refuse now what a server in True On-Policy mode would refuse when it starts. `flags` are from `check_flags`."""
+    given = {name: value for name, value in flags.items() if value is not False and value is not None}
     check_exact_flags(given | {"tp_size": tp})
 
 

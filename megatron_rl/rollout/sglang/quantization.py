@@ -47,8 +47,6 @@ def launch_quantization(folder: Path, flags: Mapping[str, Any], asked: str | Non
 
     `flags` are the user's alone: their `load_format=dummy` asks for an unquantized server, and a launcher's does not.
     """
-    if asked not in (None, "fp8"):
-        raise InputError(f"quantization={asked!r} is not supported. Use 'fp8', or leave it out.")
     if flag := quantized_by_flag(flags):
         if asked:
             raise InputError(f"quantization=fp8 does not go with SGLang's own flag {flag}. Remove that flag.")

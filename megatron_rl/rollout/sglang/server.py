@@ -30,7 +30,7 @@ _FACTS += ["skip_tokenizer_init", "incremental_streaming_output", "nnodes", "att
 _FACTS += ["megatron_rl_plugin"]
 # Which experts each rank holds:
 _FACTS += ["ep_size", "moe_dp_size", "dwdp_size", "moe_a2a_backend", "elastic_ep_backend", "enable_eplb"]
-_FACTS += ["ep_num_redundant_experts", "init_expert_location", "ep_dispatch_algorithm", "disable_shared_experts_fusion"]
+_FACTS += ["ep_num_redundant_experts", "init_expert_location", "disable_shared_experts_fusion"]
 
 
 class Refused(RolloutError):

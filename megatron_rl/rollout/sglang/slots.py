@@ -15,7 +15,6 @@ _MOST_AFFINITIES = 1 << 17
 
 class _Waiter(NamedTuple):
     ticket: int
-    serial: int  # so that no comparison gets further
     affinity: int | None
     url: "asyncio.Future[str]"
 
@@ -33,14 +32,13 @@ class Slots:
         self._taken: Counter[str] = Counter()
         self._queues: defaultdict[str | None, list[_Waiter]] = defaultdict(list)  # heaps; None is for any replica
         self._homes: OrderedDict[int, str] = OrderedDict()
-        self._serial, self._all_free = 0, asyncio.Event()
+        self._all_free = asyncio.Event()
 
     @asynccontextmanager
     async def take(self, ticket: int, affinity: int | None) -> AsyncIterator[str]:
-        """Yield a replica's URL. Lower tickets go first."""
-        self._serial += 1
+        """Yield a replica's URL. Lower tickets go first, and no two that wait may be equal."""
         url: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-        self._enqueue(_Waiter(ticket, self._serial, affinity, url))
+        self._enqueue(_Waiter(ticket, affinity, url))
         self._hand_out()
         try:
             yield await url
