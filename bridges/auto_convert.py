@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from megatron_rl.bridges.architectures import reads_score_bias
-from megatron_rl.bridges.auto_family import AutoFamily
+from megatron_rl.bridges.auto_family import AutoFamily, is_router_bias
+from megatron_rl.bridges.checkpoint import HFCheckpoint
 from megatron_rl.bridges.convert import Converter
 from megatron_rl.bridges.names import VALUE_HEAD
 from megatron_rl.bridges.pieces import Piece
@@ -126,6 +127,17 @@ class AutoConverter(Converter):
 
     def hf_shapes(self, piece: Piece) -> dict[str, list[int]]:
         return {piece.name: list(self.places[piece.name].shape)}
+
+
+def restore_router_biases(model: Any, checkpoint: HFCheckpoint) -> None:
+    """Read again, in fp32, those that transformers has rounded as it loaded `model`."""
+    rounded = {name for name, one in model.state_dict().items() if is_router_bias(name) and one.dtype != torch.float32}
+    if rounded:
+        converter = AutoConverter(AutoFamily(model.config))
+        stored = converter.open(checkpoint)
+        for name, place in converter.places.items():
+            if place.owner in rounded:
+                model.get_parameter_or_buffer(place.owner).data = stored[name].contiguous().to(torch.float32, copy=True)
 
 
 def _part(whole: Stored, place: Place) -> Stored:

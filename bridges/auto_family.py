@@ -84,8 +84,8 @@ class AutoFamily(Family):
         return tuple(name and f"{name}." for name, module in self.model.named_modules() if module in own)
 
     def stays_fp32(self, name: str) -> bool:
-        """Whether transformers keeps this parameter or buffer in fp32 in a bf16 model, as it does some routers."""
-        return any(part in name for part in self.model._keep_in_fp32_modules_strict or ())
+        """Whether this parameter or buffer is in fp32 in a bf16 model, as transformers keeps some routers."""
+        return is_router_bias(name) or any(part in name for part in self.model._keep_in_fp32_modules_strict or ())
 
     def scales_scores(self, name: str) -> bool:
         """Whether this is the weight of a keys' norm to which the attention leaves its scale, as in Gemma 4."""
@@ -95,6 +95,11 @@ class AutoFamily(Family):
     def is_whole(self, name: str, weight: Tensor) -> bool:
         """Whether every rank holds all of this parameter. FSDP cuts no scalar, and gathers in one dtype."""
         return not weight.ndim or self.stays_fp32(name)
+
+
+def is_router_bias(name: str) -> bool:
+    """Rounding it would choose other experts. SGLang keeps it in fp32, and transformers does not in every model."""
+    return name.endswith(".e_score_correction_bias")
 
 
 def is_exempt_from_decay(name: str) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatron_rl.bridges.auto_family import is_router_bias
 from megatron_rl.bridges.family import Family
 from megatron_rl.bridges.peft_format import FactorFormat
 from megatron_rl.bridges.pieces import Piece, Slots
@@ -39,8 +40,12 @@ class Identity:
         self._config, self._family, self._lora = config, family, lora
         weights, dtype = {piece: places[0].data for piece, places in slots.items()}, getattr(torch, config.model.dtype)
         self._sums = _sums(weights)
-        # Earlier releases rounded the routers that some families now keep in fp32.
-        routers = {piece: one.to(dtype) for piece, one in weights.items() if piece.rule.lora == "router"}
+        # Earlier releases rounded some routers, and under FSDP some routers' biases, that now stay in fp32.
+        routers = {
+            piece: one.to(dtype)
+            for piece, one in weights.items()
+            if piece.rule.lora == "router" or is_router_bias(piece.name)
+        }
         self._rounded_sums = self._sums | (_sums(routers) if routers else {})
 
     def describe(self) -> dict[str, Any]:
