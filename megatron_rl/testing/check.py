@@ -103,9 +103,8 @@ def _check(loss: LossBase, given: Sequence[Sample] | None, folder: Path) -> tupl
         ids = [t for sample in given for t in (sample.prompt, sample.response, sample.teacher_prompt) if t is not None]
         vocab_size = max(vocab_size, int(torch.cat(ids).max()) + 1)
     with contextlib.redirect_stderr(io.StringIO()):  # transformers' progress bars
-        fixtures.save_model(folder / "model", head=loss.head, vocab_size=vocab_size, seed=0)
-        fixtures.save_model(folder / "teacher", head="lm", vocab_size=vocab_size, seed=1)
-        model, teacher = reference.load(folder / "model", loss.head), reference.load(folder / "teacher")
+        model = fixtures.save_model(folder / "model", head=loss.head, vocab_size=vocab_size, seed=0)
+        teacher = fixtures.save_model(folder / "teacher", head="lm", vocab_size=vocab_size, seed=1)
     samples = _built_in_samples(model, loss) if given is None else given
     check_loss_inputs(samples, loss)
     errors, cause = _compare(model, teacher, loss, samples, folder)

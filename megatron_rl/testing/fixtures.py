@@ -17,7 +17,8 @@ PAIRS = ((5, 7, 1), (1, 3, 9), (8, 4, 6), (3, 10, 2), (4, 5, 8))
 UNEQUAL_GROUPS = ((5, 7, 1, 3), (1, 3, 9), (8, 4, 6, 2, 5), (3, 10, 2))
 
 
-def save_model(folder: Path, *, head: str, vocab_size: int, seed: int) -> None:
+def save_model(folder: Path, *, head: str, vocab_size: int, seed: int) -> Any:
+    """Save a random model for the workers, and return it for the reference."""
     from transformers import Qwen3Config, Qwen3ForCausalLM, Qwen3ForTokenClassification
 
     config = Qwen3Config(
@@ -33,7 +34,9 @@ def save_model(folder: Path, *, head: str, vocab_size: int, seed: int) -> None:
     )
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(seed)
-        (Qwen3ForTokenClassification if head == "value" else Qwen3ForCausalLM)(config).save_pretrained(folder)
+        model = (Qwen3ForTokenClassification if head == "value" else Qwen3ForCausalLM)(config).eval()
+    model.save_pretrained(folder)
+    return model
 
 
 @torch.no_grad()

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,13 +13,6 @@ from megatron_rl.losses.base import evaluate, parameters_of
 from megatron_rl.losses.parameters import never_trained
 from megatron_rl.losses.prepare import changed
 from megatron_rl.sample import Sample
-
-
-def load(folder: Path, head: str = "lm") -> Any:
-    from transformers import AutoModelForCausalLM, AutoModelForTokenClassification
-
-    cls = AutoModelForTokenClassification if head == "value" else AutoModelForCausalLM
-    return cls.from_pretrained(folder, dtype=torch.float32).eval()
 
 
 def outputs(model: Any, sample: Sample, prompt: Tensor | None = None) -> Tensor:
