@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from urllib.parse import urlsplit
 
 from megatron_rl.bridges.layout import check_layout
-from megatron_rl.bridges.worker_options import check_options
+from megatron_rl.bridges.worker_options import check_options, teacher_config
 from megatron_rl.config import MoEConfig
 from megatron_rl.errors import InputError, RolloutError
 from megatron_rl.kernels.exact_coverage import check_coverage
@@ -46,8 +46,7 @@ def layout_problems(job: Job, group: Group) -> Iterator[str]:
         ]
     yield from (line if group.name == "policy" else f"For the {group.name}, {line}" for line in found)
     if (teacher := group.teacher) and group.teacher_layers != "nowhere":
-        theirs = parallel if teacher.family.experts else parallel.model_copy(update={"ep": 1, "etp": 1})
-        yield from (f"For the teacher, {line}" for line in _lines(lambda: check_layout(theirs, teacher.family)))
+        yield from (f"For the teacher, {line}" for line in _lines(lambda: teacher_config(group.config, teacher.family)))
 
 
 def server_problems(job: Job) -> Iterator[str]:

@@ -84,6 +84,12 @@ def test_every_error_is_listed_at_once_with_layouts_that_would_fit(plan):
         assert message in result.output
 
 
+def test_a_teacher_on_the_students_ranks_must_take_their_options(plan):
+    result = plan("loss.name=gkd teacher.path=openai/gpt-oss-120b moe.experts=sequential")
+    assert result.exit_code == 2
+    assert "For the teacher, moe.experts='sequential' cannot compute" in result.output
+
+
 def test_a_run_that_is_too_large_fails_and_each_offered_layout_passes(plan):
     small = "optimizer.offload=false model.recompute=none parallel.dp=1 parallel.ep=8"
     result = plan(small)
