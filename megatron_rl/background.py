@@ -1,4 +1,4 @@
-"""Threads that nothing waits for, not even the interpreter's exit, since what they call may hang."""
+"""Calls in threads. By default nothing waits for one, not even the interpreter's exit, since what it calls may hang."""
 
 import threading
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-def in_background(function: Callable[..., T], *arguments: Any) -> "Future[T]":
+def in_background(function: Callable[..., T], *arguments: Any, daemon: bool = True) -> "Future[T]":
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
 
@@ -18,5 +18,5 @@ def in_background(function: Callable[..., T], *arguments: Any) -> "Future[T]":
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, daemon=True).start()
+    threading.Thread(target=run, daemon=daemon).start()
     return future
