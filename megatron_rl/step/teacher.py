@@ -11,12 +11,10 @@ from torch import Tensor
 from megatron_rl.backend.base import Adapter, Backend
 from megatron_rl.backend.offload import HostStore
 from megatron_rl.bridges.checkpoint import HFCheckpoint
-from megatron_rl.bridges.layout import check_layout
 from megatron_rl.bridges.pretrained import Pretrained, read_teacher_rows
 from megatron_rl.bridges.registry import read_family
 from megatron_rl.bridges.tokenizer import check_tokenizers
-from megatron_rl.bridges.worker_options import check_options
-from megatron_rl.config import MoEConfig
+from megatron_rl.bridges.worker_options import teacher_config
 from megatron_rl.errors import InputError
 from megatron_rl.kernels.divergence import top_ids
 from megatron_rl.kernels.head import Head
@@ -125,11 +123,7 @@ class LoadedTeacher(Teacher):
         with together():
             family, tokens = read_family(path, backend=config.backend), check_tokenizers(ours.folder, path)
             if not head_only:
-                dense = {} if family.experts else {"ep": 1, "etp": 1}
-                check_layout(config.parallel.model_copy(update=dense), family)
-                config = config if family.experts else config.model_copy(update={"moe": MoEConfig()})
-                config = config.model_copy(update={"true_on_policy": False})  # no rollout engine runs the teacher
-                check_options(config, family)
+                config = teacher_config(config, family)
                 if config.backend == "megatron":
                     check_recurrent_kernels(family, student.device)
             checkpoint = HFCheckpoint(path)
