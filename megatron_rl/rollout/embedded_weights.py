@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatron_rl.bridges.auto_convert import restore_router_biases
 from megatron_rl.bridges.checkpoint import ADAPTER_CONFIG, HFCheckpoint
 from megatron_rl.bridges.companions import GENERATION_FILE
+from megatron_rl.bridges.latent_norms import set_latent_epsilon
 from megatron_rl.bridges.names import HF_OUTPUT_LAYER
 from megatron_rl.bridges.places import UpdateSlots, auto_class, meta_model
 from megatron_rl.bridges.registry import FAMILIES
@@ -28,6 +30,8 @@ def load_model(checkpoint: HFCheckpoint, config: Any, dtype: torch.dtype) -> Any
         if hasattr(module, "get_base_layer"):  # transformers has applied an adapter that lies beside the weights
             module.merge()
             model.set_submodule(name, module.get_base_layer())
+    set_latent_epsilon(model)
+    restore_router_biases(model, checkpoint)
     model._weight_conversions = None  # updates have the family's usual names, however these files spell them
     return model
 

@@ -12,6 +12,7 @@ from megatron_rl.rollout import SGLangEngine, SGLangTeacher
 from megatron_rl.rollout.sglang.model_flags import with_model_flags
 from megatron_rl.rollout.sglang.quantization import quantized_by_checkpoint
 from tests.support import recent
+from tests.support.models import save_with_fp32_routers
 from tests.support.servers import listening
 
 OVERRIDES = "json_model_override_args"
@@ -46,6 +47,11 @@ def test_a_server_without_weights_is_not_quantized(flags_for, tmp_path, options)
     flags = flags_for(options, load_format="dummy")
     assert flags[OVERRIDES]["quantization_config"] is None
     assert quantized_by_checkpoint(tmp_path, flags) is None
+
+
+def test_a_server_holds_deepseeks_routers_in_fp32_only_if_a_bf16_checkpoint_does(tiny, tmp_path):
+    assert with_model_flags({}, Path(save_with_fp32_routers(tmp_path, "deepseek")))[OVERRIDES]["router_fp32"]
+    assert "router_fp32" not in with_model_flags({}, Path(tiny("deepseek")))[OVERRIDES]
 
 
 def test_the_users_overrides_are_kept_and_win(flags_for):

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from megatron_rl.bridges.reader import CheckpointReader
+from megatron_rl.bridges.sigmoid_moe import has_fp32_routers
 from megatron_rl.errors import InputError
 from megatron_rl.rollout.sglang.fp8 import check_fp8_flags, with_fp8_flags
 from megatron_rl.rollout.sglang.quantization import (
@@ -13,6 +15,7 @@ from megatron_rl.rollout.sglang.quantization import (
     without_quantization,
 )
 from megatron_rl.rollout.sglang.served_config import (
+    AS_DEEPSEEK,
     OVERRIDES,
     check_divides_experts,
     check_servable,
@@ -46,6 +49,10 @@ def with_model_flags(flags: Mapping[str, Any], folder: Path, quantization: str |
         ours = merged(ours, in_text_config(options, {"num_experts_per_tok": text.get("top_k_experts")}))
     if options.get("model_type") == "gpt_oss" and flags.get("dtype") not in (None, "auto"):
         ours["dtype"] = None  # otherwise its attention and its routers take the config's, whatever the flag says
+    if options.get("model_type") in AS_DEEPSEEK:
+        stored = CheckpointReader(sorted(folder.glob("*.safetensors"))).tensors()
+        if has_fp32_routers(stored):  # the trainer keeps them so, and SGLang would round them
+            ours = merged(ours, in_text_config(options, {"router_fp32": True}))
     ours = merged(ours, overrides_of(flags))
     check_servable(merged(options, ours), flags.get("context_length"), "SGLang")
     # Kimi's tokenizer and processor are code in its checkpoint, and an engine sends only token ids.

@@ -14,7 +14,7 @@ from megatron_rl.errors import InputError
 
 Options = dict[str, Any]
 OVERRIDES = "json_model_override_args"
-_AS_DEEPSEEK = ("deepseek_v3", "deepseek_v32", "kimi_k2", "kimi_k25", "glm_moe_dsa")
+AS_DEEPSEEK = ("deepseek_v3", "deepseek_v32", "kimi_k2", "kimi_k25", "glm_moe_dsa")
 _GLM = ("glm4_moe_lite", "glm_moe_dsa")
 _QWEN_HYBRIDS = ("qwen3_5", "qwen3_next")  # the starts of their types
 _WITHOUT_WINDOWS = ("mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
@@ -52,7 +52,7 @@ def in_text_config(options: Options, changes: Options) -> Options:
 def missing_options(options: Options) -> Options:
     """Return the overrides without which SGLang would not compute the model that transformers does."""
     kind, text, wanted = options.get("model_type", ""), text_options(options), {}
-    if kind in _AS_DEEPSEEK:  # transformers has no other routing
+    if kind in AS_DEEPSEEK:  # transformers has no other routing
         wanted = {"moe_layer_freq": 1, "topk_method": "noaux_tc", "scoring_func": "sigmoid"}
     if kind == "kimi_k25":
         wanted["architectures"] = ["DeepseekV3ForCausalLM"]
