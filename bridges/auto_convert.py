@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_rl.bridges.architectures import reads_score_bias
 from megatron_rl.bridges.auto_family import AutoFamily, is_router_bias
 from megatron_rl.bridges.checkpoint import HFCheckpoint
 from megatron_rl.bridges.convert import Converter
@@ -20,7 +19,6 @@ from megatron_rl.bridges.places import Place, checkpoint_places
 from megatron_rl.bridges.reader import Stored
 from megatron_rl.bridges.rules import WeightRule
 from megatron_rl.bridges.spellings import DERIVED
-from megatron_rl.errors import InputError
 
 
 class AutoConverter(Converter):
@@ -58,21 +56,8 @@ class AutoConverter(Converter):
                 rule, rows = WeightRule(name, [name], dim=0, rows=height), (stop - start) // width
                 yield Piece(name, None, 0, rank, 1, (rows, *rest), dtype, rule, first=(start - first) // width), start
 
-    def respell(self, stored: Mapping[str, Stored]) -> dict[str, Stored]:
-        """Two names are the same tensor if transformers would load them into the same place."""
-        tensors: dict[str, Stored] = {}
-        for given, whole in stored.items():
-            for name, tensor in self._spelled(given, whole):
-                if name in tensors:
-                    raise InputError(f"The checkpoint holds {name} twice, in {tensors[name].name} and in {given}.")
-                tensors[name] = tensor
-        if self.family.hf.tie_word_embeddings and self.embedding not in tensors and self.output_layer in tensors:
-            tensors[self.embedding] = tensors.pop(self.output_layer)
-        if not reads_score_bias(self.family):
-            tensors.pop(VALUE_HEAD[1], None)
-        return tensors
-
     def _spelled(self, given: str, whole: Stored) -> Iterator[tuple[str, Stored]]:
+        """Two names are the same tensor if transformers would load them into the same place."""
         if given in self.places:
             yield given, whole
         elif name := self._by_meaning.get(meaning := self._meaning(given)):

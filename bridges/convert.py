@@ -1,11 +1,11 @@
 """Between a checkpoint's tensors and the ranks' pieces. A checkpoint that does not fit its config is refused."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
 
-from megatron_rl.bridges.architectures import is_classifier
+from megatron_rl.bridges.architectures import is_classifier, reads_score_bias
 from megatron_rl.bridges.checkpoint import HFCheckpoint
 from megatron_rl.bridges.family import Family
 from megatron_rl.bridges.fusion import Placement, cut, placements, whole_shapes
@@ -13,7 +13,7 @@ from megatron_rl.bridges.names import VALUE_HEAD
 from megatron_rl.bridges.pieces import Piece
 from megatron_rl.bridges.reader import Stored
 from megatron_rl.bridges.rule_table import RuleTable
-from megatron_rl.bridges.spellings import respell
+from megatron_rl.bridges.spellings import spelled
 from megatron_rl.errors import InputError
 
 
@@ -31,7 +31,20 @@ class Converter:
 
     def respell(self, stored: Mapping[str, Stored]) -> dict[str, Stored]:
         """Return the tensors under the names that `save_pretrained` writes, however their files spell or stack them."""
-        return respell(stored, self.family, self.rules)
+        tensors: dict[str, Stored] = {}
+        for given, whole in stored.items():
+            for name, tensor in self._spelled(given, whole):
+                if name in tensors:
+                    raise InputError(f"The checkpoint holds {name} twice, in {tensors[name].name} and in {given}.")
+                tensors[name] = tensor
+        if self.family.hf.tie_word_embeddings and self.embedding not in tensors and self.output_layer in tensors:
+            tensors[self.embedding] = tensors.pop(self.output_layer)
+        if not reads_score_bias(self.family):
+            tensors.pop(VALUE_HEAD[1], None)
+        return tensors
+
+    def _spelled(self, given: str, whole: Stored) -> Iterator[tuple[str, Stored]]:
+        return spelled(given, whole, self.family, self.rules)
 
     def unit(self, piece: Piece) -> str:
         """Pieces of one unit travel in one bucket."""

@@ -4,36 +4,25 @@ Nothing is read: an expert of a stacked tensor becomes a box in it.
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
-from megatron_rl.bridges.architectures import reads_score_bias
 from megatron_rl.bridges.family import Family
-from megatron_rl.bridges.names import VALUE_HEAD
 from megatron_rl.bridges.reader import Stored
 from megatron_rl.bridges.rule_table import RuleTable
-from megatron_rl.errors import InputError
 
 DERIVED = re.compile(r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$|\._extra_state$")
 _MOE = re.compile(r"(?:mlp|block_sparse_moe|mixer)\.(gate\.weight|router\.weight|experts\..+)")
 
 
-def respell(stored: Mapping[str, Stored], family: Family, rules: RuleTable) -> dict[str, Stored]:
-    """Buffers that old checkpoints kept, and that the config determines, are left out."""
-    tensors, form = dict[str, Stored](), family.form
-    for given, whole in stored.items():
-        if DERIVED.search(given) and not form.is_outside(given):
-            continue
-        layer, within = form.in_layer(prefixed := form.respell(given)) or (0, "")
-        moe = _MOE.fullmatch(within) if family.experts else None
-        for name, tensor in _moe_tensors(layer, moe[1], whole, rules) if moe else [(prefixed, whole)]:
-            if name in tensors:
-                raise InputError(f"The checkpoint holds {name} twice, in {tensors[name].name} and in {given}.")
-            tensors[name] = tensor
-    if family.hf.tie_word_embeddings and form.embedding_weight not in tensors and form.output_layer in tensors:
-        tensors[form.embedding_weight] = tensors.pop(form.output_layer)
-    if not reads_score_bias(family):
-        tensors.pop(VALUE_HEAD[1], None)
-    return tensors
+def spelled(given: str, whole: Stored, family: Family, rules: RuleTable) -> Iterator[tuple[str, Stored]]:
+    """Yield a stored tensor or its parts. A buffer that old checkpoints kept, and the config determines, has none."""
+    if DERIVED.search(given) and not family.form.is_outside(given):
+        return
+    layer, within = family.form.in_layer(name := family.form.respell(given)) or (0, "")
+    if family.experts and (moe := _MOE.fullmatch(within)):
+        yield from _moe_tensors(layer, moe[1], whole, rules)
+    else:
+        yield name, whole
 
 
 def _moe_tensors(layer: int, rest: str, tensor: Stored, rules: RuleTable) -> Iterator[tuple[str, Stored]]:
