@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from megatron_rl.bridges.checkpoint import read_json
 from megatron_rl.errors import InputError
@@ -51,6 +52,13 @@ def download_companions(name: str, folder: Path) -> None:
         raise InputError(f"The hub did not supply the tokenizer files of {name!r}: {error}") from error
 
 
+def tokenizer_code(config: dict[str, Any]) -> list[str]:
+    """Return the Python files that a tokenizer's config names for its classes."""
+    auto_map = config.get("auto_map") or {}
+    classes = auto_map.get("AutoTokenizer", []) if isinstance(auto_map, dict) else auto_map  # "module.Class", or None
+    return [f"{Path(name).stem}.py" for name in classes if name]
+
+
 def _names_in(file: Path) -> list[str]:
     if file.suffix == ".py":
         code = file.read_text(encoding="utf-8", errors="replace")
@@ -60,7 +68,5 @@ def _names_in(file: Path) -> list[str]:
     if file.name != TOKENIZER_CONFIG:
         return []
     config = read_json(file)
-    auto_map = config.get("auto_map") or {}
-    classes = auto_map.get("AutoTokenizer", []) if isinstance(auto_map, dict) else auto_map  # "module.Class", or None
     files = [Path(value).name for key, value in config.items() if key.endswith("_file") and isinstance(value, str)]
-    return [*filter(None, files), *(f"{Path(name).stem}.py" for name in classes if name)]
+    return [*filter(None, files), *tokenizer_code(config)]

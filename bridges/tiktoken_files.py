@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_rl.bridges.checkpoint import read_json
-from megatron_rl.bridges.companions import TOKENIZER_CONFIG
+from megatron_rl.bridges.companions import TOKENIZER_CONFIG, tokenizer_code
 from megatron_rl.errors import InputError
 
 RANKS_FILE = "tiktoken.model"
@@ -18,14 +18,15 @@ _KEPT = ("bos_token", "eos_token", "pad_token", "unk_token", "additional_special
 
 def is_tiktoken(folder: Path) -> bool:
     is_only_form = (folder / RANKS_FILE).is_file() and not (folder / "tokenizer.json").exists()
-    return is_only_form and (folder / TOKENIZER_CONFIG).is_file() and _code_file(folder) is not None
+    return is_only_form and (file := folder / TOKENIZER_CONFIG).is_file() and bool(tokenizer_code(read_json(file)))
 
 
 def load_tiktoken(folder: Path) -> Any:
     from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
-    config, (pattern, reserved) = read_json(folder / TOKENIZER_CONFIG), _constants(folder)
+    config = read_json(folder / TOKENIZER_CONFIG)
+    pattern, reserved = _constants(folder / tokenizer_code(config)[0])
     ranks = _ranks(folder / RANKS_FILE)
     tokenizer = Tokenizer(models.BPE(ranks, _merges(ranks), ignore_merges=True))
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -47,16 +48,8 @@ def load_tiktoken(folder: Path) -> Any:
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=template, **options)
 
 
-def _code_file(folder: Path) -> Path | None:
-    auto_map = read_json(folder / TOKENIZER_CONFIG).get("auto_map") or {}
-    classes = auto_map.get("AutoTokenizer", []) if isinstance(auto_map, dict) else auto_map
-    return next((folder / f"{Path(name).stem}.py" for name in classes if name), None)
-
-
-def _constants(folder: Path) -> tuple[str, int]:
+def _constants(file: Path) -> tuple[str, int]:
     """Read the pattern of a word, and the number of special tokens, from the text of the tokenizer's code."""
-    file = _code_file(folder)
-    assert file is not None
     try:
         assignments = (node for node in ast.walk(ast.parse(file.read_bytes())) if isinstance(node, ast.Assign))
         values = {ast.unparse(node.targets[0]): node.value for node in assignments}
