@@ -22,7 +22,6 @@ class AutoFamily(Family):
     """
 
     def __init__(self, hf_config: Any) -> None:
-        self._whole = hf_config
         try:
             self.model = model = meta_model(hf_config)
         except (ValueError, ImportError) as error:
@@ -34,15 +33,12 @@ class AutoFamily(Family):
         text.tie_word_embeddings = model.get_output_embeddings().weight is model.get_input_embeddings().weight
         text.architectures = hf_config.architectures
         super().__init__(text)
+        self._config = hf_config
         vars(self).update(model_type=hf_config.model_type, architecture=type(model).__name__)
 
     @property
-    def whole_config(self) -> Any:
-        return self._whole
-
-    @property
     def critic_architecture(self) -> str:
-        return type(self._whole).__name__.removesuffix("Config") + "ForTokenClassification"
+        return type(self._config).__name__.removesuffix("Config") + "ForTokenClassification"
 
     @property
     def head_width(self) -> int:
@@ -76,7 +72,7 @@ class AutoFamily(Family):
 
     def is_trained(self, name: str) -> bool:
         """Of a multimodal model's parameters, only those of the language model are."""
-        return self._whole.get_text_config(decoder=True) is self._whole or name.startswith(self._text_modules)
+        return self._config.get_text_config(decoder=True) is self._config or name.startswith(self._text_modules)
 
     @cached_property
     def _text_modules(self) -> tuple[str, ...]:
