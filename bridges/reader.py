@@ -102,7 +102,9 @@ class Stored:
     @property
     def dtype(self) -> torch.dtype:
         """Of what `contiguous` returns."""
-        return self.reader.read(self.name, [axis[:1] for axis in self.box]).dtype
+        if self.reader.is_quantized(self.name):
+            return torch.float32
+        return self.reader.read(self.name, [range(0)] * len(self.box)).dtype
 
     def narrow(self, dim: int, start: int, length: int) -> "Stored":
         at = dim + self.dropped
