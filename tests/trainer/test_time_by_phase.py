@@ -86,6 +86,11 @@ def test_every_hour_of_a_step_is_in_its_own_phase(takes):
     assert write_report(Path("out"), Path("report.html")) == []
 
 
+def test_an_update_that_an_evaluation_made_is_not_counted_again(takes):
+    train_here(*REWARD, "eval.data.path=held_out.jsonl", "steps=1")
+    assert hours_of_last_step() == {"Training": 2, "Evaluation": 1}
+
+
 def test_generation_that_overlaps_is_not_counted_twice(takes):
     train_here(*REWARD, "rollout.max_staleness=1", "steps=3")
     assert hours_of_last_step() == {"Weight update": 1, "Training": 2}
