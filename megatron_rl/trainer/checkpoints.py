@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from megatron_rl import DamagedError, InputError, WorkerError
+from megatron_rl.background import in_background
 from megatron_rl.disk import atomic_folder, staging_folder, sync_to_disk
 
 _FORMAT, _RECORD, _PARTIAL = 1, "trainer.json", ".partial-"
@@ -163,7 +164,8 @@ class Checkpoints:
             ended.set()
             publish()
         else:
-            self._background = _Writing(list(workers.values()), ended, _in_thread(publish))
+            # The interpreter waits for it, so a program that ends once its workers have shut down keeps the checkpoint.
+            self._background = _Writing(list(workers.values()), ended, in_background(publish, daemon=False))
         return path
 
     def is_saving(self) -> bool:
@@ -256,21 +258,6 @@ class Checkpoints:
             except OSError as error:
                 found.unreadable[step] = f"{path} cannot be read just now, and is left as it is: {error}"
         return found
-
-
-def _in_thread(function: Callable[[], None]) -> "Future[None]":
-    """The interpreter waits for it, so a program that ends once its workers have shut down keeps the checkpoint."""
-    future: Future[None] = Future()
-
-    def run() -> None:
-        try:
-            function()
-            future.set_result(None)
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run).start()
-    return future
 
 
 def _read(path: Path, step: int) -> Saved:
