@@ -27,6 +27,7 @@ from megatron_rl.bridges.peft_targets import PeftTargets
 from megatron_rl.bridges.pieces import Piece
 from megatron_rl.bridges.pretrained import Pretrained
 from megatron_rl.checkpoint.boxes import Box, boxes
+from megatron_rl.compat.grouped_experts import mended_experts
 from megatron_rl.config import WorkerConfig
 from megatron_rl.device import Device
 from megatron_rl.errors import InputError, WorkerError
@@ -136,7 +137,7 @@ class FSDPBackend(Backend):
         batch = batch if self._is_packed else cut_for_rows(batch, self.config.packing.max_tokens)
         share = self.config.packing.share_prefixes and self.shares_prefixes
         self._was_interrupted = True
-        with torch.set_grad_enabled(backward):
+        with torch.set_grad_enabled(backward), mended_experts(self.kernels):
             for members in batch.micro_batches:
                 pack = build_pack([batch[at] for at in members], share=share, read_all=batch.summary.read_all)
                 total = self._model(members, pack, on_output)

@@ -1,16 +1,19 @@
 """The FSDP backend's whole gradient on two ranks, against transformers' eager code on one sample at a time."""
 
 import warnings
+from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 from safetensors.torch import load_file
 
-from megatron_rl import MegatronWorker
+from megatron_rl import MegatronWorker, Sample
+from megatron_rl.kernels import grouped, sets
 from megatron_rl.losses import GRPOLoss
 from tests.support import architectures, reference
 from tests.support.ranks import on_ranks
-from tests.support.workers import sharded, step_gradient, weights
+from tests.support.workers import sharded, step_gradient, train_once, weights
 
 SAMPLES = architectures.forked_samples()
 QUICK = ["gemma3_text", "gpt_oss", "qwen3_5_text", "nemotron_h", "bloom"]
@@ -49,3 +52,26 @@ def test_gradients_match_transformers(architecture, name):
     assert any("padded row" in message for message in said) == (name in IN_ROWS)
     unshared = sum(len(sample.prompt) + len(sample.response) - 1 for sample in SAMPLES)
     assert (found[0][0]["tokens/computed"] < 0.7 * unshared) == (name not in IN_ROWS)
+
+
+@pytest.mark.parametrize(("name", "recompute"), [("gpt_oss", "full"), ("olmoe", "none")])
+def test_an_idle_expert_gets_no_gradient_where_the_kernel_leaves_it_unwritten(
+    architecture, monkeypatch, name, recompute
+):
+    """As torch's does on Blackwell. The one token goes to two of four experts."""
+    path, samples, real = architecture(name), [Sample(prompt=[5], response=[7], advantages=1.0)], F.grouped_mm
+    wanted, idle_counts = architectures.gradient(architectures.load(path), samples), []
+
+    def leaves_it_unwritten(tokens, matrices, offs):
+        matrices, idle = matrices.view_as(matrices), offs.diff(prepend=offs.new_zeros(1)) == 0
+        if matrices.requires_grad:
+            idle_counts.append(int(idle.sum()))
+            matrices.register_hook(lambda grad: grad.masked_fill(idle[:, None, None], 1.0))
+        return real(tokens, matrices, offs=offs)
+
+    monkeypatch.setattr(F, "grouped_mm", leaves_it_unwritten)
+    on_blackwell = sets.CPU_KERNELS._replace(grouped_linear=partial(grouped.grouped_linear, clear_idle=True))
+    monkeypatch.setattr(sets, "CPU_KERNELS", on_blackwell)
+    _, found = train_once(sharded(path, 1, model={"recompute": recompute}), samples, GRPOLoss())
+    assert set(idle_counts) == {2}
+    architectures.assert_whole_close(found, wanted)
