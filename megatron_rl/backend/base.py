@@ -5,58 +5,24 @@ A backend only adds gradients up, in whatever layout. `step` reduces them and di
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
 
 from torch import Tensor, nn
 
 from megatron_rl.backend.offload import HostStore
 from megatron_rl.bridges.family import Family
-from megatron_rl.bridges.peft_format import FactorFormat
 from megatron_rl.bridges.peft_targets import PeftTargets
-from megatron_rl.bridges.pieces import Piece, Slots
+from megatron_rl.bridges.pieces import Slots
 from megatron_rl.bridges.pretrained import Pretrained
 from megatron_rl.checkpoint.boxes import Box
 from megatron_rl.config import WorkerConfig
 from megatron_rl.device import Device
 from megatron_rl.kernels.sets import KernelSet, choose_kernels
+from megatron_rl.model.adapter import Adapter
 from megatron_rl.model.head import OnOutput
 from megatron_rl.model.routing import RouterCounts
 from megatron_rl.packing.plan import RankBatch
 from megatron_rl.ranks import ParallelInfo
-
-Snapshot = Mapping[Any, tuple[Tensor, Tensor]]
-
-
-class Adapter(Protocol):
-    """A model's LoRA factors.
-
-    Attributes:
-        is_loaded: Whether it started from something other than a zero change to the base.
-        rounded_base: On rank 0, the tensors that the saved adapter laid over the base, if they changed it.
-    """
-
-    is_loaded: bool
-    rounded_base: dict[str, Tensor]
-
-    @property
-    def slots(self) -> Slots:
-        """The factors that this rank holds."""
-
-    @property
-    def format(self) -> FactorFormat: ...
-
-    def snapshot(self) -> Snapshot: ...
-
-    def slots_in(self, snapshot: Snapshot) -> Slots:
-        """Return `slots`, with a snapshot's factors in place of the adapter's own."""
-
-    def replaced(self, snapshot: Snapshot | None) -> AbstractContextManager[None]:
-        """Run the model with a snapshot's factors, or with none."""
-
-    def merged(self, piece: Piece) -> Tensor:
-        """Return a piece of the base with the adapter's change, rounded once."""
 
 
 class Backend(ABC):

@@ -5,8 +5,7 @@ narrow product between the two factors is ever communicated. A router, and the g
 both on each rank. The embedding and the output layer count as column-parallel: B has a row for each token.
 """
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -23,26 +22,19 @@ from megatron_rl.bridges.pieces import Piece, Slot
 from megatron_rl.bridges.pretrained import Pretrained
 from megatron_rl.bridges.rules import WeightRule
 from megatron_rl.errors import InputError
+from megatron_rl.model.adapter import Adapter, Factors, Lora
 from megatron_rl.model.model import Model
 from megatron_rl.ranks import gather
 
-Factors = tuple[Tensor, Tensor]
 
-
-class _Lora(torch.nn.Module):
-    """Attributes:
-    stand_in: Factors to use in place of its own. An empty tuple turns it off.
-    """
-
+class _Lora(Lora):
     scales: Tensor
 
     def __init__(self, a: Tensor, b: Tensor, scales: Tensor, dim: int | None, model: Model) -> None:
-        super().__init__()
-        self.a, self.b = torch.nn.Parameter(a), torch.nn.Parameter(b)
+        super().__init__(a, b)
         self.register_buffer("scales", scales, persistent=False)
         self.dim, self.sequence_parallel = dim, model.sequence_parallel
         self.grouped_linear = model.kernels.grouped_linear
-        self.stand_in: tuple[Tensor, ...] | None = None
 
     def attach(self, layer: Any, rule: WeightRule, pad_id: int | None) -> None:
         layer.lora = self
@@ -56,18 +48,15 @@ class _Lora(torch.nn.Module):
         elif rule.place != "head":  # which asks for the factors itself
             layer.register_forward_hook(self._after_linear)
 
-    def _factors(self) -> tuple[Tensor, ...]:
-        return (self.a, self.b) if self.stand_in is None else self.stand_in
-
     def for_head(self) -> Factors | None:
         """Each shard of the vocabulary gives a part of A's gradient."""
-        if not (factors := self._factors()):
+        if not (factors := self.factors()):
             return None
         a, b = factors
         return tp.copy_to_tensor_model_parallel_region(a * self.scales, group=mpu.get_tensor_model_parallel_group()), b
 
     def _after_embedding(self, pad_id: int | None, layer: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
-        if not (factors := self._factors()):
+        if not (factors := self.factors()):
             return output
         (a, b), ids, group = factors, inputs[0], mpu.get_tensor_model_parallel_group()
         rows = ids - layer.vocab_start_index
@@ -92,7 +81,7 @@ class _Lora(torch.nn.Module):
         return output * self._added(F.linear(inputs[0], layer.gate_weight), inputs[0]).sigmoid()
 
     def _added(self, output: Tensor, *inputs: Tensor) -> Tensor:
-        if not (factors := self._factors()):
+        if not (factors := self.factors()):
             return output
         a, b = factors
         return output + (self._of_experts if a.ndim == 3 else self._of_layer)(a, (b * self.scales).to(b.dtype), *inputs)
@@ -117,8 +106,11 @@ class _Lora(torch.nn.Module):
         return self.grouped_linear(self.grouped_linear(tokens, a, ends), b, ends)
 
 
-class LoraAdapter:
-    """An `Adapter` that freezes a model and adds the factors. Building one is a collective, before the optimizer."""
+class LoraAdapter(Adapter):
+    """It freezes a model and adds the factors. Building one is a collective, before the optimizer."""
+
+    slots: dict[Piece, list[Slot]]
+    format: PeftFormat
 
     def __init__(self, model: Model, pretrained: Pretrained, peft: PeftTargets) -> None:
         self._model, self.format = model, PeftFormat(peft, pretrained.converter.rules)
@@ -147,25 +139,6 @@ class LoraAdapter:
         lora = _Lora(a, b, self.format.scales(first), first.dim, model)
         lora.attach(layer, first.rule, self.format.peft.pad_id)
         return lora.to(model.device.place)
-
-    def snapshot(self) -> dict[_Lora, Factors]:
-        return {lora: (lora.a.detach().clone(), lora.b.detach().clone()) for lora in self._loras}
-
-    def slots_in(self, snapshot: Mapping[_Lora, Factors]) -> dict[Piece, list[Slot]]:
-        copies: dict[Tensor, Tensor] = {}
-        for lora, (a, b) in snapshot.items():
-            copies |= {lora.a: a, lora.b: b}
-        return {piece: [s._replace(owner=copies[s.owner]) for s in places] for piece, places in self.slots.items()}
-
-    @contextmanager
-    def replaced(self, snapshot: Mapping[_Lora, Factors] | None) -> Iterator[None]:
-        for lora in self._loras:
-            lora.stand_in = () if snapshot is None else snapshot[lora]
-        try:
-            yield
-        finally:
-            for lora in self._loras:
-                lora.stand_in = None
 
     def merged(self, piece: Piece) -> Tensor:
         slot = self._model.slots[piece][0]

@@ -2,8 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -20,26 +19,19 @@ from megatron_rl.bridges.peft_targets import PeftTargets, Target
 from megatron_rl.bridges.pieces import Piece
 from megatron_rl.bridges.pretrained import Pretrained
 from megatron_rl.errors import InputError
+from megatron_rl.model.adapter import Adapter, Factors, Lora
 
-Factors = tuple[Tensor, Tensor]
 
-
-class _Lora(nn.Module):
-    """A is `[experts, rank, inputs]` and B is `[experts, outputs, rank]`. A plain matrix counts as one expert.
-
-    Attributes:
-        stand_in: Factors to use in place of its own. An empty tuple turns it off.
-    """
+class _Lora(Lora):
+    """A is `[experts, rank, inputs]` and B is `[experts, outputs, rank]`. A plain matrix counts as one expert."""
 
     def __init__(self, factors: Factors, target: Target, dtype: torch.dtype) -> None:
-        super().__init__()
-        self.a, self.b = (nn.Parameter(factor.to(dtype).float()) for factor in factors)
+        super().__init__(*(factor.to(dtype).float() for factor in factors))
         self.target, self._dtype = target, dtype
-        self.stand_in: tuple[Tensor, ...] | None = None
 
-    def factors(self) -> list[Tensor]:
+    def factors(self) -> tuple[Tensor, ...]:
         """Rounded as a saved adapter has them."""
-        return [one.to(self._dtype) for one in ((self.a, self.b) if self.stand_in is None else self.stand_in)]
+        return tuple(one.to(self._dtype) for one in super().factors())
 
     def for_head(self) -> Factors | None:
         factors = self.factors()
@@ -83,8 +75,10 @@ def _on_copies(
     return forward(*args, **kwargs) if is_off else recomputed(run, *args, **kwargs)
 
 
-class ShardedLora:
-    """An `Adapter` on a model whose weights are frozen. Building one is a collective."""
+class ShardedLora(Adapter):
+    """For a model whose weights are frozen. Building one is a collective."""
+
+    format: WholeFactors
 
     def __init__(
         self,
@@ -102,13 +96,13 @@ class ShardedLora:
             )
         saved, self.rounded_base = load_start(pretrained, base, peft)
         self.is_loaded = bool(saved) or not peft.config.init_lora_weights
-        self._loras: dict[Tensor, _Lora] = {}
+        self._by_weight: dict[Tensor, _Lora] = {}
         self.slots: dict[Piece, list[Shard]] = {}
         copied: dict[nn.Module, dict[str, _Lora]] = defaultdict(dict)
         for name, target in peft.targets.items():
             module, lora = modules[name], _Lora(self.format.start(name, saved), target, pretrained.dtype).to(place)
             model.loras.append(lora)
-            self._loras[model.hf.get_parameter(name)] = lora
+            self._by_weight[model.hf.get_parameter(name)] = lora
             if module is model.hf.get_output_embeddings():
                 model.head_lora = lora.for_head
             elif type(module).forward is nn.Linear.forward and module.weight.dtype == pretrained.dtype:
@@ -119,31 +113,13 @@ class ShardedLora:
                 self.slots[piece] = [Shard(factor, 0, piece.shape)]
         for module, loras in copied.items():
             module.forward = partial(_on_copies, module, loras, module.forward)
-
-    def snapshot(self) -> dict[_Lora, Factors]:
-        return {lora: (lora.a.detach().clone(), lora.b.detach().clone()) for lora in self._loras.values()}
-
-    def slots_in(self, snapshot: Mapping[_Lora, Factors]) -> dict[Piece, list[Shard]]:
-        copies: dict[Tensor, Tensor] = {
-            own: copy for lora, pair in snapshot.items() for own, copy in zip((lora.a, lora.b), pair, strict=True)
-        }
-        return {piece: [slot._replace(owner=copies[slot.owner])] for piece, (slot,) in self.slots.items()}
-
-    @contextmanager
-    def replaced(self, snapshot: Mapping[_Lora, Factors] | None) -> Iterator[None]:
-        for lora in self._loras.values():
-            lora.stand_in = () if snapshot is None else snapshot[lora]
-        try:
-            yield
-        finally:
-            for lora in self._loras.values():
-                lora.stand_in = None
+        self._loras = list(self._by_weight.values())
 
     @torch.no_grad()
     def merged(self, piece: Piece) -> Tensor:
         """A piece is some rows of one matrix, or the whole matrices of some experts."""
         (slot,) = self._base[piece]
-        if (lora := self._loras.get(slot.owner)) is None:
+        if (lora := self._by_weight.get(slot.owner)) is None:
             return slot.data
         left, right = lora.sides()
         height, width = left.shape[1], right.shape[2]
