@@ -1,13 +1,13 @@
 """The exact kernels as parts of a model that trains. The forward passes are exact, and the backward passes ordinary."""
 
-from typing import Any
+from functools import partial
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_rl.kernels.exact.experts import expert_factors
 from megatron_rl.kernels.exact.interface import ExactKernels, Split
+from megatron_rl.kernels.grouped import GroupedProduct
 from megatron_rl.kernels.layer_passes import Copies, LayerPasses, Norm, Rope
 
 
@@ -48,22 +48,6 @@ def exact_grouped_linear(
     """With `total`, the backward pass adds the weights' gradient to that fp32 sum, and not to autograd's."""
     if not len(tokens):  # spare the kernels an empty operand, and keep both in the graph
         return F.linear(tokens, weights[0])
-    return _Grouped.apply(tokens.contiguous(), weights, ends, exact, split, passes, total)
-
-
-class _Grouped(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, tokens: Tensor, weights: Tensor, ends: Tensor, exact: Any, split: Any, passes: Any, total: Any
-    ) -> Tensor:
-        ctx.save_for_backward(tokens, weights, ends)
-        ctx.passes, ctx.total = passes, total
-        return exact.grouped_linear(tokens, weights, ends, split=split)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (tokens, weights, ends), grad, weights_grad = ctx.saved_tensors, grad.contiguous(), None
-        if ctx.needs_input_grad[1]:
-            weights_grad = torch.zeros_like(weights, dtype=torch.float32) if ctx.total is None else None
-            ctx.passes.add_expert_gradients(weights_grad if ctx.total is None else ctx.total, grad, tokens, ends)
-        return F.grouped_mm(grad, weights, offs=ends), weights_grad, None, None, None, None, None
+    return GroupedProduct.apply(
+        tokens.contiguous(), weights, ends, total, partial(exact.grouped_linear, split=split), passes
+    )

@@ -41,13 +41,15 @@ def accumulating_grouped_linear(
     """A `grouped_linear`, whose backward pass adds the weights' gradient to the fp32 `total`, and not to autograd's."""
     if not len(tokens) or any(size * weights.itemsize % 16 for size in weights.shape[1:]):
         return product(tokens, weights, ends)  # its gradient takes the usual way there
-    return _Accumulating.apply(tokens.contiguous(), weights, ends, total, product, passes)
+    return GroupedProduct.apply(tokens.contiguous(), weights, ends, total, product, passes)
 
 
-class _Accumulating(torch.autograd.Function):
+class GroupedProduct(torch.autograd.Function):
+    """Runs any `product` forward. The weights' gradient is summed in fp32: in `total`, or without one for autograd."""
+
     @staticmethod
     def forward(
-        ctx: Any, tokens: Tensor, weights: Tensor, ends: Tensor, total: Tensor, product: Any, passes: Any
+        ctx: Any, tokens: Tensor, weights: Tensor, ends: Tensor, total: Tensor | None, product: Any, passes: Any
     ) -> Tensor:
         ctx.save_for_backward(tokens, weights, ends)
         ctx.total, ctx.passes = total, passes
@@ -55,6 +57,8 @@ class _Accumulating(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (tokens, weights, ends), grad = ctx.saved_tensors, grad.contiguous()
-        ctx.passes.add_expert_gradients(ctx.total, grad, tokens, ends)
-        return F.grouped_mm(grad, weights, offs=ends), None, None, None, None, None
+        (tokens, weights, ends), grad, weights_grad = ctx.saved_tensors, grad.contiguous(), None
+        if ctx.needs_input_grad[1]:
+            weights_grad = torch.zeros_like(weights, dtype=torch.float32) if ctx.total is None else None
+            ctx.passes.add_expert_gradients(weights_grad if ctx.total is None else ctx.total, grad, tokens, ends)
+        return F.grouped_mm(grad, weights, offs=ends), weights_grad, None, None, None, None
