@@ -16,14 +16,6 @@ from megatron_rl.kernels.lineage import CHUNK, Level
 DeltaRule = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None, Level], tuple[Tensor, Tensor | None]]
 
 
-def cuda_delta_rule(
-    query: Tensor, key: Tensor, value: Tensor, decay: Tensor, strength: Tensor, states: Tensor | None, level: Level
-) -> tuple[Tensor, Tensor | None]:
-    """flash-linear-attention would round fp32 operands to TF32, and a model in fp32 is there to be exact."""
-    kernel = delta_rule if value.dtype == torch.float32 else fla_delta_rule
-    return kernel(query, key, value, decay, strength, states, level)
-
-
 def fla_delta_rule(
     query: Tensor, key: Tensor, value: Tensor, decay: Tensor, strength: Tensor, states: Tensor | None, level: Level
 ) -> tuple[Tensor, Tensor | None]:

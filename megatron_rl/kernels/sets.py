@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from torch.nn.attention import activate_flash_attention_impl, current_flash_atte
 from megatron_rl.errors import InputError
 from megatron_rl.kernels.convolution import TORCH_CONVOLUTION, ConvolutionPasses
 from megatron_rl.kernels.cpu_attention import blockwise_cpu_attention
-from megatron_rl.kernels.delta_rule import DeltaRule, cuda_delta_rule, delta_rule
+from megatron_rl.kernels.delta_rule import DeltaRule, delta_rule, fla_delta_rule
 from megatron_rl.kernels.exact.choice import choose_exact_kernels
 from megatron_rl.kernels.exact.interface import ExactKernels
 from megatron_rl.kernels.exact_attention import exact_attention
@@ -23,7 +23,7 @@ from megatron_rl.kernels.layer_passes import TORCH_LAYER_PASSES, LayerPasses
 from megatron_rl.kernels.passes import TORCH_PASSES, Passes
 from megatron_rl.kernels.products import add_product, add_upcast_product
 from megatron_rl.kernels.sparse_attention import TORCH_SPARSE, SparseKernels, cuda_sparse
-from megatron_rl.kernels.state_space import StateSpace, chunked_state_space, flash_state_space
+from megatron_rl.kernels.state_space import FlashPasses, StateSpace, chunked_state_space
 from megatron_rl.kernels.varlen_attention import varlen_attention
 
 
@@ -93,8 +93,16 @@ def _ordinary_kernels(place: torch.device) -> KernelSet:
     attention = partial(varlen_attention, passes=TRITON_LAYER_PASSES)
     kernels = KernelSet(attention, TRITON_LAYER_PASSES, add_product, grouped, TRITON_PASSES)
     return kernels._replace(
-        convolution=TRITON_CONVOLUTION, delta_rule=cuda_delta_rule, sparse=cuda_sparse(), state_space=flash_state_space
+        convolution=TRITON_CONVOLUTION,
+        delta_rule=_except_in_fp32(fla_delta_rule, delta_rule),
+        sparse=cuda_sparse(),
+        state_space=_except_in_fp32(FlashPasses.apply, chunked_state_space),
     )
+
+
+def _except_in_fp32(flash: Callable[..., Any], twin: Callable[..., Any]) -> Callable[..., Any]:
+    """flash-linear-attention would round fp32 operands to TF32, and a model in fp32 is there to be exact."""
+    return lambda query, key, value, *rest: (twin if value.dtype == torch.float32 else flash)(query, key, value, *rest)
 
 
 def _use_flash_attention_3() -> None:

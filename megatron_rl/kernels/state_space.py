@@ -55,14 +55,6 @@ def chunked_state_space(
     return outputs.to(value.dtype), torch.stack(last) if level.continued else None
 
 
-def flash_state_space(
-    query: Tensor, key: Tensor, value: Tensor, decay: Tensor, first: Tensor | None, level: Level
-) -> tuple[Tensor, Tensor | None]:
-    """On a GPU the kernels would round fp32 operands to TF32, so those take the torch form."""
-    kernel = chunked_state_space if value.dtype == torch.float32 else FlashPasses.apply
-    return kernel(query, key, value, decay, first, level)
-
-
 class FlashPasses(torch.autograd.Function):
     """Calls the two passes of `chunk_simple_gla`.
 

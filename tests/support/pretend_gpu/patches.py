@@ -133,8 +133,8 @@ def triton_kernels(gpu):
     # transformers' own layers would find flash-linear-attention too, and spend minutes in the interpreter.
     hub_kernels._PACKAGE_SUPPORTED_DEVICES["fla"] = ()
     if gpu.twins:
-        fused_convolution.TRITON_CONVOLUTION, sets.cuda_delta_rule = convolution.TORCH_CONVOLUTION, sets.delta_rule
-        sets.flash_state_space = sets.chunked_state_space
+        fused_convolution.TRITON_CONVOLUTION = convolution.TORCH_CONVOLUTION
+        sets._except_in_fp32 = lambda flash, twin: twin
         fused.TRITON_LAYER_PASSES, triton_passes.TRITON_PASSES = layer_passes.TORCH_LAYER_PASSES, passes.TORCH_PASSES
         return
     assert isinstance(triton_passes._moments, InterpretedFunction), "Set TRITON_INTERPRET=1 before Triton is imported."
