@@ -108,27 +108,22 @@ def mark_parameter(parameter: torch.Tensor, *, dim: int | None, expert: bool, pa
         vars(parameter)["shared"] = parallel_state.get_expert_tensor_parallel_rank() > 0
 
 
+def replace_module(spec: Any, module: Any) -> Any:
+    """Return the spec of an MLP, a MoE layer or its shared experts with another class. It is a partial from 0.19 on."""
+    if isinstance(spec, functools.partial):
+        return functools.partial(module, **spec.keywords)
+    return dataclasses.replace(spec, module=module)
+
+
 def replace_mlp(spec: Any, dense: Any, shared_experts: type, experts: type | None, router: type | None) -> Any:
-    """Return a layer spec's MLP with these classes in place of Megatron's. The spec is a partial from 0.19 on."""
+    """Return a layer spec's MLP with these classes in place of Megatron's."""
     is_partial = isinstance(spec, functools.partial)
     parts = spec.keywords["submodules"] if is_partial else spec.submodules
     if not hasattr(parts, "experts"):
-        if is_partial:
-            return functools.partial(dense.as_mlp_submodule, **spec.keywords)
-        return dataclasses.replace(spec, module=dense)
+        return replace_module(spec, dense.as_mlp_submodule if is_partial else dense)
     parts.experts, parts.router = experts or parts.experts, router or parts.router
-    if is_partial:
-        parts.shared_experts = functools.partial(shared_experts, **parts.shared_experts.keywords)
-    else:
-        parts.shared_experts.module = shared_experts
+    parts.shared_experts = replace_module(parts.shared_experts, shared_experts)
     return spec
-
-
-def replace_moe_layer(spec: Any, layer: type) -> Any:
-    """Return a layer spec's MLP with a subclass of Megatron's MoE layer."""
-    if isinstance(spec, functools.partial):
-        return functools.partial(layer, **spec.keywords)
-    return dataclasses.replace(spec, module=layer)
 
 
 def free_gather_buffer() -> None:

@@ -18,7 +18,7 @@ from megatron_rl.bridges.specs.grouped_query import GroupedQuerySpec
 from megatron_rl.bridges.specs.latent import LatentSpec
 from megatron_rl.bridges.specs.mamba import MambaSpec
 from megatron_rl.bridges.specs.sparse import SparseSpec
-from megatron_rl.compat.megatron import replace_moe_layer
+from megatron_rl.compat.megatron import replace_module
 from megatron_rl.model.attention.core import PackedAttention, RingAttention
 from megatron_rl.model.attention.delta_net import delta_net_attention
 from megatron_rl.model.attention.grouped_query import grouped_query_attention
@@ -69,7 +69,7 @@ def block_spec(config: Any, family: Family, layer_options: LayerOptions, vp_stag
         if not fused:
             layer.mlp = local_mlp(layer.mlp, config, layer_options)
         if spec.experts_beside_mlp:
-            layer.pre_mlp_layernorm, layer.mlp = IdentityOp, replace_moe_layer(layer.mlp, ExpertsBesideMLP)
+            layer.pre_mlp_layernorm, layer.mlp = IdentityOp, replace_module(layer.mlp, ExpertsBesideMLP)
         if spec.post_norms:
             stock.module, stock.params = PostNormLayer, {"scaled": spec.scaled}
         return half_layer(spec, stock) if isinstance(kind, NoAttention) or spec.mlp == "none" else stock
