@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.transformer.identity_op import IdentityOp
+from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 from torch import Tensor
 
@@ -20,11 +21,11 @@ from megatron_rl.bridges.specs.mamba import MambaSpec
 from megatron_rl.bridges.specs.sparse import SparseSpec
 from megatron_rl.compat.megatron import replace_module
 from megatron_rl.model.attention.core import PackedAttention, RingAttention
-from megatron_rl.model.attention.delta_net import delta_net_attention
-from megatron_rl.model.attention.grouped_query import grouped_query_attention
-from megatron_rl.model.attention.latent import latent_attention
-from megatron_rl.model.attention.mamba import mamba_attention
-from megatron_rl.model.attention.sparse import sparse_attention
+from megatron_rl.model.attention.delta_net import GatedDeltaNet
+from megatron_rl.model.attention.grouped_query import GroupedQueryAttention, is_left_to_megatron
+from megatron_rl.model.attention.latent import LatentAttention
+from megatron_rl.model.attention.mamba import Mamba
+from megatron_rl.model.attention.sparse import SparseAttention
 from megatron_rl.model.experts_beside_mlp import ExpertsBesideMLP
 from megatron_rl.model.half_layer import half_layer
 from megatron_rl.model.mlp import local_mlp
@@ -32,13 +33,13 @@ from megatron_rl.model.norm import RMSNorm
 from megatron_rl.model.options import LayerOptions
 from megatron_rl.model.post_norm_layer import PostNormLayer
 
-# Each takes its spec, Megatron's spec of the layer's attention, the config, and whether Transformer Engine is in use.
-_ATTENTION: dict[type, Callable[..., Any]] = {
-    GroupedQuerySpec: grouped_query_attention,
-    LatentSpec: latent_attention,
-    SparseSpec: sparse_attention,
-    DeltaNetSpec: delta_net_attention,
-    MambaSpec: mamba_attention,
+# Each module is built with its `spec`, and with Megatron's submodules of the layer's attention as `parts`.
+_ATTENTION: dict[type, type] = {
+    GroupedQuerySpec: GroupedQueryAttention,
+    LatentSpec: LatentAttention,
+    SparseSpec: SparseAttention,
+    DeltaNetSpec: GatedDeltaNet,
+    MambaSpec: Mamba,
 }
 
 
@@ -64,8 +65,9 @@ def block_spec(config: Any, family: Family, layer_options: LayerOptions, vp_stag
         attention.core_attention = RingAttention if layer_options.ring else PackedAttention
         if config.qk_layernorm:
             attention.q_layernorm = attention.k_layernorm = norm
-        if not isinstance(kind, NoAttention):
-            layer.self_attention = _ATTENTION[type(kind)](kind, layer.self_attention, config, fused)
+        is_stock = isinstance(kind, GroupedQuerySpec) and is_left_to_megatron(kind, config, fused)
+        if not (is_stock or isinstance(kind, NoAttention)):
+            layer.self_attention = ModuleSpec(_ATTENTION[type(kind)], params={"parts": attention, "spec": kind})
         if not fused:
             layer.mlp = local_mlp(layer.mlp, config, layer_options)
         if spec.experts_beside_mlp:

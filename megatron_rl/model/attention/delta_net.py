@@ -5,7 +5,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from megatron.core import tensor_parallel as tp
-from megatron.core.transformer.spec_utils import ModuleSpec
 from torch import Tensor
 
 from megatron_rl.bridges.specs.delta_net import DeltaNetSpec
@@ -16,10 +15,6 @@ from megatron_rl.kernels.norm_rope import rms_norm
 from megatron_rl.kernels.swiglu import swiglu
 from megatron_rl.model.attention.core import AttentionInputs
 from megatron_rl.model.attention.head_exchange import HeadExchange
-
-
-def delta_net_attention(spec: DeltaNetSpec, stock: ModuleSpec, config: Any, fused: bool) -> ModuleSpec:
-    return ModuleSpec(module=GatedDeltaNet, params={"spec": spec})
 
 
 class _Projection(tp.ColumnParallelLinear):

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from megatron.core import tensor_parallel as tp
-from megatron.core.transformer.spec_utils import ModuleSpec
 from torch import Tensor
 
 from megatron_rl.bridges.specs.grouped_query import GroupedQuerySpec
@@ -17,11 +16,12 @@ from megatron_rl.kernels.norm_rope import rms_norm, split_heads
 from megatron_rl.model.attention.core import AttentionInputs
 
 
-def grouped_query_attention(spec: GroupedQuerySpec, stock: ModuleSpec, config: Any, fused: bool) -> ModuleSpec:
+def is_left_to_megatron(spec: GroupedQuerySpec, config: Any, fused: bool) -> bool:
+    """Whether Megatron's own attention runs around our core. `fused` says that Transformer Engine is in use."""
     shares_groups = config.num_query_groups < config.tensor_model_parallel_size
-    if spec.fits_transformer_engine and (fused or shares_groups or config.attention_output_gate or config.qk_l2_norm):
-        return stock
-    return ModuleSpec(module=GroupedQueryAttention, params={"parts": stock.submodules, "spec": spec})
+    return spec.fits_transformer_engine and (
+        fused or shares_groups or config.attention_output_gate or config.qk_l2_norm
+    )
 
 
 class GroupedQueryAttention(torch.nn.Module):

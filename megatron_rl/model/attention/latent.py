@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from megatron.core.tensor_parallel import copy_to_tensor_model_parallel_region, gather_from_sequence_parallel_region
-from megatron.core.transformer.spec_utils import ModuleSpec
 from torch import Tensor
 
 from megatron_rl.bridges.specs.latent import LatentSpec
@@ -18,10 +17,6 @@ from megatron_rl.kernels.copies import reorder
 from megatron_rl.kernels.layer_passes import Rope
 from megatron_rl.kernels.norm_rope import rotate
 from megatron_rl.model.attention.core import AttentionInputs, RingAttention
-
-
-def latent_attention(spec: LatentSpec, stock: ModuleSpec, config: Any, fused: bool) -> ModuleSpec:
-    return ModuleSpec(module=LatentAttention, params={"parts": stock.submodules, "interleaved": spec.interleaved})
 
 
 def rope_order(rotated: Tensor, *plain: Tensor, interleaved: bool) -> Tensor:
@@ -34,10 +29,10 @@ class LatentAttention(torch.nn.Module):
     """`parts` are Megatron's MLA submodules, for the classes of the parallel layers, the norms and the core."""
 
     def __init__(
-        self, config: Any, layer_number: int, pg_collection: Any, parts: Any, interleaved: bool, **unused: Any
+        self, config: Any, layer_number: int, pg_collection: Any, parts: Any, spec: LatentSpec, **unused: Any
     ) -> None:
         super().__init__()
-        self.config, self.interleaved, self.passes = config, interleaved, config.kernels.layers
+        self.config, self.interleaved, self.passes = config, spec.interleaved, config.kernels.layers
         self.tp_group, self.cp_group = pg_collection.tp, pg_collection.cp
         heads, key_width = config.num_attention_heads, config.qk_head_dim + config.qk_pos_emb_head_dim
         self.heads = heads // self.tp_group.size()

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
-from megatron.core.transformer.spec_utils import ModuleSpec
 from torch import Tensor
 
 from megatron_rl.bridges.specs.mamba import HEAD_WEIGHTS, MambaSpec
@@ -17,10 +16,6 @@ from megatron_rl.kernels.norm_rope import rms_norm
 from megatron_rl.kernels.swiglu import swiglu
 from megatron_rl.model.attention.core import AttentionInputs
 from megatron_rl.model.attention.head_exchange import HeadExchange
-
-
-def mamba_attention(spec: MambaSpec, stock: ModuleSpec, config: Any, fused: bool) -> ModuleSpec:
-    return ModuleSpec(Mamba, params={"spec": spec})
 
 
 class Mamba(torch.nn.Module):

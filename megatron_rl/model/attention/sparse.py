@@ -11,7 +11,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
-from megatron.core.transformer.spec_utils import ModuleSpec
 from torch import Tensor
 
 from megatron_rl.bridges.specs.sparse import SparseSpec
@@ -23,10 +22,6 @@ from megatron_rl.model.attention.core import AttentionInputs
 from megatron_rl.model.attention.latent import LatentAttention, rope_order
 
 _KEY_EPS = 1e-6  # transformers uses this, whatever rms_norm_eps is
-
-
-def sparse_attention(spec: SparseSpec, stock: ModuleSpec, config: Any, fused: bool) -> ModuleSpec:
-    return ModuleSpec(module=SparseAttention, params={"parts": stock.submodules, "spec": spec})
 
 
 class Indexer(torch.nn.Module):
@@ -66,7 +61,7 @@ def _choices(*unused: Any) -> dict[int, Tensor]:
 
 class SparseAttention(LatentAttention):
     def __init__(self, config: Any, layer_number: int, spec: SparseSpec, **options: Any) -> None:
-        super().__init__(config, layer_number, interleaved=spec.interleaved, **options)
+        super().__init__(config, layer_number, spec=spec, **options)
         self.choosing_layer = layer_number - spec.layers_back
         if not spec.layers_back:
             self.indexer = Indexer(config, spec)
