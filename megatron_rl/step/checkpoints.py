@@ -6,12 +6,13 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from megatron_rl.backend.base import Adapter, Backend
+from megatron_rl.backend.base import Backend
 from megatron_rl.bridges.pieces import Slots
 from megatron_rl.checkpoint.boxes import Box, boxes
 from megatron_rl.checkpoint.identity import Identity
 from megatron_rl.checkpoint.settings import check_settings, model_settings
 from megatron_rl.checkpoint.snapshot import Opened, Snapshot, open_checkpoint, snapshot
+from megatron_rl.model.adapter import Adapter
 from megatron_rl.ranks import together
 from megatron_rl.step.loss_parameters import LossParameters
 from megatron_rl.step.reference import AdapterReference, CopiedReference

@@ -13,10 +13,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_rl.backend.base import Adapter, Backend
+from megatron_rl.backend.base import Backend
 from megatron_rl.bridges.pieces import Piece, Slots
 from megatron_rl.errors import InputError
 from megatron_rl.kernels.head import Head
+from megatron_rl.model.adapter import Adapter
 from megatron_rl.model.head import TrainedRows
 from megatron_rl.packing.plan import ModelCosts, plan
 from megatron_rl.ranks import ParallelInfo, broadcast, gather, on_first_rank, together

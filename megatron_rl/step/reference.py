@@ -2,8 +2,9 @@
 
 from torch import Tensor
 
-from megatron_rl.backend.base import Adapter, Backend
+from megatron_rl.backend.base import Backend
 from megatron_rl.bridges.pieces import Slots
+from megatron_rl.model.adapter import Adapter
 from megatron_rl.packing.plan import RankBatch
 from megatron_rl.step.scoring import compute_logprobs
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from megatron_rl.backend.base import Adapter, Backend
+from megatron_rl.backend.base import Backend
 from megatron_rl.backend.offload import HostStore
 from megatron_rl.bridges.checkpoint import HFCheckpoint
 from megatron_rl.bridges.pretrained import Pretrained, read_teacher_rows
@@ -18,6 +18,7 @@ from megatron_rl.bridges.worker_options import teacher_config
 from megatron_rl.errors import InputError
 from megatron_rl.kernels.divergence import top_ids
 from megatron_rl.kernels.head import Head
+from megatron_rl.model.adapter import Adapter
 from megatron_rl.model.attention.recurrent import check_recurrent_kernels
 from megatron_rl.model.head import TrainedRows
 from megatron_rl.packing.plan import RankBatch
