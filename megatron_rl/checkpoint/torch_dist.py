@@ -160,6 +160,7 @@ class TensorReader(dcp.FileSystemReader):
 
     def _unrounded(self, box: Box) -> Box:
         """A weight in fp32 is its own master. If it was saved in bf16, the master of that time has all of its bits."""
+        saved: dict[str, Any] = self._metadata.state_dict_metadata
         kind, _, name = box.key.partition("/")
-        has_master = kind == "weights" and f"master/{name}" in self._metadata.state_dict_metadata
-        return box._replace(key=f"master/{name}") if has_master and box.data.dtype == torch.float32 else box
+        was_rounded = kind == "weights" and saved[box.key].properties.dtype != box.data.dtype == torch.float32
+        return box._replace(key=f"master/{name}") if was_rounded and f"master/{name}" in saved else box
