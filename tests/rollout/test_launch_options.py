@@ -2,15 +2,18 @@
 
 import json
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 
 from megatron_rl import InputError, RolloutError, WorkerGroup
 from megatron_rl.rollout import SGLangEngine
+from megatron_rl.rollout.sglang import launch
 from megatron_rl.rollout.sglang.config import SGLangConfig
 from megatron_rl.rollout.sglang.flags import can_start_empty
 from megatron_rl.rollout.sglang.placement import beside_ranks, count_nodes
+from tests.support.models import save_with_fp32_routers
 from tests.support.workers import config
 
 RANKS = [(f"192.0.2.{rank // 4}", str(rank // 4) * 56, [str(rank % 4)]) for rank in range(16)]
@@ -109,3 +112,25 @@ def test_the_weights_that_will_be_read_are_downloaded_before_ray_starts(
     with pytest.raises(RolloutError, match="Ray would start now"):
         start("someone/model")
     assert (tmp_path / "model.safetensors").exists() is has_weights
+
+
+def test_a_model_that_is_still_on_the_hub_is_served_with_its_routers_in_fp32(monkeypatch, tmp_path):
+    hub, cache = Path(save_with_fp32_routers(tmp_path / "hub", "deepseek")), tmp_path / "cache"
+    cache.mkdir()
+
+    def fetch(name, *, allow_patterns, **options):
+        for file in (file for pattern in allow_patterns for file in hub.glob(pattern)):
+            shutil.copy(file, cache)
+        return cache
+
+    def stop(place, python, flags, *rest):
+        raise RolloutError(f"A server would start with {flags}.")
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", fetch)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda name, file: fetch(name, allow_patterns=[file]) / file)
+    monkeypatch.setattr(launch, "connected", nullcontext)
+    monkeypatch.setattr(launch.ray, "cluster_resources", dict)
+    monkeypatch.setattr(launch, "reserved", lambda *arguments: nullcontext([None]))
+    monkeypatch.setattr(launch, "Keepers", stop)
+    with pytest.raises(RolloutError, match="'router_fp32': True"):
+        SGLangEngine.launch("someone/model")

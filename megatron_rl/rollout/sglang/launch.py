@@ -55,10 +55,12 @@ class Launch:
     def fleet(self) -> Iterator[Fleet]:
         """Yield replicas that have their places, and have yet to be started."""
         options, beside, flags = self.options, self.beside, self._flags()
-        later = flags | _EMPTY if self.is_verified and can_start_empty(flags) else flags
+        may_be_empty = self.is_verified and can_start_empty(flags)
+        if not (flags.keys() & _OWN_SOURCE or (self.released and may_be_empty)):
+            download_model(self.model)  # or else every replica would fetch it, against its time limit
+            flags = self._flags()  # some depend on the weights' dtypes
+        later = flags | _EMPTY if may_be_empty else flags
         first = later if self.released else flags
-        if not first.keys() & _OWN_SOURCE:  # or else every replica would fetch it, against its time limit
-            download_model(self.model)
         api_key = find_key("api_key", self.api_key, "SGLANG_API_KEY") or secrets.token_hex(32)
         access = {"api_key": api_key, "admin_api_key": secrets.token_hex(32), "timeout": self.timeout}
         python = anchored(self.python)
