@@ -16,6 +16,10 @@ def check_options(config: WorkerConfig, family: Family) -> None:
             f"{family.model_type} model. Use moe.experts='grouped'."
         )
     if not isinstance(family, AutoFamily) and (model.fp8 or model.layers == "transformer_engine"):
+        option = f"model.fp8={model.fp8!r}" if model.fp8 else f"model.layers={model.layers!r}"
+        if config.lora is not None or model.layers == "local":
+            cause = "model.layers is 'local'" if config.lora is None else "LoRA needs the local layers"
+            raise InputError(f"{option} needs Transformer Engine's layers, but {cause}.")
         specs = family.layer_specs
         obstacles = {
             "attention": not all(spec.attention.fits_transformer_engine for spec in specs),
@@ -24,7 +28,6 @@ def check_options(config: WorkerConfig, family: Family) -> None:
             or family.megatron_options().get("layernorm_zero_centered_gamma"),
         }
         if parts := [part for part, differs in obstacles.items() if differs]:
-            option = f"model.fp8={model.fp8!r}" if model.fp8 else f"model.layers={model.layers!r}"
             raise InputError(
                 f"{option} needs Transformer Engine's layers, which are not implemented for the {' and '.join(parts)} "
                 f"of this {family.model_type} model. Remove the option."

@@ -22,8 +22,6 @@ def choose_layers(config: WorkerConfig, device_type: str) -> LayerOptions:
     obstacles = {
         "the device is not CUDA": device_type != "cuda",
         "the package transformer-engine is not installed": find_spec("transformer_engine") is None,
-        "LoRA needs the local layers": config.lora is not None,
-        "model.layers is 'local'": model.layers == "local",
     }
     causes = [cause for cause, holds in obstacles.items() if holds]
     fused = bool(model.fp8) or model.layers == "transformer_engine"
