@@ -5,11 +5,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+import torch
 
 from megatron_rl import InputError
 from megatron_rl.bridges.served_names import unloadable_target
 from megatron_rl.rollout import SGLangEngine, SGLangTeacher
-from megatron_rl.rollout.sglang.model_flags import with_model_flags
+from megatron_rl.rollout.sglang.config import SGLangConfig
+from megatron_rl.rollout.sglang.model_flags import with_model_flags, with_router_dtype
 from megatron_rl.rollout.sglang.quantization import quantized_by_checkpoint
 from tests.support import recent
 from tests.support.models import save_with_fp32_routers
@@ -50,8 +52,27 @@ def test_a_server_without_weights_is_not_quantized(flags_for, tmp_path, options)
 
 
 def test_a_server_holds_deepseeks_routers_in_fp32_only_if_a_bf16_checkpoint_does(tiny, tmp_path):
-    assert with_model_flags({}, Path(save_with_fp32_routers(tmp_path, "deepseek")))[OVERRIDES]["router_fp32"]
-    assert "router_fp32" not in with_model_flags({}, Path(tiny("deepseek")))[OVERRIDES]
+    folder = Path(save_with_fp32_routers(tmp_path, "deepseek"))
+    assert with_router_dtype({OVERRIDES: {"vocab_size": 5}}, folder)[OVERRIDES] == {
+        "router_fp32": True,
+        "vocab_size": 5,
+    }
+    assert with_router_dtype({OVERRIDES: {"router_fp32": False}}, folder)[OVERRIDES] == {"router_fp32": False}
+    assert with_router_dtype({}, Path(tiny("deepseek"))) == {}
+
+
+def test_the_routers_dtype_comes_from_the_files_that_the_trainer_reads(tmp_path):
+    torch.save(recent.stored(save_with_fp32_routers(tmp_path, "deepseek")), tmp_path / "pytorch_model.bin")
+    (tmp_path / "model.safetensors").unlink()
+    (tmp_path / "._model.safetensors").write_bytes(b"what macOS leaves beside a copied file")
+    assert with_router_dtype({}, tmp_path) == {OVERRIDES: {"router_fp32": True}}
+
+
+def test_a_clone_without_its_weights_can_be_planned_and_served_empty(tiny, tmp_path):
+    (tmp_path / "config.json").write_text(Path(tiny("deepseek"), "config.json").read_text())
+    (tmp_path / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
+    assert SGLangConfig().check_servers(str(tmp_path), routes=False) is None
+    assert with_router_dtype({"load_format": "dummy"}, tmp_path) == {"load_format": "dummy"}
 
 
 def test_the_users_overrides_are_kept_and_win(flags_for):

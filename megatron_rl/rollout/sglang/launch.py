@@ -23,7 +23,7 @@ from megatron_rl.rollout.sglang.fleet import Fleet
 from megatron_rl.rollout.sglang.interpreter import anchored
 from megatron_rl.rollout.sglang.keepers import Keepers
 from megatron_rl.rollout.sglang.launch_options import LaunchOptions
-from megatron_rl.rollout.sglang.model_flags import with_model_flags
+from megatron_rl.rollout.sglang.model_flags import with_model_flags, with_router_dtype
 from megatron_rl.rollout.sglang.placement import beside_ranks, reserved
 from megatron_rl.rollout.sglang.quantization import launch_quantization
 from megatron_rl.rollout.sglang.replicas import MAX_REPLICAS, find_key
@@ -58,7 +58,7 @@ class Launch:
         may_be_empty = self.is_verified and can_start_empty(flags)
         if not (flags.keys() & _OWN_SOURCE or (self.released and may_be_empty)):
             download_model(self.model)  # or else every replica would fetch it, against its time limit
-            flags = self._flags()  # some depend on the weights' dtypes
+        flags = with_router_dtype(flags, locate(self.model, ["config.json"]))
         later = flags | _EMPTY if may_be_empty else flags
         first = later if self.released else flags
         api_key = find_key("api_key", self.api_key, "SGLANG_API_KEY") or secrets.token_hex(32)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from megatron_rl.bridges.reader import CheckpointReader
+from megatron_rl.bridges.checkpoint import HFCheckpoint
 from megatron_rl.bridges.sigmoid_moe import has_fp32_routers
 from megatron_rl.errors import InputError
 from megatron_rl.rollout.sglang.fp8 import check_fp8_flags, with_fp8_flags
@@ -49,16 +49,23 @@ def with_model_flags(flags: Mapping[str, Any], folder: Path, quantization: str |
         ours = merged(ours, in_text_config(options, {"num_experts_per_tok": text.get("top_k_experts")}))
     if options.get("model_type") == "gpt_oss" and flags.get("dtype") not in (None, "auto"):
         ours["dtype"] = None  # otherwise its attention and its routers take the config's, whatever the flag says
-    if options.get("model_type") in AS_DEEPSEEK:
-        stored = CheckpointReader(sorted(folder.glob("*.safetensors"))).tensors()
-        if has_fp32_routers(stored):  # the trainer keeps them so, and SGLang would round them
-            ours = merged(ours, in_text_config(options, {"router_fp32": True}))
     ours = merged(ours, overrides_of(flags))
     check_servable(merged(options, ours), flags.get("context_length"), "SGLang")
     # Kimi's tokenizer and processor are code in its checkpoint, and an engine sends only token ids.
     is_kimi = options.get("model_type") in ("kimi_k2", "kimi_k25")
     defaults = {"skip_tokenizer_init": True, "disable_multimodal": True} if is_kimi else {}
     return {**defaults, **flags, **({OVERRIDES: ours} if ours else {})}
+
+
+def with_router_dtype(flags: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Keep SGLang from rounding the routers that the trainer holds in fp32. This opens the trainer's weight files."""
+    options = served_options(folder, flags)
+    try:
+        is_wide = options.get("model_type") in AS_DEEPSEEK and has_fp32_routers(HFCheckpoint(str(folder)).open())
+    except InputError:  # a server may start empty or from other files, and whoever does read these names the fault
+        return flags
+    ours = in_text_config(options, {"router_fp32": True})
+    return flags | {OVERRIDES: merged(ours, overrides_of(flags))} if is_wide else flags
 
 
 def check_launchable(
