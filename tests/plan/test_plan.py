@@ -84,7 +84,9 @@ def test_every_error_is_listed_at_once_with_layouts_that_would_fit(plan):
         assert message in result.output
 
 
-@pytest.mark.parametrize(("other", "cause"), [("lora.target_modules=[q_proj]", "LoRA needs"), ("model.layers=local", "model.layers is")])
+@pytest.mark.parametrize(
+    ("other", "cause"), [("lora.target_modules=[q_proj]", "LoRA needs"), ("model.layers=local", "model.layers is")]
+)
 def test_fp8_is_refused_with_what_needs_the_local_layers(plan, other, cause):
     result = plan(f"model.fp8=blockwise {other}")
     assert result.exit_code == 2
