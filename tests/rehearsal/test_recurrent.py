@@ -1,6 +1,5 @@
 """The recurrent layers' CUDA kernels. flash-linear-attention's are the real ones, in Triton's interpreter."""
 
-import gc
 import sys
 from unittest import mock
 
@@ -127,7 +126,6 @@ def test_short_responses_keep_no_copy_of_their_prompts_state(kernel, rates):
         before = gpu.memory.allocated
         output = tree_scan(getattr(kernels, kernel), operands, lineage, kernels.layers)
         assert output.requires_grad
-        gc.collect()  # the interpreter leaves a kernel's operands in cycles
         return (gpu.memory.allocated - before) / (4 * 128 * 128)
 
     assert on_pretend_gpus(1, run)[0] < 3  # the prompt's state, and one of zeros

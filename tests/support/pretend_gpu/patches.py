@@ -125,7 +125,7 @@ def nccl(gpu):
 
 def triton_kernels(gpu):
     from transformers.integrations import hub_kernels
-    from triton.runtime.interpreter import InterpretedFunction
+    from triton.runtime.interpreter import GridExecutor, InterpretedFunction
 
     from megatron_rl.kernels import convolution, fused, layer_passes, passes, sets, triton_passes
     from megatron_rl.kernels.fused import convolution as fused_convolution
@@ -139,6 +139,9 @@ def triton_kernels(gpu):
         return
     assert isinstance(triton_passes._moments, InterpretedFunction), "Set TRITON_INTERPRET=1 before Triton is imported."
     mend_interpreter()
+    # The operands are in host memory already. Its copying would keep them in cycles, and so in the count of bytes.
+    GridExecutor._init_args_hst = lambda executor, args, kwargs: (args, kwargs)
+    GridExecutor._restore_args_dev = lambda *unused: None
     run = InterpretedFunction.run
 
     def launch(kernel, *args, **kwargs):
