@@ -2,7 +2,7 @@
 
 A piece crosses the network only to a node that has no holder of it, and then once. A bucket takes one batch of
 point-to-point messages, however many tensors it has, and a second if such pieces are passed on within a node. Each rank
-makes the same plan by itself. A bucket that every rank needs is broadcast instead.
+makes the same plan by itself. An export that every rank reads is broadcast instead.
 """
 
 import math
